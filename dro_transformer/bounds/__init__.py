@@ -1,0 +1,1 @@
+"""Lipschitz constants, the papers' bounds and certificates."""

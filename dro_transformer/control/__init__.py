@@ -1,0 +1,1 @@
+"""The training problem, its explicit MDP and the exact search."""

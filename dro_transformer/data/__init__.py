@@ -1,0 +1,1 @@
+"""Datasets, their generators, readers and writers, scaling and windows."""

@@ -1,0 +1,1 @@
+"""The grid, actions and their families, and the layer."""

@@ -1,0 +1,1 @@
+"""Measures with positions, their push-forward, quantizer and Wasserstein distances."""

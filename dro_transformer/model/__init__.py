@@ -1,0 +1,1 @@
+"""The trained Transformer: predictions, risk, provenance and its file."""

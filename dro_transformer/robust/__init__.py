@@ -1,0 +1,1 @@
+"""The Wasserstein ball, its adversaries and the minimax loop."""

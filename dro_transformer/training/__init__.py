@@ -1,0 +1,1 @@
+"""Solving, comparing, task presets, refinement and the estimator."""

@@ -1,0 +1,1 @@
+"""One seeded script per question. Run one with ``python -m experiments.NAME``."""

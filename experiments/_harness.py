@@ -1,0 +1,78 @@
+"""What the experiments share: their options, and how they save results and figures."""
+
+import argparse
+import csv
+import io
+import os
+import platform
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import dro_transformer as dt
+from dro_transformer._files import to_json, write_text
+from dro_transformer.report._style import COLOURS, new_figure, save_figure
+
+__all__ = ["COLOURS", "Experiment", "new_figure", "peak_gigabytes", "start", "timed"]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One run of a script. `options.tiny` asks for a size that takes a few seconds."""
+
+    name: str
+    options: argparse.Namespace
+    started: float
+
+    def save_figure(self, figure, suffix: str = "") -> None:
+        save_figure(figure, self.options.out / f"{self.name}{suffix}")
+
+    def finish(self, **tables: list[dict]) -> None:
+        """Print and save tables of rows. The JSON comes last: it marks the run as finished."""
+        for title, rows in tables.items():
+            text = io.StringIO()
+            columns = list(dict.fromkeys(column for row in rows for column in row))
+            writer = csv.DictWriter(text, columns, lineterminator="\n")
+            writer.writeheader()
+            writer.writerows({key: _short(value) for key, value in row.items()} for row in rows)
+            write_text(self.options.out / f"{self.name}.{title}.csv", text.getvalue())
+            print(f"{self.name}: {title}\n{text.getvalue()}")
+        record = {
+            "format_version": 1,
+            "options": {key: value for key, value in vars(self.options).items() if key != "out"},
+            "dro_transformer": dt.__version__,
+            "python": platform.python_version(),
+            "cores": os.cpu_count(),
+            "seconds": round(time.perf_counter() - self.started, 1),
+            "tables": tables,
+        }
+        write_text(self.options.out / f"{self.name}.json", to_json(record) + "\n")
+
+
+def start(script: str, description: str, **flags: str) -> Experiment:
+    """Parse a script's command line. `flags` maps further on/off options to their help."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--tiny", action="store_true", help="run at a size that takes seconds")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    for flag, text in flags.items():
+        parser.add_argument(f"--{flag.replace('_', '-')}", action="store_true", help=text)
+    return Experiment(Path(script).stem, parser.parse_args(), time.perf_counter())
+
+
+def timed(function, *arguments, **options):
+    """Return a call's result and its wall time in seconds."""
+    started = time.perf_counter()
+    return function(*arguments, **options), time.perf_counter() - started
+
+
+def peak_gigabytes() -> float:
+    """Return the most resident memory that this process has held."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+
+
+def _short(value):
+    return f"{value:.5g}" if isinstance(value, float) else value
