@@ -1,0 +1,118 @@
+"""How a decoder is trained, and the record of how far its training got."""
+
+import math
+from dataclasses import dataclass
+
+from dro_transformer._checks import real_number, whole_number
+from dro_transformer._errors import InputError
+from dro_transformer.ecct._channel import Decibels, decibels
+
+_DEFAULT_STEPS = 2000
+_FINAL_RATE = 0.01  # as a share of the peak
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How to train a decoder: Adam on the cross-entropy of the flips, around the zero codeword.
+
+    The defaults suit minutes on a CPU. Choukroun and Wolf's recipe, which takes days there, is
+    ``Recipe(steps=10**6, batch_size=128, learning_rate=1e-4, warmup=0, clip_norm=math.inf,
+    dropout=0.1)``.
+
+    Attributes
+    ----------
+    steps : int, optional
+        The number of updates. By default 2,000, or as many as `cpu_seconds` allows.
+    cpu_seconds : float
+        A budget of process CPU time. The schedule follows whichever of the steps and the budget is
+        further spent, so a run that the budget ends is not exactly repeatable.
+    batch_size : int
+        Words per update.
+    learning_rate : float
+        The peak rate. It falls on a cosine to a hundredth of that.
+    warmup : float
+        The share of the run over which the rate rises to its peak.
+    clip_norm : float
+        Gradients longer than this are scaled down to it.
+    dropout : float
+        Dropout on the attention probabilities.
+    ebn0 : float or sequence of float
+        Each word draws its Eb/N0, in dB, uniformly from these.
+    samples : int, optional
+        The size m of a fixed training set. By default every step draws fresh noise.
+    """
+
+    steps: int | None = None
+    cpu_seconds: float = math.inf
+    batch_size: int = 64
+    learning_rate: float = 5e-3
+    warmup: float = 0.03
+    clip_norm: float = 1.0
+    dropout: float = 0.0
+    ebn0: Decibels = (2.0, 3.0, 4.0, 5.0, 6.0, 7.0)
+    samples: int | None = None
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        if self.steps is None and self.cpu_seconds == math.inf:
+            fields["steps"] = _DEFAULT_STEPS
+        for name in ("steps", "batch_size", "samples"):
+            if fields[name] is not None or name == "batch_size":
+                fields[name] = whole_number(fields[name], name, most=10**15)
+        for name in ("cpu_seconds", "clip_norm"):
+            fields[name] = real_number(fields[name], name, positive=True, infinite=True)
+        for name in ("warmup", "dropout"):
+            fields[name] = real_number(fields[name], name)
+            if fields[name] >= 1:
+                raise InputError(f"{name}={fields[name]} is not allowed. Give a share below 1.")
+        fields["learning_rate"] = real_number(self.learning_rate, "learning_rate", positive=True)
+        fields["ebn0"] = decibels(self.ebn0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """What a decoder was trained on, and for how long.
+
+    Attributes
+    ----------
+    recipe : Recipe
+    seed : int
+        Fixes the initial weights, the training words and the dropout.
+    steps : int
+        The updates made so far.
+    cpu_seconds : float
+        The process CPU time that they took.
+    bit_errors : int or None
+        The decoder's errors on its fixed training set. None after fresh noise, and in a checkpoint.
+    """
+
+    recipe: Recipe
+    seed: int
+    steps: int = 0
+    cpu_seconds: float = 0.0
+    bit_errors: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("seed", "steps", *(["bit_errors"] if self.bit_errors is not None else [])):
+            whole_number(getattr(self, name), name, least=0)
+        real_number(self.cpu_seconds, "cpu_seconds")
+
+    @property
+    def fraction(self) -> float:
+        """How much of the recipe is done, from 0 to 1."""
+        by_steps = self.steps / (self.recipe.steps or math.inf)
+        return min(1.0, max(by_steps, self.cpu_seconds / self.recipe.cpu_seconds))
+
+    @property
+    def words(self) -> int:
+        """The paper's m: the size of the fixed set, or the number of fresh words seen."""
+        return self.recipe.samples or self.steps * self.recipe.batch_size
+
+
+def learning_rate(training: Training) -> float:
+    """Return the rate of the next update."""
+    recipe, done = training.recipe, training.fraction
+    share = (1 + math.cos(math.pi * done)) / 2
+    if done < recipe.warmup:
+        share *= done / recipe.warmup
+    return recipe.learning_rate * (_FINAL_RATE + (1 - _FINAL_RATE) * share)

@@ -1,0 +1,151 @@
+"""Training a decoder, with checkpoints."""
+
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+
+from dro_transformer._arrays import Array, Seed
+from dro_transformer._checks import generator, instance_of, whole_number
+from dro_transformer._errors import InputError
+from dro_transformer._extras import require_extra
+from dro_transformer._files import PathLike
+from dro_transformer._progress import Progress, ProgressCallback
+from dro_transformer.ecct._architecture import Architecture, initial_weights
+from dro_transformer.ecct._channel import decoder_input
+from dro_transformer.ecct._code import Code, as_code
+from dro_transformer.ecct._decoder import Decoder, read_checkpoint, write_checkpoint
+from dro_transformer.ecct._matrix import Matrix
+from dro_transformer.ecct._recipe import Recipe, Training
+from dro_transformer.ecct._words import Purpose, draw_words, stream
+
+_SECONDS_BETWEEN_CHECKPOINTS = 30.0
+
+
+def train(
+    code: "Code | Matrix",
+    architecture: Architecture = Architecture(),  # noqa: B008 (frozen)
+    recipe: Recipe = Recipe(),  # noqa: B008 (frozen)
+    *,
+    rng: Seed = 0,
+    attention: str = "auto",
+    device: str = "cpu",
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
+    progress: ProgressCallback | None = None,
+) -> Decoder:
+    """Train a Transformer decoder. This needs the ``torch`` extra.
+
+    Parameters
+    ----------
+    code : Code or parity-check matrix
+    architecture : Architecture
+    recipe : Recipe
+    rng : int or numpy.random.Generator
+        Fixes the initial weights, the training words and the dropout.
+    attention : {"auto", "sparse", "fused", "dense"}
+        How attention is computed: over the allowed pairs only, by torch's fused call, or plainly
+        over all pairs. The model is the same. ``"auto"`` takes the fastest for the code.
+    device : str
+        A torch device. Only ``"cpu"`` has been run.
+    checkpoint : path, optional
+        Written every 30 seconds and on Ctrl-C, and holds the decoder in the end.
+    resume : bool
+        Go on from `checkpoint` if it exists, and end as an unbroken run would.
+    progress : callable, optional
+        Receives a `Progress` after each step.
+
+    Returns
+    -------
+    Decoder
+
+    Raises
+    ------
+    KeyboardInterrupt
+        With the partly trained decoder as its ``decoder`` attribute.
+    """
+    code = as_code(code)
+    instance_of(architecture, "architecture", Architecture)
+    drawn = rng is None or isinstance(rng, np.random.Generator)
+    seed = int(generator(rng).integers(2**62)) if drawn else whole_number(rng, "seed", least=0)
+    start = Decoder(
+        code=code,
+        architecture=architecture,
+        training=Training(recipe=instance_of(recipe, "recipe", Recipe), seed=seed),
+        weights=initial_weights(code, architecture, stream(seed, Purpose.WEIGHTS)),
+        largest_input=np.zeros(code.tokens, np.float32),
+        device=device,
+    )
+    require_extra("torch", "Training a decoder")
+    moments: dict[str, Array] = {}
+    if resume and checkpoint is None:
+        raise InputError("resume=True needs a file to go on from. Give checkpoint.")
+    if resume and checkpoint is not None and Path(checkpoint).exists():
+        start, moments = _resume(checkpoint, start)
+    decoder = _descend(start, moments, attention, checkpoint, progress)
+    if recipe.samples is not None:
+        decoder = _with_training_errors(decoder)
+    if checkpoint is not None:
+        decoder.save(checkpoint)
+    return decoder
+
+
+def _descend(
+    start: Decoder,
+    moments: dict[str, Array],
+    attention: str,
+    checkpoint: PathLike | None,
+    progress: ProgressCallback | None,
+) -> Decoder:
+    from dro_transformer.ecct._descent import Descent
+
+    run = Descent(start, moments, attention)
+    due, mean_loss = 0.0, 0.0  # the first checkpoint comes at once, so that a bad path shows early
+    try:
+        while run.training.fraction < 1:
+            loss = run.step()
+            mean_loss += (loss - mean_loss) / min(run.training.steps - start.training.steps, 50)
+            if checkpoint is not None and time.monotonic() >= due:
+                write_checkpoint(checkpoint, *run.snapshot())
+                due = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+            if progress is not None:
+                progress(Progress(f"loss {mean_loss:.4f}, training", run.training.fraction))
+    except KeyboardInterrupt as interrupt:
+        decoder, moments = run.snapshot()
+        if checkpoint is not None:
+            write_checkpoint(checkpoint, decoder, moments)
+        interrupt.decoder = decoder  # type: ignore[attr-defined]
+        raise
+    return run.snapshot()[0]
+
+
+def _resume(path: PathLike, wanted: Decoder) -> tuple[Decoder, dict[str, Array]]:
+    """Read a checkpoint, and make sure that it belongs to the run asked for."""
+    found, moments = read_checkpoint(path, wanted.device)
+    saved, asked = (
+        {**asdict(d.architecture), **asdict(d.training.recipe), "seed": d.training.seed}
+        for d in (found, wanted)
+    )
+    faults = [f"{key}={saved[key]}, not {asked[key]}" for key in saved if saved[key] != asked[key]]
+    one, other = found.code.parity_check, wanted.code.parity_check
+    if one.shape != other.shape or (one != other).nnz:
+        faults.append(f"another parity-check matrix, {found.code.name}")
+    if faults:
+        raise InputError(
+            f"{path} is from a run with {'; '.join(faults)}. Use its settings, or another file."
+        )
+    shapes = sorted(array.shape for array in moments.values())
+    if found.training.fraction < 1 and shapes != sorted(
+        2 * [weight.shape for weight in found.weights.values()]
+    ):
+        raise InputError(f"{path} lacks the optimizer's state. Train afresh, into another file.")
+    return found, moments
+
+
+def _with_training_errors(decoder: Decoder) -> Decoder:
+    """Count the errors on the fixed set, all of whose words the measured b_x must cover."""
+    words = draw_words(decoder.code, decoder.training)
+    inputs = decoder_input(decoder.code, words, signed=decoder.architecture.kind == "practical")
+    training = replace(decoder.training, bit_errors=int(decoder.decode(words).sum()))
+    return replace(decoder, training=training, largest_input=np.abs(inputs).max(axis=0))
