@@ -25,9 +25,9 @@ def binary_format(file: Path) -> str | None:
     """Return the usual suffix of the file's binary format, or None for text."""
     with open(file, "rb") as stream:
         start = stream.read(8)
-    if start.startswith(bytes(2)) or start.endswith(bytes(2)):  # MATLAB 4 has no signature
-        return ".mat" if file.suffix.lower() == ".mat" else None
-    return next((kind for magic, kind in _MAGIC.items() if start.startswith(magic)), None)
+    # MATLAB 4 has no signature, but starts with small 32-bit numbers.
+    unsigned = ".mat" if file.suffix.lower() == ".mat" and bytes(2) in start else None
+    return next((kind for magic, kind in _MAGIC.items() if start.startswith(magic)), unsigned)
 
 
 def read_binary(file: Path, kind: str) -> Any:

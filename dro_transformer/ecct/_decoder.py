@@ -174,7 +174,7 @@ def read_checkpoint(path: PathLike, device: str) -> tuple[Decoder, dict[str, Arr
     """Return the decoder in a file, and whatever it holds of the optimizer's state."""
     with open_archive(path, _KIND, _FORMAT) as (header, arrays):
         shape = header["code"]["checks"], header["code"]["bits"]
-        rows, columns = arrays["ones"]
+        rows, columns = arrays["ones"].astype(np.int64, casting="safe")
         require_size(*shape, len(rows), "The code")
         recipe = header["training"]["recipe"]
         recipe |= {name: float(recipe[name]) for name in ("cpu_seconds", "clip_norm")}

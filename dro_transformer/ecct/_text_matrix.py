@@ -44,7 +44,7 @@ def parse_matrix(lines: list[Line], block_size: int | None) -> sparse.csr_array:
 def _has_header(lines: list[Line], block_size: int | None) -> bool:
     """Tell whether the first line gives sizes, and is not the first row of a narrow matrix."""
     cells = lines[0].cells
-    if len(cells) not in (2, 3) or any(cell in _ZERO_BLOCKS or "+" in cell for cell in cells):
+    if len(cells) not in (2, 3) or any(cell in _ZERO_BLOCKS or _is_sum(cell) for cell in cells):
         return False
     numbers = lines[0].integers()
     if max(numbers) <= 1:

@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from dro_transformer import ecct
+from dro_transformer._errors import InputError
+from dro_transformer.cli._ecct import app
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(line):
+        result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout) if "--json" in line else result.stdout
+
+    return invoke
+
+
+def test_bound(run):
+    result = run("bound --code ccsds-128-64 --layers 6 --json")
+    assert [round(each["value"], 2) for each in result["bounds"]] == [48.33, 47.39, 150.79, 128.04]
+    assert round(result["bounds"][3]["restricted"]["value"], 2) == 176.55
+    text = run("bound --set L=192 --set P=41 --set w=0 --constants")
+    assert all(part in text for part in ("undefined", "W_QK/1", "only the analysed decoder"))
+    assert run("bound --set n=7 --set r=3 --dense --json")["settings"]["P"] == 10
+
+
+def test_bound_from_a_base_matrix_with_figures(run):
+    Path("base.txt").write_text("0 -1 2 1\n1 2 -1 0\n")
+    assert "L=30" in run("bound --code base.txt --block-size 5 --out figures")
+    assert {path.stem for path in Path("figures").iterdir()} == {"bounds", "mask"}
+    with pytest.raises(InputError, match="--overwrite"):
+        run("bound --code base.txt --block-size 5 --out figures")
+
+
+def test_train_then_evaluate_and_bound(torch, run):
+    train = "train --code hamming-7-4 --kind analysed --width 4 --samples 40 --steps 3"
+    assert run(f"{train} --json")["training"]["steps"] == 3
+    with pytest.raises(InputError, match="--resume or --overwrite"):
+        run(train)
+    assert "40 fixed words" in run(f"{train} --resume")
+    result = run("evaluate --decoder decoder.npz --words 200 --ebn0 3 --ebn0 30 --out plot --json")
+    assert [each["words"] for each in result["results"]] == 8 * [200]
+    certificate = ecct.certify(ecct.Decoder.load("decoder.npz"), words=200, rng=0)
+    assert result["certificate"]["gap_interval"] == list(certificate.gap_interval)
+    assert Path("plot/error_rates.png").exists()
+    assert "true gap: in [" in run("evaluate --decoder decoder.npz --words 20")
+    assert "m=40" in run("bound --decoder decoder.npz")
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("bound", "Give --code"),
+        ("evaluate", "Give --decoder"),
+        ("bound --code golay", "Known codes"),
+        ("bound --code bch-31-16 --set B_V=-1", "B_V=-1"),
+        ("bound --code bch-31-16 --set B_V", "no number"),
+        ("bound --code bch-31-16 --delta 1.5", "delta=1.5"),
+        ("bound --code bch-31-16 --ebn0 2 --set rho=1", "one way"),
+        ("bound --set L=10 --set P=11", "above L=10"),
+        ("evaluate --code bch-31-16 --decoder decoder.npz", "its own code"),
+    ],
+)
+def test_bad_input(run, line, fault):
+    with pytest.raises(InputError, match=fault):
+        run(line)
+
+
+def test_codes_bounds_and_baselines_load_nothing_heavy():
+    checkpoint = Path(__file__).parent / "data" / "checkpoint_v1.npz"
+    script = f"""
+import sys
+from dro_transformer import ecct
+from dro_transformer.cli._ecct import app
+for line in ("--help", "bound --code bch-31-16", "evaluate --code bch-31-16 --words 9"):
+    app(line.split(), standalone_mode=False)
+ecct.Decoder.load({str(checkpoint)!r})
+heavy = {{"torch", "numba", "pandas", "matplotlib", "ot", "cvxpy", "sklearn"}}
+assert not heavy & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
