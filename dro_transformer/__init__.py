@@ -1,3 +1,40 @@
 """Globally optimal and Wasserstein-robust training of small Transformers."""
 
+import importlib
+from typing import Any
+
 from dro_transformer._version import __version__ as __version__
+
+_HOMES = {
+    "ActionSet": "layers._actions",
+    "Grid": "layers._grid",
+    "Weights": "layers._layer",
+    "Measure": "measures._measure",
+    "wasserstein": "measures._wasserstein",
+    "Dataset": "data._dataset",
+    "Scaling": "data._scaling",
+    "Transformer": "model._transformer",
+    "risk": "model._transformer",
+    "Problem": "control._problem",
+    "Solution": "control._solution",
+    "Interrupted": "control._solution",
+    "bellman": "control._bellman",
+    "estimate": "control._estimate",
+    "solve": "training._solve",
+    "InputError": "_errors",
+    "DROWarning": "_errors",
+    "Progress": "_progress",
+    # robust
+    # bounds
+    # data
+    # tasks and comparison
+    # fitting
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ecct":
+        return importlib.import_module("dro_transformer.ecct")
+    if name not in _HOMES:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"dro_transformer.{_HOMES[name]}"), name)

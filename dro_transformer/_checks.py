@@ -94,3 +94,30 @@ def generator(rng: Seed) -> np.random.Generator:
         raise InputError(
             f"The seed {rng!r} is not allowed. Give a whole number of at least 0, or a Generator."
         ) from None
+
+
+def per_coordinate(**values: ArrayLike) -> list[Floats]:
+    """Bring arguments that are each a number or one number per coordinate to a common shape."""
+    arrays = [finite_array(value, name) for name, value in values.items()]
+    lengths = {array.size for array in arrays} - {1}
+    if any(array.ndim > 1 for array in arrays) or len(lengths) > 1 or 0 in lengths:
+        shapes = ", ".join(f"{name} {a.shape}" for name, a in zip(values, arrays, strict=True))
+        raise InputError(
+            f"The shapes {shapes} do not fit. Give each as one number, or one per coordinate."
+        )
+    return [read_only(array.copy()) for array in np.broadcast_arrays(*arrays)]
+
+
+def normalized_weights(value: ArrayLike | None, name: str, count: int) -> Floats:
+    """Return `count` nonnegative weights that sum to 1: equal ones if `value` is None."""
+    weights = np.ones(count) if value is None else finite_array(value, name)
+    if weights.shape != (count,):
+        raise InputError(f"{name} has shape {weights.shape}. Give it the shape ({count},).")
+    if weights.min() < 0:
+        raise InputError(
+            f"{name} holds {weights.min():g} at index {weights.argmin()}. Give no negative {name}."
+        )
+    if weights.max() == 0:
+        raise InputError(f"All {name} are zero. Give at least one that is positive.")
+    weights = weights / weights.max()  # so that the sum cannot overflow
+    return read_only(weights / weights.sum())

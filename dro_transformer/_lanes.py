@@ -1,0 +1,126 @@
+"""A vector of float32 lanes for numba kernels.
+
+With it a kernel reads like scalar code, loops over any number of tokens and coordinates, and still
+fills the processor's vector registers. LLVM maps the vector to whatever the machine has.
+
+Lanes support ``+``, ``-``, ``*`` and ``/`` with each other and with numbers. A product and a sum
+may be fused, which only removes a rounding. Nothing else is reordered.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+WIDTH = 16
+
+Lanes = Any  # for annotations: the type exists only in compiled code
+
+_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
+_INTEGERS = ir.VectorType(ir.IntType(32), WIDTH)
+
+
+class _LanesType(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name=f"Lanes{WIDTH}")
+
+
+_LANES = _LanesType()
+extending.register_model(_LanesType)(
+    lambda manager, kind: extending.models.PrimitiveModel(manager, kind, _FLOATS)
+)
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    if kind == _LANES:
+        return value
+    number = context.cast(builder, value, kind, types.float32)
+    first = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INTEGERS(None))
+
+
+def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a function of LLVM vectors into numba code, copying numbers into every lane."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        return emit(builder, *(_as_lanes(context, builder, *pair) for pair in pairs))
+
+    return lower
+
+
+def _unary(emit: Callable[[Any, Any], Any]) -> Any:
+    return extending.intrinsic(lambda _, a: (_LANES(a), _lowering(emit)))
+
+
+def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    return extending.intrinsic(lambda _, a, b: (_LANES(a, b), _lowering(emit)))
+
+
+def _define_operators(instruction: str, *operators: Any) -> None:
+    apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
+    for symbol in operators:
+        extending.overload(symbol)(
+            lambda a, b: (lambda a, b: apply(a, b)) if _LANES in (a, b) else None
+        )
+
+
+_define_operators("fadd", operator.add, operator.iadd)
+_define_operators("fsub", operator.sub, operator.isub)
+_define_operators("fmul", operator.mul, operator.imul)
+_define_operators("fdiv", operator.truediv, operator.itruediv)
+
+
+def _floor(builder: Any, a: Any) -> Any:
+    signature = ir.FunctionType(_FLOATS, [_FLOATS])
+    name = f"llvm.floor.v{WIDTH}f32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [a])
+
+
+def _power_of_two(builder: Any, whole: Any) -> Any:
+    biased = builder.add(builder.fptosi(whole, _INTEGERS), _INTEGERS([127] * WIDTH))
+    return builder.bitcast(builder.shl(biased, _INTEGERS([23] * WIDTH)), _FLOATS)
+
+
+full = _unary(lambda builder, number: number)
+floor = _unary(_floor)
+power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
+maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    kind = signature.args[0]
+    array = context.make_array(kind)(context, builder, values[0])
+    pointer = cgutils.get_item_pointer(context, builder, kind, array, values[1:3])
+    return builder.bitcast(pointer, _FLOATS.as_pointer())
+
+
+def _is_table(kind: Any) -> bool:
+    return bool((kind.dtype, kind.ndim, kind.layout) == (types.float32, 2, "C"))
+
+
+def _load(_: Any, table: Any, row: Any, column: Any) -> Any:
+    """Read ``table[row, column : column + WIDTH]``, with no bounds check."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=4, typ=_FLOATS)
+
+    return (_LANES(table, types.intp, types.intp), lower) if _is_table(table) else None
+
+
+def _store(_: Any, table: Any, row: Any, column: Any, value: Any) -> Any:
+    """Write ``table[row, column : column + WIDTH]``, with no bounds check."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store(values[3], _address(context, builder, signature, values), align=4)
+        return context.get_dummy_value()
+
+    return (types.none(table, types.intp, types.intp, _LANES), lower) if _is_table(table) else None
+
+
+load = extending.intrinsic(_load)
+store = extending.intrinsic(_store)

@@ -1,0 +1,111 @@
+"""Samples, each a pair of sequences."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dro_transformer._arrays import Floats
+from dro_transformer._checks import finite_array, normalized_weights
+from dro_transformer._errors import InputError
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Dataset:
+    """Weighted samples, each an input and a target sequence, in the user's units.
+
+    The arrays are copied. ``data[indices]`` selects samples by a slice, indices or a mask.
+
+    Parameters
+    ----------
+    x, y : array_like, shape (samples, tokens, dim)
+        Inputs and targets. Their `dim` may differ.
+    weights : array_like, shape (samples,), optional
+        Nonnegative, and normalized to sum to 1. Equal by default.
+    labels : sequence of str, optional
+        A name for each sample.
+    input_names, target_names : sequence of str, optional
+        A name for each coordinate.
+    windows : bool
+        Whether the samples are windows of one series, and so not independent.
+    """
+
+    x: Floats
+    y: Floats
+    weights: Floats
+    labels: tuple[str, ...] | None
+    input_names: tuple[str, ...] | None
+    target_names: tuple[str, ...] | None
+    windows: bool
+
+    def __init__(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        labels: Iterable[object] | None = None,
+        input_names: Iterable[object] | None = None,
+        target_names: Iterable[object] | None = None,
+        windows: bool = False,
+    ):
+        inputs, targets = sequences(x, "x"), sequences(y, "y")
+        if inputs.shape[:2] != targets.shape[:2]:
+            raise InputError(
+                f"x has shape {inputs.shape}, but y has shape {targets.shape}. Give both the same "
+                "number of samples and of tokens."
+            )
+        fields = {
+            "x": inputs,
+            "y": targets,
+            "weights": normalized_weights(weights, "weights", len(inputs)),
+            "labels": _names(labels, "labels", len(inputs)),
+            "input_names": _names(input_names, "input_names", inputs.shape[2]),
+            "target_names": _names(target_names, "target_names", targets.shape[2]),
+            "windows": bool(windows),
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, key: slice | ArrayLike) -> "Dataset":
+        rows = np.atleast_1d(
+            np.arange(len(self))[key if isinstance(key, slice) else np.asarray(key)]
+        )
+        return Dataset(
+            self.x[rows],
+            self.y[rows],
+            self.weights[rows],
+            labels=None if self.labels is None else [self.labels[row] for row in rows],
+            input_names=self.input_names,
+            target_names=self.target_names,
+            windows=self.windows,
+        )
+
+    def __repr__(self) -> str:
+        return f"<Dataset with x of shape {self.x.shape} and y of shape {self.y.shape}>"
+
+
+def sequences(value: ArrayLike, name: str) -> Floats:
+    """Return `value` as a checked array of shape (samples, tokens, dim)."""
+    array = finite_array(value, name)
+    if array.shape[:1] == (0,):
+        raise InputError(f"{name} has no samples. Give at least one.")
+    if array.ndim != 3 or array.size == 0:
+        raise InputError(
+            f"{name} has shape {array.shape}. Give it the shape (samples, tokens, dim), with at "
+            f"least one of each; for tokens of one coordinate, use {name}[..., None]."
+        )
+    return array
+
+
+def _names(values: Iterable[object] | None, name: str, count: int) -> tuple[str, ...] | None:
+    if values is None:
+        return None
+    names = tuple(map(str, values))
+    if len(names) != count:
+        raise InputError(f"{name} has {len(names):,} entries. Give {count:,}.")
+    return names
