@@ -9,13 +9,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._arrays import Floats, Seed, read_only
-from dro_transformer._checks import finite_array, generator, instance_of, real_number, whole_number
+from dro_transformer._checks import (
+    finite_array,
+    generator,
+    instance_of,
+    one_of,
+    real_number,
+    whole_number,
+)
 from dro_transformer._errors import InputError, LimitError
 from dro_transformer._limits import format_count, require_memory
 from dro_transformer._origin import Origin, combined_origin
 from dro_transformer.layers import _families as families
 from dro_transformer.layers._grid import MAX_MAGNITUDE
-from dro_transformer.layers._layer import Weights, weight_shapes
+from dro_transformer.layers._layer import ACTIVATIONS, Weights, weight_shapes
+from dro_transformer.layers._structured import structured_layers
 
 MAX_ACTIONS = 2**62
 
@@ -107,6 +115,21 @@ class ActionSet:
                 f"above the limit of {format_count(MAX_ACTIONS)}. Reduce levels, hidden or key_dim."
             )
         return cls._of(families.Lattice(widths, levels, _scale(scale)), "fixed")
+
+    @classmethod
+    def structured(cls, dim: int, *, activation: str = "relu") -> "ActionSet":
+        """Return the layers ``M x + v m(x)`` that a person would try first. They need no data.
+
+        ``M`` is 1, 0, ½, 2, -½ or -1 times the identity, shifts the coordinates by one, or keeps
+        one coordinate. The share ``v`` is 0, ±½ or ±1, and ``m`` is the plain average, or attention
+        with ``QᵀK`` 1, 4 or -1 times the identity. Action 0 is the identity, so more layers never
+        fit worse. Give the problem's `activation`: with tanh, ``M x`` is off by 4e-7 ``|M| |x|³``.
+        """
+        dim, activation = (
+            whole_number(dim, "dim", most=64),
+            one_of(activation, "activation", ACTIVATIONS),
+        )
+        return cls._of(families.Listed(structured_layers(dim, activation)), "fixed")
 
     @classmethod
     def product(
