@@ -27,8 +27,12 @@ _HOMES = {
     # robust
     # bounds
     # data
+    "cut_windows": "data._windows",
     # tasks and comparison
+    "Task": "training._tasks",
+    "make_task": "training._tasks",
     # fitting
+    "train_by_gradient": "training._gradient",
 }
 
 
