@@ -20,8 +20,9 @@ _SYMBOLS = ("n", "r", "L", "P", "d", "u", "T", "m", "rho", *NORMS)
 _CLASSES = {1: "one layer, dense", 2: "one layer", 3: "T layers", 4: "T layers, AWGN"}
 _TERMS = ("value", "status", "base", "complexity", "tail", "b_x", "log_argument", "log_lambda")
 _SCOPE = (
-    "The theorems cover only the analysed decoder, in a class fixed before training. A gap never\n"
-    "exceeds 1. For a bound that says something about a trained decoder, run `ecct evaluate`."
+    "The theorems cover only the analysed decoder, in a class fixed before training. They have no\n"
+    "margin, so a small value, printed or repaired, can mislead; and a gap never exceeds 1.\n"
+    "For a bound that holds for any trained decoder, run `ecct evaluate`."
 )
 _MEASURED = "These norms were measured after training, so the values are no certificate."
 
@@ -30,10 +31,12 @@ def bound(
     code: shared.CodeSource = None,
     block_size: shared.BlockSize = None,
     decoder: shared.DecoderFile = None,
-    layers: Annotated[int | None, Option(help="T.", show_default="1")] = None,
-    width: Annotated[int | None, Option(help="d.", show_default="32")] = None,
-    expansion: Annotated[int | None, Option(help="u.", show_default="4")] = None,
-    samples: Annotated[int | None, Option(help="Training words m.", show_default="12800")] = None,
+    layers: Annotated[int | None, Option(min=1, help="T.", show_default="1")] = None,
+    width: Annotated[int | None, Option(min=1, help="d.", show_default="32")] = None,
+    expansion: Annotated[int | None, Option(min=1, help="u.", show_default="4")] = None,
+    samples: Annotated[
+        int | None, Option(min=1, help="Training words m.", show_default="12800")
+    ] = None,
     ebn0: Annotated[float | None, Option(help="Eb/N0 in dB.", show_default="2")] = None,
     dense: shared.Dense = False,
     symbols: Annotated[
@@ -158,5 +161,5 @@ def _print(result: dict[str, Any], constants: bool) -> None:
         listed = result["lipschitz_constants"].items()
         rows = [[name, number(each["printed"]), number(each["repaired"])] for name, each in listed]
         print_table(["weight", "printed", "repaired"], rows, "\nLipschitz constants of a logit")
-        print(f"Dudley integral, evaluated numerically: {number(result['dudley_integral'])}")
+        print(f"Dudley integral (at most 4): {number(result['dudley_integral'])}")
     print(f"\n{result['scope']}")

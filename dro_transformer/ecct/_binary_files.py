@@ -1,6 +1,8 @@
 """Matrices in NumPy's, SciPy's and MATLAB's binary files."""
 
 import math
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 from tokenize import TokenError
@@ -17,8 +19,9 @@ from dro_transformer.ecct._matrix import require_size
 _MAGIC = {b"\x93NUMPY": ".npy", b"PK\x03\x04": ".npz", b"MATLAB ": ".mat"}
 _DAMAGE = (
     OSError, EOFError, LookupError, OverflowError, SyntaxError, TokenError, TypeError, ValueError,
-    io.matlab.MatReadError, zlib.error,
+    UnboundLocalError, io.matlab.MatReadError, zlib.error,
 )  # fmt: skip
+_TRIAL_READ = "import sys, scipy.io; scipy.io.loadmat(sys.argv[1], variable_names=sys.argv[2:])"
 
 
 def binary_format(file: Path) -> str | None:
@@ -68,6 +71,10 @@ def _read_mat(file: Path) -> Any:
         if kind not in ("sparse", "logical"):  # MATLAB lists a sparse logical matrix as logical
             size, remedy = 8 * math.prod(shape), "Save it as a sparse matrix."
             require_memory(size, f"{name} in {file}", remedy, limit=MAX_FILE_BYTES)
+        # A damaged type tag crashes SciPy's reader outright, so another process tries it first.
+        trial = [sys.executable, "-P", "-c", _TRIAL_READ, str(file), name]
+        if subprocess.run(trial, capture_output=True).returncode not in (0, 1):
+            raise ValueError("it crashes SciPy's reader")
         return io.loadmat(stream, variable_names=[name])[name]
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,7 +57,7 @@ class Decoder:
         shapes = weight_shapes(self.code, self.architecture)
         weights = {name: _singles(self.weights[name], name, s) for name, s in shapes.items()}
         largest = _singles(self.largest_input, "largest_input", (self.code.tokens,))
-        vars(self).update(weights=MappingProxyType(weights), largest_input=largest)
+        vars(self).update(weights=weights, largest_input=largest)
 
     def __repr__(self) -> str:
         return f"<Decoder for {self.code.name}: {self.name}, {self.training.steps:,} steps>"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dro_transformer._errors import InputError
 
-_COMMENT = re.compile(r"#|%|//")
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|%|//")  # but not a spreadsheet's #REF! or #N/A
 _NUMBER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE][+-]?\d{1,2})?")
 _EMPTY_CELL = re.compile(r"[,;]\s*[,;]")
 _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-"} | dict.fromkeys("\"'[]\ufeff\u200b\x1a"))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
@@ -172,7 +171,7 @@ def _bound(s: Settings, theorem: int, log_b_x: float, *, at_edge: bool = False) 
         log_lambda=float(log_lambda(s, theorem, log_b_x)),
         contraction=(s.P / s.L) ** (s.T / 2),
         repaired=_repaired(s, theorem),
-        settings=MappingProxyType(asdict(s)),
+        settings=asdict(s),
     )
 
 

@@ -1,5 +1,6 @@
 """Figures of channel decoders: the mask, error rates and bounds."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -47,14 +48,15 @@ def plot_error_rates(rates: Mapping[str, Sequence[ecct.ErrorRate]], title: str =
     Where no error was seen, an arrow hangs from the upper end of the interval.
     """
     figure, (ax,) = new_figure(panel=(6.0, 4.4))
-    for name, points in rates.items():
+    styles = itertools.cycle(zip(COLOURS, MARKERS, strict=True))
+    for (name, points), (colour, marker) in zip(rates.items(), styles, strict=False):
         ordered = sorted(points, key=lambda rate: float(np.mean(rate.ebn0)))
         ebn0 = np.array([np.mean(rate.ebn0) for rate in ordered])
         ber = np.array([rate.ber for rate in ordered])
         low, high = np.transpose([rate.ber_interval for rate in ordered])
         seen = ber > 0
-        (line,) = ax.plot(ebn0[seen], ber[seen], label=name, markersize=4)
-        style = {"fmt": "none", "ecolor": line.get_color(), "capsize": 3}
+        ax.plot(ebn0[seen], ber[seen], label=name, color=colour, marker=marker, markersize=4)
+        style = {"fmt": "none", "color": colour, "capsize": 3}
         ax.errorbar(ebn0[seen], ber[seen], np.array([ber - low, high - ber])[:, seen], **style)
         ax.errorbar(ebn0[~seen], high[~seen], high[~seen] / 2, uplims=True, **style)
     ax.set(xlabel="Eb/N0 (dB)", ylabel="bit error rate", yscale="log")

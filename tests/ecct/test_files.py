@@ -83,6 +83,7 @@ def test_base_matrices(read, tmp_path):
         ("4 1 99999999999\n1 0 5 1", None, "limit"),
         ("# H\n1 0 1\n1 0\n0 1 1", None, "line 3: this row has 2 entries"),
         ("1 0 1 1\n1 x 0 1", None, "line 2: 'x'"),
+        ("#DIV/0!,0,1,1\n1,1,0,1", None, "line 1: '#DIV/0!'"),
         ("1 0 0.5 1", None, "line 1: '0.5'"),
         ("1,,1,0\n,1,1,0", None, "line 1: a cell is empty"),
         ("", None, "no numbers"),
@@ -133,3 +134,13 @@ def test_binary_files_that_cannot_be_used(tmp_path):
     for name, fault in faults.items():
         with pytest.raises(InputError, match=fault):
             ecct.load_code(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("offset", [144, 176])  # the variable's class, and the type of its data
+def test_a_damaged_tag_in_a_mat_file(tmp_path, offset):
+    io.savemat(path := tmp_path / "code.mat", {"H": H})
+    content = bytearray(path.read_bytes())
+    content[offset] = 0
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="damaged"):
+        ecct.read_parity_check(path)
