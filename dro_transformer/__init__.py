@@ -25,8 +25,22 @@ _HOMES = {
     "DROWarning": "_errors",
     "Progress": "_progress",
     # robust
+    "WassersteinBall": "robust._ball",
+    "WorstCase": "robust._worst_case",
+    "MeasureLaw": "robust._measures",
+    "worst_case": "robust._worst_case",
+    "worst_case_path": "robust._worst_case",
+    "dataset_distance": "robust._distance",
+    "radius_in_units": "robust._distance",
+    "empirical_minimizers": "robust._stability",
+    "stable_radius": "robust._stability",
+    "radius_path": "training._radius_path",
+    "choose_radius": "training._radius_choice",
+    "RadiusChoice": "training._radius_choice",
     # bounds
     # data
+    "read_dataset": "data._reading",
+    "write_dataset": "data._writing",
     "cut_windows": "data._windows",
     # tasks and comparison
     "Task": "training._tasks",
