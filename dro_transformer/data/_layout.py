@@ -1,0 +1,118 @@
+"""Which columns of a table hold what."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dro_transformer._checks import one_of
+from dro_transformer._errors import InputError
+from dro_transformer.data._numbers import DECIMAL_MARKS
+from dro_transformer.data._table import Table, looks_like_number, plain
+
+SEQUENCE, POSITION, WEIGHT = "sequence", "position", "sample_weight"
+# The columns that order a series unless one is named, from the slowest to the fastest.
+TIME_NAMES = (
+    "year", "quarter", "month", "week", "day", "date", "datetime", "timestamp", "hour", "minute",
+    "time", "t", "step", POSITION,
+)  # fmt: skip
+
+Names = str | Sequence[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The options of `read_dataset`."""
+
+    columns: Names = None
+    targets: Names = None
+    sequence_column: str | None = None
+    position_column: str | None = None
+    decimal: str | None = None
+    window: int | None = None
+    horizon: int | None = None
+    stride: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.decimal is not None:
+            one_of(self.decimal, "decimal", DECIMAL_MARKS)
+
+    @property
+    def expected(self) -> list[str]:
+        """The names by which the header row is known."""
+        named = [part for name in _listed(self.columns, self.targets) for part in _parts(name)]
+        keys = [self.sequence_column, self.position_column]
+        if self.window is None:
+            keys += [SEQUENCE, POSITION, "x1", "y1"]
+        return [name for name in (*named, *keys) if name]
+
+    def input_columns(self, table: Table) -> list[int]:
+        if self.columns or self.window is None:
+            return _chosen(table, self.columns, "x", "--columns")
+        times = self.time_columns(table)
+        numeric = [
+            column
+            for column, name in enumerate(table.names)
+            if name
+            and column not in times
+            and any(map(looks_like_number, table.cells[:99, column]))
+        ]
+        if not numeric:
+            raise InputError(
+                f"{table.path} has no column of numbers besides its time. {table.listing} Name the "
+                "series with --columns."
+            )
+        return numeric
+
+    def target_columns(self, table: Table) -> list[int]:
+        if self.targets or self.window is None:
+            return _chosen(table, self.targets, "y", "--targets")
+        return self.input_columns(table)
+
+    def label_column(self, table: Table) -> int:
+        remedy = (
+            "Name the one that tells sequences apart with --sequence-column, or cut a single series "
+            "into sequences with --window."
+        )
+        return table.column(self.sequence_column or SEQUENCE, remedy)
+
+    def time_columns(self, table: Table) -> list[int]:
+        """Return the columns that order the rows. With none, they are taken as they come."""
+        if self.position_column == "":
+            return []
+        remedy = "Name the one that orders the rows with --position-column ('' for none)."
+        if self.position_column or self.window is None:
+            return [table.column(self.position_column or POSITION, remedy)]
+        values = {plain(part) for name in _listed(self.columns) for part in _parts(name)}
+        return [table.column(n, remedy) for n in TIME_NAMES if table.has(n) and n not in values]
+
+
+def _listed(*values: Names) -> list[str]:
+    return [n for value in values for n in ([value] if isinstance(value, str) else value or ())]
+
+
+def _parts(name: str) -> list[str]:
+    return [name, *name.split(",")]
+
+
+def _chosen(table: Table, names: Names, letter: str, option: str) -> list[int]:
+    """Return the named columns, or else those numbered like x1, x2. Commas separate names."""
+    if names:
+        single = [
+            n for name in _listed(names) for n in ([name] if table.has(name) else name.split(","))
+        ]
+        return [table.column(name, f"Check {option}.") for name in single]
+    found = (re.fullmatch(rf"{letter}_?(\d*)", plain(name)) for name in table.names)
+    numbered = sorted((int(match[1] or 1), match[0]) for match in found if match)
+    if not numbered:
+        raise InputError(
+            f"{table.path} has no columns {letter}1, {letter}2, ... {table.listing} Name the right "
+            f"ones with {option}."
+        )
+    columns = [table.column(name, "") for _, name in numbered]
+    first = min(numbered[0][0], 1)
+    if [number for number, _ in numbered] != list(range(first, first + len(numbered))):
+        raise InputError(
+            f"{table.path} has the columns {', '.join(name for _, name in numbered)}, whose numbers "
+            f"skip or repeat. Add the missing column, or name the right ones with {option}."
+        )
+    return columns
