@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +20,7 @@ def whole_number(value: object, name: str, *, least: int = 1, most: int | None =
         whole = isinstance(value, numbers.Integral) or float(value).is_integer()
         if (
             whole
-            and least <= (number := int(math.trunc(value)))
+            and least <= (number := int(cast(float, value)))
             and (most is None or number <= most)
         ):
             return number

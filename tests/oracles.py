@@ -20,7 +20,9 @@ def counts(tokens, resolution):
 
 
 def snap(grid, tokens):
-    low, high, levels = (np.broadcast_to(a, len(tokens[0])) for a in (grid.low, grid.high, grid.levels))
+    low, high, levels = (
+        np.broadcast_to(a, len(tokens[0])) for a in (grid.low, grid.high, grid.levels)
+    )
     step = (high - low) / (levels - 1)
     return low + step * np.floor((np.clip(tokens, low, high) - low) / step + 0.5 + 1e-9)
 
@@ -30,7 +32,10 @@ def layer(problem, weights, tokens, masses):
     moved = []
     for x in tokens:
         scores = [float((Q @ x) @ (K @ y)) for y in tokens]
-        shares = [m * math.exp(problem.beta * (s - max(scores))) for m, s in zip(masses, scores, strict=True)]
+        shares = [
+            m * math.exp(problem.beta * (s - max(scores)))
+            for m, s in zip(masses, scores, strict=True)
+        ]
         mean = sum(share * y for share, y in zip(shares, tokens, strict=True)) / sum(shares)
         hidden = np.tanh(A @ x + b) if problem.activation == "tanh" else np.maximum(A @ x + b, 0)
         moved.append(W @ hidden + V @ mean)
@@ -60,7 +65,10 @@ def risks(problem, data=None):
     data = problem.data if data is None else data
     samples = list(zip(data.x, data.y, data.weights, strict=True))
     return {
-        policy: sum(w * loss(problem, flow(problem, policy, x), snap(problem.grid, y)) for x, y, w in samples)
+        policy: sum(
+            w * loss(problem, flow(problem, policy, x), snap(problem.grid, y))
+            for x, y, w in samples
+        )
         for policy in itertools.product(*(range(len(actions)) for actions in problem.actions))
     }
 
@@ -81,7 +89,9 @@ def random_problem(seed, *, whole=False):
     tokens, dim, samples = rng.integers(1, 5), rng.integers(1, 4), rng.integers(1, 6)
     low = -np.ones(dim) if whole else rng.uniform(-1.5, 0.5, dim)
     high = -low if whole else low + rng.uniform(0.5, 3, dim)
-    sets = [dt.ActionSet.sample(rng.integers(1, 6), dim, rng=rng) for _ in range(rng.integers(1, 4))]
+    sets = [
+        dt.ActionSet.sample(rng.integers(1, 6), dim, rng=rng) for _ in range(rng.integers(1, 4))
+    ]
     if whole:
         sets = [dt.ActionSet(*(np.round(getattr(s, name)) for name in "WAbQKV")) for s in sets]
     x, y = rng.uniform(low, high, (2, samples, tokens, dim))
@@ -106,7 +116,12 @@ def reference_cases():
             dt.ActionSet(**case["actions"]),
             layers=case["layers"],
             grid=dt.Grid(case["low"], case["high"], case["levels"]),
-            **{name: case[name] for name in ("beta", "activation", "position_weight", "resolution")},
+            **{
+                name: case[name] for name in ("beta", "activation", "position_weight", "resolution")
+            },
         )
-        ball = case["ball"] and {**case["ball"], "label_weight": float(case["ball"]["label_weight"])}
+        ball = case["ball"] and {
+            **case["ball"],
+            "label_weight": float(case["ball"]["label_weight"]),
+        }
         yield problem, ball, case["value"], tuple(case["policy"])

@@ -71,7 +71,9 @@ def bellman(problem: Problem) -> BellmanSolution:
         closed_loop.insert(0, np.argmax(choices <= values[0][:, None] + problem._tolerance, axis=1))
 
     policy, value = _unroll(transitions, values, problem._tolerance)
-    solution = make_solution(problem, Outcome(policy, value, value, "optimal"), time.monotonic() - started)
+    solution = make_solution(
+        problem, Outcome(policy, value, value, "optimal"), time.monotonic() - started
+    )
     return BellmanSolution(
         **vars(solution),
         states=tuple(states),
@@ -103,7 +105,9 @@ def _successors(problem: Problem, layer: int, states: Levels) -> tuple[Levels, I
     return moved[first], index.reshape(len(states), len(actions))
 
 
-def _unroll(transitions: list[Ints], values: list[Floats], tolerance: float) -> tuple[Policy, float]:
+def _unroll(
+    transitions: list[Ints], values: list[Floats], tolerance: float
+) -> tuple[Policy, float]:
     """Follow the first optimal actions from the data. The flow is deterministic, so they are fixed."""
     state, policy = 0, []
     for transition, to_go in zip(transitions, values[1:], strict=True):

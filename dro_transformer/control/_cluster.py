@@ -34,5 +34,7 @@ def connect(target: Any) -> Iterator[Any]:
     try:
         target.wait_for_workers(1, timeout=_CONNECT_SECONDS)
     except TimeoutError:
-        raise InputError("The Dask cluster has no workers. Start some with `dask worker`.") from None
+        raise InputError(
+            "The Dask cluster has no workers. Start some with `dask worker`."
+        ) from None
     yield target
