@@ -38,6 +38,11 @@ _HOMES = {
     "choose_radius": "training._radius_choice",
     "RadiusChoice": "training._radius_choice",
     # bounds
+    "certify": "bounds._certify",
+    "Certificate": "bounds._certificate",
+    "lipschitz_constants": "bounds._lipschitz",
+    "quantization_errors": "bounds._quantization",
+    "paper_bound": "bounds._paper",
     # data
     "read_dataset": "data._reading",
     "write_dataset": "data._writing",

@@ -1,0 +1,132 @@
+"""A model and all that is known about it, from which it follows which routes are open."""
+
+import math
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+from dro_transformer.bounds._assumptions import HOLD_OUT, class_obstacle, holdout_obstacle
+from dro_transformer.bounds._evidence import Evidence
+from dro_transformer.bounds._paper import ball_obstacle
+from dro_transformer.data._dataset import Dataset
+from dro_transformer.model._provenance import Training
+from dro_transformer.model._transformer import Transformer
+from dro_transformer.robust._ball import WassersteinBall
+
+_GIVE_DATA = "Give the training samples as data."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """The checked arguments of `certify`. `empirical` records a search of the class at radius 0."""
+
+    model: Transformer
+    data: Dataset | None
+    holdout: Dataset | None
+    ball: WassersteinBall | None
+    empirical: Training | None
+    assume_fixed: bool
+
+    @cached_property
+    def obstacles(self) -> dict[str, str | None]:
+        """For each event whose probability ``δ`` must pay for, why it is of no use, if it is not.
+
+        None of this depends on the values of the samples, so neither does the split of ``δ``.
+        """
+        training = self.model.provenance.training
+        unfixed = class_obstacle(self.model.provenance, self.assume_fixed)
+        unmeasured = unsearched = None
+        if training is None and self.data is None:
+            unmeasured = f"No search recorded this model's training risk. {_GIVE_DATA}"
+        if self.empirical is None:
+            unsearched = (
+                "Only a search at radius 0 bounds every policy's empirical risk from below. Solve "
+                "the problem without a ball, and give that solution as empirical."
+            )
+        if training is None:
+            unsolved: str | None = "No search chose this policy. Train it with solve."
+        else:
+            unsolved = ball_obstacle(asdict(training))
+        finite_class, holdout = unfixed or unmeasured, holdout_obstacle(self.holdout)
+        return {
+            "finite_class": finite_class,
+            "finite_class_base": finite_class,
+            "holdout": holdout,
+            "holdout_base": holdout,
+            "best_policy": unfixed or unsearched,
+            "shift": self._ball_obstacle or (holdout and (unfixed or self._shift_data_obstacle)),
+            "concentration": unfixed or unsolved,
+        }
+
+    def shares(self, delta: float) -> dict[str, float]:
+        """Split ``δ`` over the open events: half for the headline's routes, half for the others."""
+        events = [event for event, obstacle in self.obstacles.items() if obstacle is None]
+        headline = [event for event in events if event in ("finite_class", "holdout")]
+        groups = [group for group in (headline, set(events) - set(headline)) if group]
+        return {event: delta / len(groups) / len(group) for group in groups for event in group}
+
+    @cached_property
+    def on_training(self) -> Evidence:
+        provenance = self.model.provenance
+        log_policies = sum(math.log(len(actions)) for actions in provenance.action_sets)
+        if (training := provenance.training) is None:
+            return self._measured(self.data, log_policies)
+        return Evidence(
+            samples=provenance.samples,
+            log_policies=log_policies,
+            risk=training.train_risk,
+            base_risk=training.base_train_risk,
+            data=self.data,
+        )
+
+    @cached_property
+    def on_holdout(self) -> Evidence:
+        return self._measured(self.holdout, 0.0)
+
+    @cached_property
+    def shift_ball(self) -> WassersteinBall | None:
+        """The ball that was asked for, or else the one of training, if that can be rebuilt."""
+        training = self.model.provenance.training
+        if self.ball is not None or training is None or training.support == "scenarios":
+            return self.ball
+        support = "measures" if training.support == "measures" else "sequences"
+        return WassersteinBall(training.radius, training.label_weight, training.order, support)
+
+    def shift_evidence(self, delta: float) -> Evidence:
+        """Return the samples that promise the better bound, judged by their number alone."""
+        usable = []
+        if not (self.obstacles["finite_class"] or self._shift_data_obstacle):
+            usable.append(self.on_training)
+        if not self.obstacles["holdout"]:
+            usable.append(self.on_holdout)
+        return min(usable, key=lambda evidence: evidence.price(delta))
+
+    @property
+    def _ball_obstacle(self) -> str | None:
+        ball, training = self.shift_ball, self.model.provenance.training
+        listed = training and training.support == "scenarios"
+        if isinstance(ball.support, Dataset) if ball else listed:
+            return (
+                "The ball is a list of scenarios, which can miss the shift that matters. Give a "
+                'ball with the support "sequences".'
+            )
+        if ball is None or ball.radius == 0:
+            return "No shift was named. Give a ball (--radius) that says how large it may be."
+        return None
+
+    @property
+    def _shift_data_obstacle(self) -> str | None:
+        if self.data is None:
+            return f"A saved model does not hold its samples. {_GIVE_DATA}"
+        if self.ball is None and self.model.provenance.radius != "fixed":
+            return f"The data chose the ball. Give one that was fixed in advance. Or: {HOLD_OUT}"
+        return None
+
+    def _measured(self, data: Dataset | None, log_policies: float) -> Evidence:
+        assert data is not None
+        return Evidence(
+            samples=len(data),
+            log_policies=log_policies,
+            risk=float(self.model._losses(data, quiet=True).mean()),
+            base_risk=float(self.model._losses(data, quantized=False, quiet=True).mean()),
+            data=data,
+        )
