@@ -5,6 +5,8 @@ from dro_transformer._limits import format_count
 
 QUICK_INPUTS = 6 * 10**6  # grid sequences among which the exact worst case takes under a second
 MAX_TABLE = 2**25  # distances that are tabulated, from each sample to each place its mass may go
+MAX_MEASURE_WORK = 10**7  # distances between measures, times the square of their resolution
+MAX_LP_VARIABLES = 10**6
 
 
 def sweepable_levels(tokens: int, dim: int, most: int = 21) -> int:

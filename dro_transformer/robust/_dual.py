@@ -1,0 +1,32 @@
+"""Upper bounds on ``φ_γ(z) = max_z' [loss(z') - γ d(z', z)^p]``, for certificates under shift."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dro_transformer._arrays import Floats
+from dro_transformer.control._problem import Law
+from dro_transformer.control._run import WORK_LIMIT, Run
+from dro_transformer.data._dataset import Dataset
+from dro_transformer.model._transformer import Transformer
+from dro_transformer.robust._adversary import Adversary
+from dro_transformer.robust._ball import WassersteinBall
+from dro_transformer.robust._worst_case import centre_of
+
+
+def dual_upper_bounds(
+    model: Transformer, data: Dataset, ball: WassersteinBall, gammas: ArrayLike, run: Run
+) -> Floats:
+    """Return proved upper bounds on ``φ_γ``, with shape (gammas, samples). The radius is not used.
+
+    They are exact unless the run ends first. One without a time limit gets a tenth of its usual
+    work.
+    """
+    prices, centre = np.asarray(gammas, np.float64), centre_of(model, data)
+    atoms, copy_of = np.unique(np.stack([centre.x, centre.y], 1), axis=0, return_inverse=True)
+    distinct = Law(atoms[:, 0], atoms[:, 1], np.full(len(atoms), 1 / len(atoms)))
+    attack = Adversary(model._setting, distinct, ball).attack(model)
+    work = WORK_LIMIT / 10 if run.time_limit is None else math.inf
+    attack.tighten_duals(float(prices.min()), float(prices.max()), run, work)
+    return np.stack([attack.dual(price) for price in prices])[:, copy_of.ravel()]
