@@ -1,7 +1,7 @@
 """A model and all that is known about it, from which it follows which routes are open."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
 from dro_transformer.bounds._assumptions import HOLD_OUT, class_obstacle, holdout_obstacle
@@ -13,6 +13,15 @@ from dro_transformer.model._transformer import Transformer
 from dro_transformer.robust._ball import WassersteinBall
 
 _GIVE_DATA = "Give the training samples as data."
+
+
+def training_ball(model: Transformer) -> WassersteinBall | None:
+    """Return the ball that a model was trained on, unless it had none or listed scenarios."""
+    training = model.provenance.training
+    if training is None or training.support == "scenarios":
+        return None
+    ball = WassersteinBall(training.radius, training.label_weight, training.order)
+    return replace(ball, support="measures") if training.support == "measures" else ball
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,12 +93,7 @@ class Case:
 
     @cached_property
     def shift_ball(self) -> WassersteinBall | None:
-        """The ball that was asked for, or else the one of training, if that can be rebuilt."""
-        training = self.model.provenance.training
-        if self.ball is not None or training is None or training.support == "scenarios":
-            return self.ball
-        support = "measures" if training.support == "measures" else "sequences"
-        return WassersteinBall(training.radius, training.label_weight, training.order, support)
+        return self.ball or training_ball(self.model)
 
     def shift_evidence(self, delta: float) -> Evidence:
         """Return the samples that promise the better bound, judged by their number alone."""
@@ -126,7 +130,7 @@ class Case:
         return Evidence(
             samples=len(data),
             log_policies=log_policies,
-            risk=float(self.model._losses(data, quiet=True).mean()),
-            base_risk=float(self.model._losses(data, quantized=False, quiet=True).mean()),
+            risk=float(self.model._losses(data).mean()),
+            base_risk=float(self.model._losses(data, quantized=False).mean()),
             data=data,
         )

@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, replace
 
+import numpy as np
+
 from dro_transformer._checks import instance_of, probability, real_number
 from dro_transformer._errors import InputError
 from dro_transformer._progress import ProgressCallback
@@ -103,7 +105,7 @@ def certify(
     case = Case(
         model=model,
         data=subject.problem.data if isinstance(subject, Solution) else data,
-        holdout=holdout,
+        holdout=None if holdout is None else _clipped(holdout, model),
         ball=None if ball is None else instance_of(ball, "ball", WassersteinBall),
         empirical=empirical_search(searched),
         assume_fixed=bool(assume_fixed),
@@ -133,10 +135,17 @@ def _model_of(subject: object, name: str) -> Transformer:
     )
 
 
+def _clipped(data: Dataset, model: Transformer) -> Dataset:
+    """Clip data to the model's range once, so that a caveat stands for all later warnings."""
+    inputs, targets = model._setting.inputs, model._setting.targets
+    x, y = np.clip(data.x, inputs.low, inputs.high), np.clip(data.y, targets.low, targets.high)
+    return Dataset(x, y, data.weights)
+
+
 def _sampled_routes(
     case: Case, shares: dict[str, float], largest: dict[bool, float]
 ) -> dict[str, Route]:
-    found = {}
+    found: dict[str, Route] = {}
     for kind in ("finite_class", "holdout"):
         for quantized, suffix in _SUFFIXES.items():
             if obstacle := case.obstacles[name := kind + suffix]:
@@ -150,7 +159,7 @@ def _sampled_routes(
 
 
 def _excess_routes(case: Case, shares: dict[str, float], risks: Certificate) -> dict[str, Route]:
-    found = {}
+    found: dict[str, Route] = {}
     for quantized, suffix in _SUFFIXES.items():
         if obstacle := case.obstacles["best_policy"]:
             best = Route(quantity="best_risk", quantized=quantized, withheld=obstacle)

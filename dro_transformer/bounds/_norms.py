@@ -19,7 +19,7 @@ class LayerNorms(NamedTuple):
 
 
 def layer_norms(family: Family) -> LayerNorms:
-    """Return the norms of enough actions that each other one has no larger ones than one of them."""
+    """Return the norms of a few actions, such that every action's are at most those of one."""
     if isinstance(family, Listed):
         W, A, _, Q, K, V = family.weights
         return LayerNorms(_spectral(W) * _spectral(A), _spectral(Q.mT @ K), _spectral(V))

@@ -27,7 +27,7 @@ def risk_route(evidence: Evidence, quantized: bool, largest: float, delta: float
 
 
 def best_policy_route(model: Transformer, optimum: float, quantized: bool, delta: float) -> Route:
-    """Bound the least true risk from below, given that no policy's empirical risk is below `optimum`.
+    """Bound the least true risk from below, given that no empirical risk is below `optimum`.
 
     The truly best policy does not depend on the samples, so there is no union to pay for. It is
     not known either, so its loss has only the range that all policies share.

@@ -12,6 +12,7 @@ from dro_transformer.bounds._overflow import product
 from dro_transformer.control._run import Run
 from dro_transformer.model._transformer import Transformer
 from dro_transformer.robust._ball import WassersteinBall
+from dro_transformer.robust._dual import dual_upper_bounds
 
 SHIFT_ROUTES = {"shift": True, "raw_shift": True, "raw_shift_base": False}  # name: quantized
 
@@ -26,8 +27,6 @@ def shift_routes(
     The confidence limit rises with the mean on the samples, so any upper bounds on ``φ_γ`` serve,
     even ones that depend on the clock or on the other samples.
     """
-    from dro_transformer.robust._dual import dual_upper_bounds
-
     assert evidence.data is not None
     geometry = Geometry(model._setting, ball.support == "measures")
     largest = largest_model_loss(model, quantized=True)
@@ -77,5 +76,5 @@ def _multipliers(geometry: Geometry, ball: WassersteinBall) -> Floats:
     """
     weight = ball.label_weight if ball._moves_targets else 1.0
     shortest, longest = geometry.least_distance * min(1, weight), geometry.diameter * (1 + weight)
-    ends = np.array([0.01 / longest**ball.order, 1 / shortest**ball.order])
-    return np.geomspace(*(geometry.diameter**2 * ends), _MULTIPLIERS)
+    loss = geometry.diameter**2
+    return np.geomspace(loss / 100 / longest**ball.order, loss / shortest**ball.order, _MULTIPLIERS)
