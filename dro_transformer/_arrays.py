@@ -10,6 +10,7 @@ Singles = NDArray[np.float32]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Levels = NDArray[np.uint16]  # positions on the grid, counted from its low end
+Ids = NDArray[np.uint32]  # indices that kernels follow: unsigned ones need no wraparound check
 Array = NDArray[Any]
 Seed = int | np.random.Generator | None
 

@@ -7,7 +7,7 @@ layers do not survive forks or Dask's threaded workers.
 import hashlib
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
@@ -19,13 +19,23 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 def kernel(function: _F) -> _F:
     """Compile a function on first use, and keep the machine code on disk where that is possible."""
+    return _compile(function)
+
+
+def inner(function: _F) -> _F:
+    """Compile a kernel that allocates nothing, without numba's costly counting of references."""
+    return _compile(function, _nrt=False)
+
+
+def _compile(function: _F, **options: bool) -> _F:
     # numba's cache misses an edit to a callee in another file. It names its files after the
     # function, so a name that changes with those files keeps stale code from running.
     function.__qualname__ += "_" + _compiled_sources_digest(function.__module__)
+    jit = partial(numba.njit, function, nogil=True, error_model="numpy", **options)
     try:
-        return cast(_F, numba.njit(function, nogil=True, error_model="numpy", cache=True))
+        return cast(_F, jit(cache=True))
     except RuntimeError:  # no cache directory is writable
-        return cast(_F, numba.njit(function, nogil=True, error_model="numpy"))
+        return cast(_F, jit())
 
 
 @cache

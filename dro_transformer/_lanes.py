@@ -74,10 +74,17 @@ _define_operators("fmul", operator.mul, operator.imul)
 _define_operators("fdiv", operator.truediv, operator.itruediv)
 
 
-def _floor(builder: Any, a: Any) -> Any:
-    signature = ir.FunctionType(_FLOATS, [_FLOATS])
-    name = f"llvm.floor.v{WIDTH}f32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [a])
+def _llvm(name: str) -> Callable[[Any, Any], Any]:
+    def emit(builder: Any, a: Any) -> Any:
+        signature, symbol = ir.FunctionType(_FLOATS, [_FLOATS]), f"llvm.{name}.v{WIDTH}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, signature, symbol), [a])
+
+    return emit
+
+
+def _any_at_most(builder: Any, a: Any, b: Any) -> Any:
+    bits = builder.bitcast(builder.fcmp_ordered("<=", a, b), ir.IntType(WIDTH))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
 def _power_of_two(builder: Any, whole: Any) -> Any:
@@ -86,7 +93,9 @@ def _power_of_two(builder: Any, whole: Any) -> Any:
 
 
 full = _unary(lambda builder, number: number)
-floor = _unary(_floor)
+floor = _unary(_llvm("floor"))
+absolute = _unary(_llvm("fabs"))
+any_at_most = extending.intrinsic(lambda _, a, b: (types.boolean(a, b), _lowering(_any_at_most)))
 power_of_two = _unary(_power_of_two)  # of whole numbers from -126 to 127
 maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))

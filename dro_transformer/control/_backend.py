@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dro_transformer._arrays import Floats, Ints, Levels
+from dro_transformer._arrays import Floats, Ids, Levels
 from dro_transformer._extras import require_extra
 from dro_transformer.control._objective import Objective
 from dro_transformer.layers._layer import Weights
@@ -18,9 +18,7 @@ class Backend(Protocol):
     def advance(self, actions: Any, table: Levels) -> Levels:
         """Apply each action to each sequence, giving the shape (actions, sequences, tokens, dim)."""
 
-    def screen(
-        self, actions: Any, table: Levels, ids: Ints, threshold: float
-    ) -> tuple[Floats, int]:
+    def screen(self, actions: Any, table: Levels, ids: Ids, threshold: float) -> tuple[Floats, int]:
         """Bound from below the objective of each last action from each node, a row of `ids`.
 
         Return the bounds, of shape (actions, nodes), and how many losses they took. A bound may be
@@ -41,22 +39,25 @@ class CompiledBackend:
         return advance(actions, table)
 
     def screen(
-        self, actions: Layers, table: Levels, ids: Ints, threshold: float
+        self, actions: Layers, table: Levels, ids: Ids, threshold: float
     ) -> tuple[Floats, int]:
         from dro_transformer.control._kernels import Queue, screen
         from dro_transformer.layers._kernels import COLUMNS, new_table, new_workspace
 
-        _, tokens, dim = table.shape
-        x, y, low, high = (new_table(tokens * dim) for _ in range(4))
-        losses = new_table(1, len(ids) + 2 * COLUMNS)
-        queue = Queue(x, y, low, high, new_workspace(actions).lanes, new_table(tokens), losses)
-        levels = table.reshape(len(table), -1).astype(np.float32)
+        (_, tokens, dim), room = table.shape, len(ids) + 2 * COLUMNS
+        queue = Queue(
+            sequences=np.empty(room, np.uint32),
+            samples=np.empty(room, np.uint32),
+            held=np.full(COLUMNS, -1),
+            **{name: new_table(tokens * dim) for name in ("x", "y", "low", "high")},
+            work=new_workspace(actions).lanes,
+            nearest=new_table(tokens),
+            losses=new_table(1, room),
+        )
+        nodes = table.reshape(len(table), -1).astype(np.float32), ids.T.copy()
         bounds = np.full((len(actions.fast.V), len(ids)), np.inf)
         schedule, scoring = self._objective.schedule, self._objective.scoring
-        work = screen(
-            actions.fast, levels, ids.T.copy(), schedule, scoring, threshold, queue, bounds
-        )
-        return bounds, work
+        return bounds, screen(actions.fast, *nodes, schedule, scoring, threshold, queue, bounds)
 
 
 def make_backend(objective: Objective, device: str | None) -> Backend:

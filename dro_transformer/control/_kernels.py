@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from dro_transformer import _lanes as lanes
-from dro_transformer._arrays import Array, Floats, Ints, Singles
-from dro_transformer._jit import kernel
+from dro_transformer._arrays import Array, Bools, Floats, Ids, Ints, Singles
+from dro_transformer._jit import inner, kernel
 from dro_transformer._lanes import WIDTH, Lanes, load, store
 from dro_transformer.layers._kernels import COLUMNS, enclose_columns
 from dro_transformer.layers._packing import FastLayers
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from dro_transformer.control._objective import Schedule, Scoring
 
 
-@kernel
-def number_rows(words: Array, slots: Array, first: Ints, kinds: Ints) -> int:
+@inner
+def number_rows(words: Array, slots: Array, first: Ids, kinds: Ids) -> int:
     """Number the distinct rows in order of appearance, with a hash table that compares whole rows."""
     count, mask = 0, len(slots) - 1
     for row in range(len(words)):
@@ -41,53 +41,54 @@ def number_rows(words: Array, slots: Array, first: Ints, kinds: Ints) -> int:
 
 @kernel
 def branch(
-    ids: Ints,
-    transitions: Ints,
+    ids: Ids,
+    transitions: Ids,
+    wanted: Bools,
     schedule: "Schedule",
     features: Floats,
     threshold: float,
-    children: Ints,
+    children: Ids,
     kept: Ints,
 ) -> int:
     """List the children of some nodes whose lower bound is within the threshold, and count them.
 
     Samples whose sequences have merged share every later output. Their loss is then at least the
-    spread of their targets about the mean, whatever the remaining layers do.
+    spread of their targets about its mean, whatever the remaining layers do.
 
-    `ids` (nodes, samples) and `transitions` (actions, sequences) index sequences. Each child gets a
-    row of `children`, and the entry ``node * actions + action`` of `kept`.
+    `ids` (nodes, samples) and `transitions` (actions, sequences) index sequences. Each `wanted`
+    child that is listed gets a row of `children`, and the entry ``node * actions + action`` of `kept`.
     """
     order, weights, starts = schedule.samples, schedule.weights, schedule.starts
-    stamps, groups = np.zeros(transitions.size, np.int32), np.empty(transitions.size, np.int32)
+    stamps, groups = np.zeros(transitions.size, np.uint32), np.empty(transitions.size, np.uint32)
     means, masses = np.empty(features.shape), np.empty(len(features))
     count = stamp = 0
     for node in range(len(ids)):
         for action in range(len(transitions)):
+            if not wanted[node, action]:
+                continue
             for sample in range(ids.shape[1]):
                 children[count, sample] = transitions[action, ids[node, sample]]
-            spread = 0.0
-            for law in range(len(starts) - 1):
-                spread, stamp = 0.0, stamp + 1
-                for entry in range(starts[law], starts[law + 1]):
+            law, spread = 0, 0.0
+            while law < len(starts) - 1 and spread <= threshold:
+                entry, spread, stamp = starts[law], 0.0, stamp + 1
+                while entry < starts[law + 1] and spread <= threshold:
                     sample, weight = order[entry], weights[entry]
                     sequence = children[count, sample]
                     if stamps[sequence] != stamp:
                         stamps[sequence], groups[sequence], masses[sample] = stamp, sample, weight
                         for c in range(features.shape[1]):
                             means[sample, c] = features[sample, c]
-                        continue
-                    group, distance = groups[sequence], 0.0  # Welford's update of the group
-                    share = weight / (masses[group] + weight)
-                    for c in range(features.shape[1]):
-                        offset = features[sample, c] - means[group, c]
-                        means[group, c] += share * offset
-                        distance += offset * offset
-                    spread += masses[group] * share * distance
-                    masses[group] += weight
-                    if spread > threshold:
-                        break
-                if spread > threshold:
-                    break
+                    else:  # Welford's update of the group's mean and spread
+                        group, distance = groups[sequence], 0.0
+                        share = weight / (masses[group] + weight)
+                        for c in range(features.shape[1]):
+                            offset = features[sample, c] - means[group, c]
+                            means[group, c] += share * offset
+                            distance += offset * offset
+                        spread += masses[group] * share * distance
+                        masses[group] += weight
+                    entry += 1
+                law += 1
             if spread <= threshold:
                 kept[count] = node * len(transitions) + action
                 count += 1
@@ -97,6 +98,9 @@ def branch(
 class Queue(NamedTuple):
     """Scratch memory for `screen`: tables of pairs of a sequence and a target, and their losses."""
 
+    sequences: Ids
+    samples: Ids
+    held: Ints  # the sample whose target each column of `y` holds
     x: Singles
     y: Singles
     low: Singles
@@ -106,7 +110,7 @@ class Queue(NamedTuple):
     losses: Singles
 
 
-@kernel
+@inner
 def _squared_gap(queue: Queue, prices: Singles, i: int, j: int, column: int) -> Lanes:
     """Bound the squared distance from output token `i` to target token `j`, from below."""
     dim, total = len(prices), lanes.full(0.0)
@@ -119,7 +123,7 @@ def _squared_gap(queue: Queue, prices: Singles, i: int, j: int, column: int) -> 
     return total
 
 
-@kernel
+@inner
 def _bound_losses(queue: Queue, scoring: "Scoring", count: int, offset: int) -> None:
     """Write lower bounds on the losses of `count` columns to ``queue.losses``, from `offset` on."""
     masses, nearest = scoring.masses, queue.nearest
@@ -146,11 +150,32 @@ def _bound_losses(queue: Queue, scoring: "Scoring", count: int, offset: int) -> 
         store(queue.losses, 0, offset + column, sent)
 
 
+@inner
+def _score_queue(
+    fast: FastLayers, action: int, table: Singles, scoring: "Scoring", queue: Queue, size: int
+) -> None:
+    """Bound the losses of the first `size` pairs of a sequence and a sample in the queue."""
+    x, y, held, targets = queue.x, queue.y, queue.held, scoring.targets
+    sequences, samples = queue.sequences, queue.samples
+    for start in range(0, size, COLUMNS):
+        width = min(COLUMNS, size - start)
+        for column in range(width):
+            sequence, sample = sequences[start + column], samples[start + column]
+            for row in range(len(x)):
+                x[row, column] = table[sequence, row]
+            if held[column] != sample:
+                held[column] = sample
+                for row in range(len(y)):
+                    y[row, column] = targets[sample, row]
+        enclose_columns(fast, action, x, width, queue.low, queue.high, queue.work)
+        _bound_losses(queue, scoring, width, start)
+
+
 @kernel
 def screen(
     fast: FastLayers,
     table: Singles,
-    ids: Ints,
+    ids: Ids,
     schedule: "Schedule",
     scoring: "Scoring",
     threshold: float,
@@ -163,17 +188,12 @@ def screen(
     bound, or keeps its infinity where a partial sum passed the threshold.
     """
     order, weights, starts = schedule.samples, schedule.weights, schedule.starts
-    x, y, losses, targets = queue.x, queue.y, queue.losses, scoring.targets
-    nodes, room = ids.shape[1], max(ids.shape[1], COLUMNS) + 1
-    alive, partial, bound = np.empty(nodes, np.int64), np.empty(nodes), np.empty(nodes)
-    stamps, places = np.zeros(len(table), np.int64), np.zeros(len(table), np.int64)
-    sequences, samples, place_of = (
-        np.empty(room, np.int64),
-        np.empty(room, np.int64),
-        np.empty(room, np.int64),
-    )
-    held = np.full(COLUMNS, -1)  # the sample whose target each column of `y` holds
-    stamp = work = 0
+    sequences, samples, losses = queue.sequences, queue.samples, queue.losses
+    nodes = ids.shape[1]
+    alive, partial, bound = np.empty(nodes, np.uint32), np.empty(nodes), np.zeros(nodes)
+    # A sequence's ticket counts the pairs queued before it last was, in the whole call.
+    tickets, places = np.full(len(table), -1), np.empty(len(sequences), np.uint32)
+    issued = work = 0
     for action in range(len(bounds)):
         count = nodes
         for node in range(nodes):
@@ -184,47 +204,32 @@ def screen(
             entry = starts[law]
             while count > 0 and entry < starts[law + 1]:
                 # Take more samples at once as few nodes are left, so that the lanes stay full.
-                wanted = min(WIDTH * (1 + (entry - starts[law]) // (4 * WIDTH)), COLUMNS)
+                wanted = min(WIDTH + (entry - starts[law]) // 4, COLUMNS)
                 span = min(max(wanted // count, 1), starts[law + 1] - entry)
-                # Queue each pair of a sequence and a sample once: nodes that share it share the loss.
+                # Queue each pair of a sequence and a sample once: nodes that share it share its loss.
                 size = 0
                 for step in range(span):
-                    sample, stamp = order[entry + step], stamp + 1
+                    sample, fresh = order[entry + step], issued + size
                     for k in range(count):
                         sequence = ids[sample, alive[k]]
-                        new = stamps[sequence] != stamp
-                        place = size + (places[sequence] - size) * (not new)
-                        stamps[sequence], places[sequence], place_of[step * count + k] = (
-                            stamp,
-                            place,
-                            place,
-                        )
+                        new = tickets[sequence] < fresh
+                        ticket = max(tickets[sequence], (issued + size) * new)
+                        tickets[sequence], places[step * count + k] = ticket, ticket - issued
                         sequences[size], samples[size] = sequence, sample
                         size += new
-                for start in range(0, size, COLUMNS):
-                    width = min(COLUMNS, size - start)
-                    for column in range(width):
-                        sequence, sample = sequences[start + column], samples[start + column]
-                        for row in range(len(x)):
-                            x[row, column] = table[sequence, row]
-                        if held[column] != sample:
-                            held[column] = sample
-                            for row in range(len(y)):
-                                y[row, column] = targets[sample, row]
-                    enclose_columns(fast, action, x, width, queue.low, queue.high, queue.work)
-                    _bound_losses(queue, scoring, width, start)
+                _score_queue(fast, action, table, scoring, queue, size)
+                for step in range(span):
+                    weight = weights[entry + step] * scoring.unit
+                    for k in range(count):
+                        partial[k] += weight * losses[0, places[step * count + k]]
+                issued, work, entry = issued + size, work + span * count, entry + span
                 left = 0
                 for k in range(count):
-                    total = partial[k]
-                    for step in range(span):
-                        total += (
-                            weights[entry + step]
-                            * scoring.unit
-                            * losses[0, place_of[step * count + k]]
-                        )
-                    alive[left], partial[left], bound[left] = alive[k], total, max(bound[k], total)
-                    left += total <= threshold
-                work, entry, count = work + span * count, entry + span, left
+                    alive[left], partial[left] = alive[k], partial[k]
+                    left += partial[k] <= threshold
+                count = left
+            for k in range(count):
+                bound[alive[k]] = max(bound[alive[k]], partial[k])
         for k in range(count):
-            bounds[action, alive[k]] = bound[k]
+            bounds[action, alive[k]] = bound[alive[k]]
     return work

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._arrays import Array, Floats, Ints, Levels, Singles
+from dro_transformer._arrays import Array, Floats, Ids, Ints, Levels, Singles
 from dro_transformer.control._problem import Law
 from dro_transformer.model._setting import Setting
 
@@ -13,7 +13,7 @@ from dro_transformer.model._setting import Setting
 class Schedule(NamedTuple):
     """The order in which samples are tried. Law ``j`` has the entries ``starts[j]:starts[j + 1]``."""
 
-    samples: Ints
+    samples: Ids
     weights: Floats
     starts: Ints
 
@@ -77,7 +77,7 @@ class Objective:
             (targets * np.sqrt(setting.masses())[:, None]).reshape(len(self), -1)
         )
 
-    def _hard_first(self, atoms: Ints, masses: Floats) -> tuple[Ints, Floats]:
+    def _hard_first(self, atoms: Ids, masses: Floats) -> tuple[Ids, Floats]:
         """Order a law's samples so that a poor policy runs up a large loss early.
 
         Outlying targets come first, and from opposite sides in turn, since no constant output is
@@ -112,7 +112,7 @@ class Objective:
 _ARRANGED = 8  # few policies outlast this many samples
 
 
-def distinct_rows(array: Array) -> tuple[Ints, Ints]:
+def distinct_rows(array: Array) -> tuple[Ids, Ids]:
     """Merge equal entries of the first axis: return the first of each kind, and each entry's kind."""
     from dro_transformer.control._kernels import number_rows
 
@@ -120,6 +120,6 @@ def distinct_rows(array: Array) -> tuple[Ints, Ints]:
     if spare := -raw.shape[1] % 8:
         raw = np.pad(raw, ((0, 0), (0, spare)))
     slots = np.full(1 << (2 * len(raw)).bit_length(), -1, np.int32)
-    first, kinds = np.empty(len(raw), np.int64), np.empty(len(raw), np.int64)
+    first, kinds = np.empty(len(raw), np.uint32), np.empty(len(raw), np.uint32)
     count = number_rows(np.require(raw.view(np.uint64), requirements="W"), slots, first, kinds)
     return first[:count], kinds

@@ -9,7 +9,7 @@ from dro_transformer.control._problem import Policy
 from dro_transformer.control._tree import Block, Tree, Walk
 from dro_transformer.control._workers import Descent, Job
 
-_DESCENT_STEPS = 64
+_DESCENT_STEPS = 32
 _TYPICAL_JOB_WORK = 2.0**21
 
 
@@ -22,8 +22,8 @@ class Stream(ABC):
 
     @property
     def load(self) -> float:
-        """The work done, and that expected of the jobs still out."""
-        return self.work + self.pending * self._job_work
+        """The work done, and that expected of the jobs still out and of the next one."""
+        return self.work + (self.pending + 1) * self._job_work
 
     @abstractmethod
     def next_job(self, incumbent: Incumbent) -> Job | None:

@@ -7,17 +7,21 @@ sequences are stored once, so they share their transitions and their losses.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dro_transformer._arrays import Floats, Ints, Levels
+from dro_transformer._arrays import Bools, Floats, Ids, Ints, Levels
 from dro_transformer.control._backend import make_backend
 from dro_transformer.control._incumbent import Incumbent
 from dro_transformer.control._objective import Objective, distinct_rows
 from dro_transformer.control._problem import Policy
 from dro_transformer.layers._actions import ActionSet
 from dro_transformer.layers._layer import Weights
+
+if TYPE_CHECKING:
+    from dro_transformer.control._sieve import LastLayer
 
 # Sizes of one step, in cells: one sample under one action. They keep a step to a fraction of a
 # second, so that the clock and Ctrl-C are heard.
@@ -26,6 +30,8 @@ _LOWER_CELLS = 2**18
 _SCREEN_CELLS = 2**23
 _EXACT_CELLS = 2**15
 _ACTIONS_AT_ONCE = 2**13
+_SIEVE_POLICIES = 2**23
+_SIEVE_TOKENS = 32
 
 
 class Stopped(Exception):
@@ -42,7 +48,7 @@ class Block:
 
     prefixes: Ints
     table: Levels
-    ids: Ints
+    ids: Ids
     actions: range
     start: float
     share: float
@@ -71,15 +77,19 @@ class Block:
             slice(row * nodes, (row + 1) * nodes),
             self.actions[column * width :][:width],
         )
-        table, ids = self.table, self.ids[rows]
-        if len(ids) < len(self.ids):
-            used, renumbered = np.unique(ids, return_inverse=True)
-            table, ids = table[used], renumbered.reshape(ids.shape)
-        each = self.share / (len(self.ids) * len(self.actions))
+        part, each = self.rows(rows), self.share / (len(self.ids) * len(self.actions))
         start = self.start + each * (row * nodes * len(self.actions) + column * width)
-        return Block(
-            self.prefixes[rows], table, ids, actions, start, each * len(ids) * len(actions)
+        return replace(
+            part, actions=actions, start=start, share=each * len(part.ids) * len(actions)
         )
+
+    def rows(self, rows: slice | Bools) -> "Block":
+        """Return the block of some of the nodes, with only the sequences that they use."""
+        if len(ids := self.ids[rows]) == len(self.ids):
+            return self
+        used, renumbered = np.unique(ids, return_inverse=True)
+        ids = renumbered.astype(np.uint32).reshape(ids.shape)
+        return replace(self, prefixes=self.prefixes[rows], table=self.table[used], ids=ids)
 
     def pieces(self, pairs: int) -> Iterator["Block"]:
         return (self.piece(pairs, index) for index in range(self.piece_count(pairs)))
@@ -111,6 +121,28 @@ class Tree:
     def policy_count(self) -> int:
         return math.prod(len(actions) for actions in self.sets)
 
+    @cached_property
+    def last_layer(self) -> "LastLayer | None":
+        """The sieve's table of the last layer, where it applies, fits and pays for its making."""
+        setting, last = self.objective.setting, self.sets[-1]
+        cells = math.prod(setting.grid.levels.tolist())
+        fits = (
+            len(last) <= _ACTIONS_AT_ONCE
+            and 4 * cells * setting.dim * (len(last) + 16) <= self.memory_limit // 8
+        )
+        pays = self.policy_count >= max(8 * cells * len(last), _SIEVE_POLICIES)
+        if not (
+            self.device is None
+            and setting.matched
+            and setting.tokens <= _SIEVE_TOKENS
+            and fits
+            and pays
+        ):
+            return None
+        from dro_transformer.control._sieve import tabulate
+
+        return tabulate(setting, last._take(np.arange(len(last))))
+
     def root(self) -> Block:
         first, ids = distinct_rows(self.objective.x)
         prefixes = np.empty((1, 0), np.int64)
@@ -138,7 +170,10 @@ class Tree:
     def job_pairs(self) -> int:
         """How many pairs of a node and an action make one job."""
         below = len(self.sets[-1]) if len(self.sets) > 1 else 1
-        policies = min(max(self.policy_count // 16, 2**12), 2**27 // len(self.objective))
+        policies = min(
+            max(self.policy_count // 8, 2**12),
+            int(2**27 / max(self.cell_work, 1) / len(self.objective)),
+        )
         return max(min(policies // below, 8 * self.pairs_at_once(self.job_depth)), 1)
 
     def prepared(self, depth: int, actions: range) -> Any:
@@ -171,9 +206,24 @@ class Walk:
 
     def explore(self, block: Block) -> None:
         """Offer the incumbent every policy below a block that can matter."""
-        for leaves, alive in self.descend(block, len(self.tree.sets) - 1):
-            for part, bounds in self.screened(leaves) if alive else ():
-                self._settle(part, bounds)
+        if block.depth == len(self.tree.sets) - 1:
+            self._finish(block)
+            return
+        if block.depth < self.tree.job_depth:
+            for lower, alive in self.descend(block, self.tree.job_depth):
+                if alive:
+                    self.explore(lower)
+            return
+        wanted = self._sieved(block)
+        if not (hopeful := wanted.any(axis=1)).any():
+            return
+        block, wanted, taken = block.rows(hopeful), wanted[hopeful].ravel(), 0
+        for piece in block.pieces(self.tree.pairs_at_once(block.depth)):
+            own = wanted[taken : (taken := taken + len(piece.ids) * len(piece.actions))]
+            if own.any() and (
+                leaves := self.children(piece, wanted=own.reshape(len(piece.ids), -1))
+            ):
+                self._finish(leaves)
 
     def descend(
         self, block: Block, depth: int, *, done: Policy = (), merge: bool = True
@@ -194,7 +244,9 @@ class Walk:
             else:
                 yield piece, False
 
-    def children(self, block: Block, merge: bool = True) -> Block | None:
+    def children(
+        self, block: Block, merge: bool = True, wanted: Bools | None = None
+    ) -> Block | None:
         """Apply a block's actions to its nodes, and return the children that can matter."""
         from dro_transformer.control._kernels import branch
 
@@ -204,11 +256,20 @@ class Walk:
         moved = tree.backend.advance(tree.prepared(block.depth, block.actions), block.table)
         moved = moved.reshape(-1, *moved.shape[2:])
         first, transitions = distinct_rows(moved)
-        ids = np.empty((len(block.ids) * width, len(tree.objective)), np.int64)
+        if wanted is None:
+            wanted = np.ones((len(block.ids), width), bool)
+        ids = np.empty((len(block.ids) * width, len(tree.objective)), np.uint32)
         kept = np.empty(len(ids), np.int64)
         schedule, features = tree.objective.schedule, tree.objective.features
         count = branch(
-            block.ids, transitions.reshape(width, -1), schedule, features, threshold, ids, kept
+            block.ids,
+            transitions.reshape(width, -1),
+            wanted,
+            schedule,
+            features,
+            threshold,
+            ids,
+            kept,
         )
         self.work += ids.size * tree.cell_work
         if count == 0:
@@ -259,6 +320,24 @@ class Walk:
     def exact_batch(self) -> int:
         """The most policies to give `evaluated` at once."""
         return max(int(_EXACT_CELLS / self.tree.cell_work / len(self.tree.objective)), 1)
+
+    def _sieved(self, block: Block) -> Bools:
+        """Mark the pairs of a node and an action, two layers from the end, that are worth a closer look."""
+        tree, threshold = self.tree, self._threshold(block)
+        if tree.last_layer is None or not 0 <= threshold < math.inf:
+            return np.full((len(block.ids), len(block.actions)), threshold >= 0)
+        from dro_transformer.control._sieve import sieve
+
+        layers = tree.prepared(block.depth, block.actions)
+        passed, moves = sieve(
+            tree.objective, layers, tree.last_layer, block.table, block.ids, threshold
+        )
+        self.work += moves * (1 + len(tree.sets[-1]) / 16) * tree.cell_work
+        return passed
+
+    def _finish(self, leaves: Block) -> None:
+        for part, bounds in self.screened(leaves):
+            self._settle(part, bounds)
 
     def _settle(self, block: Block, bounds: Floats) -> None:
         """Evaluate exactly the policies whose bounds leave them a chance, the likeliest first."""

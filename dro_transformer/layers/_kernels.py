@@ -13,7 +13,7 @@ import numpy as np
 
 from dro_transformer import _lanes as lanes
 from dro_transformer._arrays import Floats, Levels, Singles
-from dro_transformer._jit import kernel
+from dro_transformer._jit import inner
 from dro_transformer._lanes import WIDTH, Lanes, load, store
 from dro_transformer.layers._grid import TIE_NUDGE
 from dro_transformer.layers._packing import ExactLayers, FastLayers, Layers
@@ -60,7 +60,7 @@ def advance(layers: Layers, states: Levels) -> Levels:
     return moved.reshape(len(moved), count, tokens, dim)
 
 
-@kernel
+@inner
 def _exp2(power: Lanes) -> Lanes:
     """Return 2^power for powers up to 60. Those below -60 give 2^-60, which no sum notices."""
     power = lanes.maximum(power, -60.0)
@@ -72,7 +72,7 @@ def _exp2(power: Lanes) -> Lanes:
     return series * lanes.power_of_two(whole)
 
 
-@kernel
+@inner
 def enclose_columns(
     fast: FastLayers,
     action: int,
@@ -138,7 +138,7 @@ def enclose_columns(
                 store(high, i * dim + c, column, lanes.floor(most))
 
 
-@kernel
+@inner
 def _exact_column(
     exact: ExactLayers, action: int, x: Singles, column: int, out: Singles, work: Floats
 ) -> None:
@@ -185,7 +185,7 @@ def _exact_column(
             out[i * dim + c, column] = math.floor(position + 0.5 + TIE_NUDGE)
 
 
-@kernel
+@inner
 def move_columns(
     layers: Layers, action: int, x: Singles, count: int, out: Singles, work: Workspace
 ) -> None:
@@ -202,7 +202,7 @@ def move_columns(
             _exact_column(layers.exact, action, x, column, out, work.numbers)
 
 
-@kernel
+@inner
 def _advance(
     layers: Layers, states: Levels, moved: Levels, x: Singles, out: Singles, work: Workspace
 ) -> None:

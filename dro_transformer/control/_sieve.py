@@ -1,0 +1,210 @@
+"""A cheap first bound on the last two layers, which dismisses nearly all policies of a deep tree.
+
+Scores that span a range ``Δ`` move attention away from the plain mean by at most ``Δ/4`` in total
+variation. After a few layers the tokens of a sequence lie close together, so ``Δ`` is small. The
+last layer is then enclosed without any exponential: by a table of its feed-forward part over the
+grid, plus ``V`` times the mean. The sieve covers the matched case.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dro_transformer import _lanes as lanes
+from dro_transformer._arrays import Bools, Floats, Ids, Ints, Levels, Singles
+from dro_transformer._jit import kernel
+from dro_transformer._lanes import WIDTH, load, store
+from dro_transformer.control._objective import Objective
+from dro_transformer.layers._kernels import (
+    COLUMNS,
+    Workspace,
+    move_columns,
+    new_table,
+    new_workspace,
+)
+from dro_transformer.layers._layer import Weights, activate
+from dro_transformer.layers._packing import Layers
+from dro_transformer.model._setting import Setting
+
+_MAX_SAMPLES = 1024  # so that float32 sums stay accurate
+_SAFE = 1e6
+
+
+class LastLayer(NamedTuple):
+    """The last layer's actions in levels, one in each column.
+
+    Coordinate ``c`` of a token in grid cell ``g`` goes to the floor of ``feed[g dim + c] + Σ_e
+    V[c dim + e] m_e``, to within ``margin[c]``. One level of difference between two tokens in
+    coordinate ``e`` changes a score by at most ``4 tilt[e]``.
+    """
+
+    feed: Singles
+    V: Singles
+    tilt: Singles
+    margin: Singles
+    strides: Ints
+    top: Singles
+    size: int
+
+
+def tabulate(setting: Setting, weights: Weights) -> LastLayer:
+    grid, (size, dim, _) = setting.grid, weights.V.shape
+    W, A, b, Q, K, V = weights
+    step, reach = grid.step, np.maximum(abs(grid.low), abs(grid.high))
+    with np.errstate(over="ignore", invalid="ignore"):
+        tilt = setting.beta * (reach @ abs(Q.mT @ K)) * step / 4
+        extent = (
+            np.einsum("ach,ah->ac", abs(W), abs(A) @ reach + abs(b)) + abs(V) @ reach + reach
+        ) / step
+        # An action that float32 cannot hold gets a margin so wide that it is never dismissed.
+        safe = (extent.max(axis=1) < _SAFE) & (tilt @ (reach / step) < _SAFE)
+    margin = np.where(safe[:, None], (4 * dim + 16) * 2.0**-23 * (extent + 1), _SAFE)
+    W, V, tilt = (
+        W * safe[:, None, None],
+        V * safe[:, None, None],
+        np.where(safe[:, None], tilt, 0.0),
+    )
+
+    def columns(array: Floats) -> Singles:
+        table = new_table(array[0].size, -(-size // WIDTH) * WIDTH)
+        table[:, :size] = array.reshape(size, -1).T
+        return table
+
+    cells = grid._value(np.indices(grid.levels.tolist()).reshape(dim, -1).T)
+    feed = new_table(cells.size, -(-size // WIDTH) * WIDTH)
+    for a in range(size):
+        moved = activate(cells @ A[a].T + b[a], setting.activation) @ W[a].T + V[a] @ grid.low
+        feed[:, a] = ((moved - grid.low) / step + 0.5).ravel()
+    strides = np.append(np.cumprod(grid.levels[:0:-1])[::-1], 1)
+    top = (grid.levels - 1).astype(np.float32)
+    return LastLayer(
+        feed, columns(V * step / step[:, None]), columns(tilt), columns(margin), strides, top, size
+    )
+
+
+def sieve(
+    objective: Objective, layers: Layers, last: LastLayer, table: Levels, ids: Ids, threshold: float
+) -> tuple[Bools, int]:
+    """Mark the pairs of a node and an action from which some last action may stay within the threshold.
+
+    Also return the number of sequences that were moved.
+    """
+    schedule, (_, tokens, dim) = objective.schedule, table.shape
+    count = min(schedule.starts[1], _MAX_SAMPLES)
+    samples = schedule.samples[:count]
+    weights = (schedule.weights[:count] * (1 - (count + tokens + 8) * 2.0**-23)).astype(np.float32)
+    weights[weights < 1e-8 / count] = 0.0
+    scratch = _Scratch(
+        x=new_table(tokens * dim),
+        moved=new_table(tokens * dim),
+        partial=new_table(min(len(ids), COLUMNS), last.feed.shape[1]),
+        open=np.empty((COLUMNS, last.feed.shape[1] // WIDTH), np.bool_),
+        work=new_workspace(layers),
+    )
+    passed = np.zeros((len(ids), len(layers.fast.V)), np.bool_)
+    # Rounded up to float32, and clear of its denormal numbers.
+    limit = min(threshold / objective.scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
+    nodes = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
+    # Tuples make the numbers of tokens and coordinates constants of the compiled code.
+    scoring = (
+        objective.scoring.targets,
+        tuple(objective.scoring.masses),
+        tuple(objective.scoring.prices),
+    )
+    return passed, _sieve(layers, last, *nodes, samples, weights, *scoring, limit, scratch, passed)
+
+
+class _Scratch(NamedTuple):
+    x: Singles
+    moved: Singles
+    partial: Singles  # the loss so far of each node and last action
+    open: Bools  # whether any of a node's vector of last actions is still within the limit
+    work: Workspace
+
+
+@kernel
+def _sieve(
+    layers: Layers,
+    last: LastLayer,
+    table: Singles,
+    ids: Ids,
+    samples: Ids,
+    weights: Singles,
+    targets: Singles,
+    masses: tuple[np.float32, ...],
+    prices: tuple[np.float32, ...],
+    limit: float,
+    scratch: _Scratch,
+    passed: Bools,
+) -> int:
+    x, moved, partial, is_open = scratch.x, scratch.moved, scratch.partial, scratch.open
+    feed, V, tilt, margin, top = last.feed, last.V, last.tilt, last.margin, last.top
+    tokens, dim, strides, work = len(masses), len(prices), last.strides, 0
+    alive, rows = np.empty(COLUMNS, np.uint32), np.empty(tokens, np.int64)
+    mean, span = np.empty(dim, np.float32), np.empty(dim, np.float32)
+    for start in range(0, len(passed), COLUMNS):
+        for action in range(passed.shape[1]):
+            count = min(COLUMNS, len(passed) - start)
+            for node in range(count):
+                alive[node] = node
+                for column in range(partial.shape[1]):
+                    partial[node, column] = 0.0 if column < last.size else np.inf
+                for vector in range(is_open.shape[1]):
+                    is_open[node, vector] = True
+            for entry in range(len(samples)):
+                # A sample goes through the layer before last only from the nodes still alive.
+                for k in range(count):
+                    sequence = ids[entry, start + alive[k]]
+                    for row in range(tokens * dim):
+                        x[row, k] = table[sequence, row]
+                move_columns(layers, action, x, count, moved, scratch.work)
+                sample, left = samples[entry], 0
+                for k in range(count):
+                    for i in range(tokens):
+                        rows[i] = 0
+                    for c in range(dim):
+                        least, most, total = moved[c, k], moved[c, k], 0.0
+                        for i in range(tokens):
+                            level = moved[i * dim + c, k]
+                            least, most = min(least, level), max(most, level)
+                            total += layers.exact.masses[i] * level
+                            rows[i] += np.int64(level) * strides[c] * dim
+                        mean[c], span[c] = total, most - least
+                    node, hopeful = alive[k], False
+                    for vector in range(is_open.shape[1]):
+                        if not is_open[node, vector]:
+                            continue
+                        column, variation = vector * WIDTH, lanes.full(0.0)
+                        for e in range(dim):
+                            variation += load(tilt, e, column) * span[e]
+                        variation, loss = lanes.minimum(variation, 1.0), lanes.full(0.0)
+                        for c in range(dim):
+                            centre, sway = lanes.full(0.0), lanes.full(0.0)
+                            for e in range(dim):
+                                value = load(V, c * dim + e, column)
+                                centre += value * mean[e]
+                                sway += lanes.absolute(value) * span[e]
+                            radius = sway * variation + load(margin, c, column)
+                            under, over, squares = centre - radius, centre + radius, lanes.full(0.0)
+                            for i in range(tokens):
+                                own, target = (
+                                    load(feed, rows[i] + c, column),
+                                    targets[sample, i * dim + c],
+                                )
+                                above = lanes.floor(lanes.minimum(own + under, top[c])) - target
+                                below = target - lanes.floor(lanes.maximum(own + over, 0.0))
+                                gap = lanes.maximum(lanes.maximum(above, below), 0.0)
+                                squares += gap * masses[i] * gap
+                            loss += squares * prices[c]
+                        so_far = load(partial, node, column) + loss * weights[entry]
+                        store(partial, node, column, so_far)
+                        is_open[node, vector] = lanes.any_at_most(so_far, limit)
+                        hopeful |= is_open[node, vector]
+                    alive[left] = node
+                    left += hopeful
+                work, count = work + count, left
+                if count == 0:
+                    break
+            for k in range(count):
+                passed[start + alive[k], action] = True
+    return work
