@@ -50,8 +50,14 @@ _HOMES = {
     # tasks and comparison
     "Task": "training._tasks",
     "make_task": "training._tasks",
+    "compare": "training._compare",
+    "Comparison": "training._comparison",
+    "compare_repeats": "training._compare_repeats",
+    "Repeats": "training._compare_repeats",
     # fitting
     "train_by_gradient": "training._gradient",
+    "refine": "training._refine",
+    "DPTransformerRegressor": "training._estimator",
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dro_transformer._checks import one_of
-from dro_transformer._errors import InputError
+from dro_transformer._errors import InputError, warn
 from dro_transformer.data._numbers import DECIMAL_MARKS
 from dro_transformer.data._table import Table, looks_like_number, plain
 
@@ -49,24 +49,28 @@ class Layout:
         if self.columns or self.window is None:
             return _chosen(table, self.columns, "x", "--columns")
         times = self.time_columns(table)
+        others = [column for column in range(len(table.names)) if column not in times]
         numeric = [
             column
-            for column, name in enumerate(table.names)
-            if name
-            and column not in times
-            and any(map(looks_like_number, table.cells[:99, column]))
+            for column in others
+            if table.names[column] and any(map(looks_like_number, table.cells[:, column]))
         ]
         if not numeric:
             raise InputError(
-                f"{table.path} has no column of numbers besides its time. {table.listing} Name the "
-                "series with --columns."
+                f"{table.path} has no column of numbers besides its time. {table.listing} Name "
+                "the series with --columns."
+            )
+        if unused := [table.names[column] for column in others if column not in numeric]:
+            warn(
+                f"The columns {unused} of {table.path} lack a name or numbers, and are left out. "
+                "To choose the columns, give --columns."
             )
         return numeric
 
-    def target_columns(self, table: Table) -> list[int]:
+    def target_columns(self, table: Table, inputs: list[int]) -> list[int]:
         if self.targets or self.window is None:
             return _chosen(table, self.targets, "y", "--targets")
-        return self.input_columns(table)
+        return inputs
 
     def label_column(self, table: Table) -> int:
         remedy = (
@@ -84,6 +88,11 @@ class Layout:
             return [table.column(self.position_column or POSITION, remedy)]
         values = {plain(part) for name in _listed(self.columns) for part in _parts(name)}
         return [table.column(n, remedy) for n in TIME_NAMES if table.has(n) and n not in values]
+
+
+def names_or_numbers(names: Sequence[str] | None, prefix: str, count: int) -> tuple[str, ...]:
+    """Return the user's names, or else ones like x1, x2."""
+    return tuple(names or (f"{prefix}{index + 1}" for index in range(count)))
 
 
 def _listed(*values: Names) -> list[str]:
@@ -112,7 +121,7 @@ def _chosen(table: Table, names: Names, letter: str, option: str) -> list[int]:
     first = min(numbered[0][0], 1)
     if [number for number, _ in numbered] != list(range(first, first + len(numbered))):
         raise InputError(
-            f"{table.path} has the columns {', '.join(name for _, name in numbered)}, whose numbers "
-            f"skip or repeat. Add the missing column, or name the right ones with {option}."
+            f"The numbers of the columns {[name for _, name in numbered]} in {table.path} skip "
+            f"or repeat. Add the missing column, or name the right ones with {option}."
         )
     return columns

@@ -63,7 +63,7 @@ def find_decimal_mark(table: Table, columns: Sequence[int]) -> str:
 
 
 def read_numbers(table: Table, columns: Sequence[int], decimal: str) -> Floats:
-    """Return the columns as an array of shape (rows, columns). A cell without a number is an error."""
+    """Return an array of shape (rows, columns). A cell without a number is an error."""
     return np.stack([_read_column(table, column, decimal) for column in columns], axis=1)
 
 

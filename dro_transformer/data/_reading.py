@@ -55,8 +55,8 @@ def read_dataset(
     """Read an ``.npz`` file with ``x``, ``y`` and optionally ``weights``, or a text table.
 
     A table has one row per token, with the columns ``sequence``, ``position``, ``x1``, ``x2``, ...,
-    ``y1``, ``y2``, ... and optionally ``sample_weight``. Sequences are sorted by label, so the order
-    of the rows does not matter. With `window`, the table is one series with a row per step.
+    ``y1``, ``y2``, ... and optionally ``sample_weight``. Sequences are sorted by label, so the
+    order of the rows does not matter. With `window`, the table is one series with a row per step.
 
     The encoding, the separator, the decimal mark and the header's row are found from the file.
     Tables may have up to 256 MiB, and ``.npz`` files 1 GiB once unpacked.
@@ -100,7 +100,8 @@ def read_samples(path: PathLike, layout: Layout, trained: Trained | None = None)
                 arrays["x"], arrays["y"], arrays.get("weights"), windows=windows, **names
             )
     table, layout = _open_table(path, layout, trained or Trained())
-    return _arrange(table, layout, layout.target_columns(table))
+    columns = layout.input_columns(table)
+    return _arrange(table, layout, columns, layout.target_columns(table, columns))
 
 
 def read_inputs(path: PathLike, layout: Layout, trained: Trained | None = None) -> Inputs:
@@ -113,7 +114,7 @@ def read_inputs(path: PathLike, layout: Layout, trained: Trained | None = None) 
     table, layout = _open_table(path, layout, trained or Trained())
     columns, times = layout.input_columns(table), layout.time_columns(table)
     if layout.window is not None:
-        data = _arrange(table, replace(layout, horizon=0), columns)
+        data = _arrange(table, replace(layout, horizon=0), columns, columns)
         return Inputs(data.x, data.labels, key_names=("window", "step"))
     decimal = layout.decimal or find_decimal_mark(table, [*columns, *times])
     label_column = layout.label_column(table)
@@ -173,8 +174,8 @@ def _open_table(path: PathLike, layout: Layout, trained: Trained) -> tuple[Table
     return table, layout
 
 
-def _arrange(table: Table, layout: Layout, targets: list[int]) -> Dataset:
-    inputs, times = layout.input_columns(table), layout.time_columns(table)
+def _arrange(table: Table, layout: Layout, inputs: list[int], targets: list[int]) -> Dataset:
+    times = layout.time_columns(table)
     weighted = layout.window is None and table.has(WEIGHT)
     weights = [table.column(WEIGHT, "")] if weighted else []
     decimal = layout.decimal or find_decimal_mark(table, [*inputs, *targets, *weights, *times])

@@ -20,13 +20,17 @@ def unguarded(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
-def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Write a table in which all text is quoted and no text is a formula. None is an empty cell."""
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return a table in which text cells are quoted and none is a formula. None is left empty."""
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerow(map(guarded, header))
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerows([guarded(c) if isinstance(c, str) else c for c in row] for row in rows)
-    content = text.getvalue()
+    return text.getvalue()
+
+
+def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    content = csv_text(header, rows)
     with atomic_write(path) as stream:
         # Without the byte-order mark, Excel takes UTF-8 for the system's old code page.
         stream.write(content.encode("ascii" if content.isascii() else "utf-8-sig"))

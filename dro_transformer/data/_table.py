@@ -17,6 +17,7 @@ from dro_transformer._arrays import Array, Ints
 from dro_transformer._errors import InputError, warn
 from dro_transformer._files import PathLike, readable_file
 from dro_transformer._limits import require_memory
+from dro_transformer.data._spreadsheet import unguarded
 
 MAX_TABLE_BYTES = 2**28
 
@@ -38,7 +39,7 @@ Row = tuple[int, list[str]]  # the number that a spreadsheet shows, and the cell
 
 def plain(name: str) -> str:
     """Return a column name without the case and spacing that do not tell names apart."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return "".join(unicodedata.normalize("NFKC", unguarded(name)).casefold().split())
 
 
 def looks_like_number(cell: str) -> bool:
@@ -167,9 +168,15 @@ def _find_header(head: list[list[str]], wanted: set[str]) -> tuple[tuple[int, ..
         place = next((i for i in numeric if len(head[i]) == usual), 0) - 1
         if place < 0:
             return (0,), None
+        if place and len(head[place - 1]) == usual and _looks_like_units(head[place]):
+            place -= 1  # so that the units are reported as data, and do not pass for names
     width, below = len(head[place]), head[place + 1 :]
     mostly_fits = 2 * sum(len(cells) <= width for cells in below) >= len(below)
     return (matches[place], mostly_fits, width > 1), place
+
+
+def _looks_like_units(cells: list[str]) -> bool:
+    return any(cell.startswith(("-", "[", "(", "%", "°")) for cell in cells)
 
 
 def _read_body(body: Iterator[Row], names: tuple[str, ...], file: Path) -> tuple[Array, Ints]:

@@ -9,7 +9,7 @@ from dro_transformer._arrays import Floats
 from dro_transformer._checks import instance_of
 from dro_transformer._files import PathLike, atomic_write
 from dro_transformer.data._dataset import Dataset
-from dro_transformer.data._layout import POSITION, SEQUENCE, WEIGHT
+from dro_transformer.data._layout import POSITION, SEQUENCE, WEIGHT, names_or_numbers
 from dro_transformer.data._reading import TEXT_ARRAYS, Inputs, is_archive
 from dro_transformer.data._spreadsheet import write_csv
 from dro_transformer.data._table import plain
@@ -27,7 +27,10 @@ def write_dataset(path: PathLike, data: Dataset) -> None:
         texts = {name: getattr(data, name) for name in TEXT_ARRAYS}
         _write_arrays(path, x=data.x, y=data.y, weights=data.weights, windows=data.windows, **texts)
         return
-    numbered = [*_numbered("x", data.x), *_numbered("y", data.y)]
+    numbered = [
+        *names_or_numbers(None, "x", data.x.shape[2]),
+        *names_or_numbers(None, "y", data.y.shape[2]),
+    ]
     own = [*(data.input_names or ()), *(data.target_names or ())]
     distinct = {plain(name) for name in own} - {SEQUENCE, POSITION, WEIGHT, ""}
     names = own if len(distinct) == len(numbered) else numbered
@@ -50,7 +53,7 @@ def write_predictions(
 
 
 def prediction_header(inputs: Inputs, outputs: Floats, names: Sequence[str] | None) -> list[str]:
-    return [*inputs.key_names, *(names or _numbered("y", outputs))]
+    return [*inputs.key_names, *names_or_numbers(names, "y", outputs.shape[2])]
 
 
 def token_rows(inputs: Inputs, values: Floats) -> Iterator[list[object]]:
@@ -63,10 +66,6 @@ def token_rows(inputs: Inputs, values: Floats) -> Iterator[list[object]]:
         places = range(1, tokens + 1) if inputs.positions is None else inputs.positions[index]
         for place, token in zip(places, values[index].tolist(), strict=True):
             yield [label, place, *token]
-
-
-def _numbered(letter: str, values: Floats) -> list[str]:
-    return [f"{letter}{index + 1}" for index in range(values.shape[2])]
 
 
 def _write_arrays(path: PathLike, **arrays: Any) -> None:

@@ -42,22 +42,23 @@ class Task:
     ----------
     name : str
     problem : Problem
-    test, shifted : Dataset
-        Fresh samples from the training law, and from a shifted one.
+    test, shifted : Dataset or None
+        Fresh samples from the training law, and from a shifted one. Built-in tasks have both.
     balls : tuple of WassersteinBall
         Balls that suit the task, by rising radius.
     """
 
     name: str
     problem: Problem
-    test: Dataset
-    shifted: Dataset
+    test: Dataset | None = None
+    shifted: Dataset | None = None
     balls: tuple[WassersteinBall, ...]
 
     @property
     def test_sets(self) -> dict[str, Dataset]:
-        """Both test sets by name, as `compare` takes them."""
-        return {"test": self.test, "shifted": self.shifted}
+        """The test sets by name, as `compare` takes them."""
+        named = {"test": self.test, "shifted": self.shifted}
+        return {name: data for name, data in named.items() if data is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +162,7 @@ def _sunspots(samples: int | None, test_samples: int | None, _: Generator) -> Sp
     for name, size, data in (("samples", samples, train), ("test_samples", test_samples, test)):
         if size is not None and size > len(data):
             raise InputError(
-                f"{name}={size:,}, but the sunspots task has {len(data)} such windows. Ask for fewer."
+                f"{name}={size:,}, but this task has {len(data)} such windows. Ask for fewer."
             )
     return train[-(samples or len(train)) :], test[:test_samples], shifted[:test_samples]
 

@@ -1,0 +1,156 @@
+"""`evaluate`: a saved model's risk, and its worst case."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Option
+
+from dro_transformer._errors import InputError
+from dro_transformer._files import to_json, write_text
+from dro_transformer.cli import _options as shared
+from dro_transformer.cli._console import Json, Overwrite, note, print_table, progress_bar
+from dro_transformer.cli._options import TableOptions, grouped
+from dro_transformer.cli._output import prepare_folder, print_text
+from dro_transformer.cli._problem_options import BallOptions, parse_radii, radius_option
+from dro_transformer.cli._search_options import Threads, TimeLimit
+from dro_transformer.data._dataset import Dataset
+from dro_transformer.data._layout import names_or_numbers
+from dro_transformer.data._spreadsheet import write_csv
+from dro_transformer.data._writing import write_dataset
+from dro_transformer.model._transformer import Transformer
+from dro_transformer.report import _words as words
+from dro_transformer.report._law_figure import plot_worst_case
+from dro_transformer.report._style import save_figure
+from dro_transformer.report._tables import rmse_cells, rmse_remark
+from dro_transformer.robust._ball import WassersteinBall
+from dro_transformer.robust._worst_case import WorstCase, worst_case_path
+from dro_transformer.training._comparison import describe_worst_case, stamp
+from dro_transformer.training._scores import Scores, score_model, warn_of_clipping
+from dro_transformer.training._tasks import make_task
+
+_RESULTS = "evaluation.json"
+
+
+@grouped
+def evaluate(
+    file: shared.ModelFile,
+    table: TableOptions,
+    adversary: BallOptions,
+    data: shared.DataFile = None,
+    task: shared.TaskName = None,
+    seed: shared.Seed = 0,
+    radius: Annotated[
+        list[str] | None, radius_option("Find the worst case within it. Repeatable.", "none")
+    ] = None,
+    time_limit: TimeLimit = None,
+    threads: Threads = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the worst-case laws and their figures.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Report a saved model's risk and, with --radius, its worst case around the data.
+
+    With --task, that is around the task's training data. The ball is by default like that of
+    training.
+    """
+    shared.require_one_source(task, data)
+    model = Transformer.load(file)
+    if data is not None:
+        datasets = {"data": table.read(data, model)}
+    else:
+        drawn = make_task(str(task), seed)
+        datasets = {"train": drawn.problem.data, **drawn.test_sets}
+        shared.require_shape(drawn.problem.data, f"The task {task}", model)
+    centre = next(iter(datasets.values()))
+    balls = _balls(radius, adversary, table, model)
+    if out is not None:
+        earlier = [out / _RESULTS, *(p for b in balls for p in out.glob(f"{_stem(b)}[.-]*[vzgf]"))]
+        prepare_folder(out, earlier, overwrite)
+    # An attack warns about its own centre.
+    warn_of_clipping(model._setting, dict(list(datasets.items())[bool(balls) :]))
+    scores = score_model(model, datasets)
+    attacks = []
+    if balls:
+        with progress_bar() as progress:
+            limits = {"time_limit": time_limit, "threads": threads, "progress": progress}
+            attacks = list(worst_case_path(model, centre, balls, **limits))
+    rows = list(zip(balls, attacks, strict=True))
+    first = next(iter(datasets))
+    record = stamp("evaluation") | {"risk": scores.risk[first], "rmse": scores.rmse[first]}
+    record |= scores.to_dict() if data is None else {}
+    record["worst_cases"] = [ball._record | describe_worst_case(worst) for ball, worst in rows]
+    if json:
+        print(to_json(record))
+    else:
+        print_text(f"{file} on {data or task}: {words.describe_data(centre)}.", "")
+        print_scores(scores)
+        _print_worst_cases(model, first, rows)
+    if out is not None:
+        write_text(out / _RESULTS, to_json(record) + "\n")
+        for ball, worst in rows:
+            _write_law(out / _stem(ball), model, centre, worst)
+    elif rows and not json:
+        note("Add --out DIR to write each law, and a figure of which samples moved where.")
+
+
+def print_scores(scores: Scores) -> None:
+    columns = ["data", "risk in the box", f"RMSE in the data's units{rmse_remark(scores)}"]
+    cells = zip(scores.risk.items(), rmse_cells(scores), strict=True)
+    print_table(columns, [[name, words.number(risk), rmse] for (name, risk), rmse in cells])
+
+
+def _balls(
+    texts: list[str] | None, adversary: BallOptions, table: TableOptions, model: Transformer
+) -> list[WassersteinBall]:
+    radii, auto = parse_radii(texts)
+    if auto:
+        raise InputError("--radius auto is for training. Give a number such as 0.03.")
+    default = WassersteinBall(0.0)
+    if (training := model.provenance.training) is not None:
+        default = replace(default, label_weight=training.label_weight, order=training.order)
+    file = adversary.scenario_file
+    ball = adversary.ball(default, None if file is None else table.read(file, model))
+    return [replace(ball, radius=radius) for radius in dict.fromkeys(radii)]
+
+
+def _stem(ball: WassersteinBall) -> str:
+    return f"worst-case-{ball.radius:.15g}"
+
+
+def _print_worst_cases(
+    model: Transformer, centre: str, rows: list[tuple[WassersteinBall, WorstCase]]
+) -> None:
+    if not rows:
+        return
+    cells = [
+        [
+            f"{ball.radius:g}",
+            words.bracket(worst.lower, worst.upper, worst.status == "optimal"),
+            "exact" if worst.status == "optimal" else worst.status,
+            f"{len(np.unique(worst.origins[worst.distances > 0])):,}",
+        ]
+        for ball, worst in rows
+    ]
+    print()
+    print_table(["radius", f"worst case around '{centre}'", "status", "samples moved"], cells)
+    print_text("", f"Worst case: {words.describe_ball(rows[0][0])}. {words.describe_units(model)}")
+
+
+def _write_law(stem: Path, model: Transformer, data: Dataset, worst: WorstCase) -> None:
+    if not isinstance(law := worst.law, Dataset):
+        note("A law of measures fits no data file. In Python, dt.worst_case returns it.")
+        return
+    labels = names_or_numbers(data.labels, "", len(data))
+    origins = [labels[origin] for origin in worst.origins]
+    moves = zip(
+        range(1, len(law) + 1), origins, law.weights.tolist(), worst.distances.tolist(), strict=True
+    )
+    for suffix in (".npz", ".csv"):
+        write_dataset(f"{stem}{suffix}", law)
+    write_csv(f"{stem}-moves.csv", ["sequence", "origin", "weight", "distance"], moves)
+    save_figure(plot_worst_case(model, data, worst), stem)
+    note(f"Wrote the law as {stem}.npz and .csv, and its moves as .png, .pdf and -moves.csv.")

@@ -1,0 +1,150 @@
+"""Robust against empirical training, in one table."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from dro_transformer._arrays import Seed
+from dro_transformer._checks import generator, instance_of, probability
+from dro_transformer._errors import InputError, warn
+from dro_transformer._extras import require_extra
+from dro_transformer.bounds._certificate import Certificate
+from dro_transformer.bounds._certify import certify
+from dro_transformer.control._problem import Problem
+from dro_transformer.control._solution import Solution
+from dro_transformer.data._dataset import Dataset
+from dro_transformer.robust._ball import WassersteinBall, checked_balls
+from dro_transformer.robust._worst_case import worst_case_path
+from dro_transformer.training._comparison import Comparison, Result
+from dro_transformer.training._gradient import train_by_gradient
+from dro_transformer.training._scores import (
+    fit_least_squares,
+    fit_mean,
+    score,
+    score_model,
+    warn_of_clipping,
+)
+from dro_transformer.training._trainer import Trainer, mark_chosen, with_radius_zero
+
+TestSets = Mapping[str, Dataset] | Iterable[Dataset] | Dataset | None
+
+
+def compare(
+    problem: Problem,
+    balls: Iterable[WassersteinBall],
+    test_sets: TestSets = None,
+    *,
+    effort: float = 0.0,
+    baseline: bool = False,
+    choose: bool = False,
+    validation: Dataset | None = None,
+    delta: float = 0.05,
+    rng: Seed = 0,
+    **options: Any,
+) -> Comparison:
+    """Train the empirical minimizer and a robust one for each ball, and score them side by side.
+
+    Parameters
+    ----------
+    problem : Problem
+    balls : iterable of WassersteinBall
+        They may differ only in radius. Radius 0 is added.
+    test_sets : mapping of str to Dataset, optional
+        One dataset, or a list of two, takes the names ``"test"`` and ``"shifted"``. The one named
+        ``"test"`` is also the certificates' hold-out, so it should come from the training law.
+    effort : float
+        Above 0, `refine` proposes actions for each radius, and all radii are then solved over the
+        pooled proposals. At 0 they are solved over ``problem.actions``.
+    baseline : bool
+        Add a row for `train_by_gradient`, which needs the ``torch`` extra.
+    choose : bool
+        Also choose a radius without looking at the test sets, as `choose_radius` does.
+    validation : Dataset, optional
+        Choose it on these samples. This implies `choose`.
+    delta : float
+        The probability with which each row's certificate may fail.
+    rng : int or Generator
+    **options
+        Those of `solve`. A time limit holds for each radius, and each has its own checkpoint file.
+
+    Examples
+    --------
+    >>> from dro_transformer import make_task
+    >>> task = make_task("fragile-feature", layers=1)
+    >>> empirical, *robust = compare(task.problem, task.balls, task.test_sets).results
+    >>> robust[1].scores.risk["shifted"] < empirical.scores.risk["shifted"]
+    True
+    """
+    setting = instance_of(problem, "problem", Problem)._setting
+    path, tests = with_radius_zero(checked_balls(balls)), _named(test_sets)
+    delta = probability(delta, "delta")
+    if baseline:
+        require_extra("torch", "The gradient baseline")
+    datasets = {"train": problem.data, **tests}
+    warn_of_clipping(setting, tests)
+    training_rng, choice_rng, baseline_rng = generator(rng).spawn(3)
+    limits = {name: options.get(name) for name in ("time_limit", "progress")}
+
+    solutions = Trainer(effort, training_rng, options).path(problem, path)
+    chosen = None
+    if choose or validation is not None:
+        chosen = Trainer(effort, choice_rng, options).choose(problem, path, validation)
+        solutions = [mark_chosen(s, validation) if s.radius == chosen else s for s in solutions]
+    attacks = worst_case_path(
+        solutions[0].model, problem.data, path, threads=options.get("threads"), **limits
+    )
+    baselines = {
+        "mean": score(fit_mean(problem.data), setting, datasets),
+        "least squares": score(fit_least_squares(problem.data), setting, datasets),
+    }
+    if baseline:
+        adam = train_by_gradient(problem, rng=baseline_rng, **limits)
+        baselines["Adam"] = score_model(adam, datasets)
+    certificates = certify_all(solutions, tests.get("test"), delta)
+    rows = zip(path, solutions, attacks, certificates, strict=True)
+    return Comparison(
+        problem=solutions[0].problem,
+        results=tuple(
+            Result(
+                ball=ball,
+                solution=solution,
+                scores=score_model(solution.model, datasets),
+                empirical_worst=attack,
+                certificate=certificate,
+            )
+            for ball, solution, attack, certificate in rows
+        ),
+        baselines=baselines,
+        test_sets=tests,
+        chosen_radius=chosen,
+    )
+
+
+def _named(test_sets: TestSets) -> dict[str, Dataset]:
+    if isinstance(test_sets, Mapping):
+        named = dict(test_sets)
+    else:
+        given = [test_sets] if isinstance(test_sets, Dataset) else list(test_sets or ())
+        if len(given) > 2:
+            raise InputError(f"test_sets lists {len(given)} datasets. Name them in a dictionary.")
+        named = dict(zip(("test", "shifted"), given, strict=False))
+    if "train" in named:
+        raise InputError("A test set is named 'train', as the training data is. Rename it.")
+    return {
+        str(name): instance_of(data, f"test set {name!r}", Dataset) for name, data in named.items()
+    }
+
+
+def certify_all(
+    solutions: list[Solution], holdout: Dataset | None, delta: float
+) -> list[Certificate]:
+    """Certify each solution, but for the route under shift, which would cost a further attack."""
+    empirical = None if solutions[0].radius else solutions[0]
+    each = partial(certify, delta=delta, ball=WassersteinBall(0.0), empirical=empirical)
+    try:
+        return [each(solution, holdout=holdout) for solution in solutions]
+    except InputError as error:
+        if holdout is None:
+            raise
+        warn(f"The test set is no hold-out, so the certificates do without it. {error}")
+        return [each(solution) for solution in solutions]

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dro_transformer as dt
+
+DRAWN = ["fragile-feature", "attention", "denoise", "teacher"]
+
+
+@pytest.mark.parametrize("name", DRAWN)
+def test_a_task_is_seeded_and_its_parts_have_their_own_streams(name):
+    task, other = dt.make_task(name, 1), dt.make_task(name, 2)
+    resized = dt.make_task(name, 1, samples=7, actions=5, levels=4, layers=3)
+    assert_array_equal(task.shifted.y, resized.shifted.y)
+    assert_array_equal(
+        task.problem.actions[0][: len(resized.problem.actions[0])].V, resized.problem.actions[0].V
+    )
+    assert not np.array_equal(task.problem.data.x, other.problem.data.x)
+    assert not np.isin(task.problem.data.x[abs(task.problem.data.x) < 1], task.test.x).any()
+    problem = resized.problem
+    assert (len(problem.data), problem.layers, problem.grid.levels[0]) == (7, 3, 4)
+    assert problem.model([0, 0, 0]).provenance.actions == "fixed"
+
+
+def test_attention_targets_are_self_attention_with_identity_weights():
+    task = dt.make_task("attention")
+    assert task.problem.data.x.shape == (35, 4, 2)
+    for data in (task.problem.data, task.shifted[:5]):
+        for x, y in zip(data.x, data.y, strict=True):
+            shares = np.exp(0.5 * x @ x.T)
+            assert_allclose(y, shares @ x / shares.sum(axis=1, keepdims=True), atol=1e-14)
+
+
+def test_only_the_precise_feature_breaks_under_the_shift():
+    task = dt.make_task("fragile-feature", test_samples=20_000)
+    for data, noise in ((task.test, 0.02), (task.shifted, 0.35)):
+        assert np.std(data.x[..., 1] - data.y[..., 0] / 2) == pytest.approx(noise, rel=0.03)
+
+
+def test_outliers_come_only_with_the_shift():
+    task = dt.make_task("denoise", test_samples=5000)
+    assert np.mean(abs(task.test.x) == 1) < 0.01
+    assert np.mean(abs(task.shifted.x) == 1) == pytest.approx(0.15, abs=0.01)
+
+
+def test_the_teacher_is_not_among_the_actions():
+    problem = dt.make_task("teacher", actions=2).problem
+    assert len(problem.data) == 200
+    assert dt.risk(problem.model([0, 1]), problem.data, quantized=False) > 1e-3
+
+
+def test_sunspots_are_split_by_era():
+    task = dt.make_task("sunspots")
+    train = task.problem.data
+    assert (train.x[0, :, 0].tolist(), train.y[0, :, 0].tolist()) == ([5, 11, 16], [23, 36, 58])
+    assert [data.labels[0] for data in (train, task.test, task.shifted)] == ["1700", "1880", "1940"]
+    assert (task.shifted.x.max(), task.shifted.y[-1, -1, 0], train.windows) == (190.2, 2.9, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("mnist", {}, "Choose from 'fragile-feature'"),
+        ("attention", {"samples": 0}, "samples=0"),
+        ("attention", {"samples": 10**10}, "above the limit"),
+        ("sunspots", {"samples": 500}, "has 59"),
+    ],
+)
+def test_bad_tasks(name, options, message):
+    with pytest.raises(dt.InputError, match=message):
+        dt.make_task(name, **options)
