@@ -76,8 +76,9 @@ def evaluate(
     attacks = []
     if balls:
         with progress_bar() as progress:
-            limits = {"time_limit": time_limit, "threads": threads, "progress": progress}
-            attacks = list(worst_case_path(model, centre, balls, **limits))
+            attacks = worst_case_path(
+                model, centre, balls, time_limit, threads=threads, progress=progress
+            )
     rows = list(zip(balls, attacks, strict=True))
     first = next(iter(datasets))
     record = stamp("evaluation") | {"risk": scores.risk[first], "rmse": scores.rmse[first]}

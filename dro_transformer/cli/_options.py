@@ -25,7 +25,9 @@ TASK_HELP = "fragile-feature, attention, denoise, sunspots or teacher."
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Replace each parameter that is a group by the group's options."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
+    }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)

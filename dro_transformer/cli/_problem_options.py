@@ -70,12 +70,13 @@ class ModelOptions:
         position = data.windows if self.position is None else self.position
         dim = token_dim(data.x.shape[2], data.y.shape[2], position)
         count = SAMPLED_ACTIONS if self.actions is None else self.actions
+        options: dict[str, Any] = {"scaling": Scaling.fit(data)} | self._changes(data)
         problem = Problem(
             data,
             ActionSet.sample(count, dim, rng=generator(seed)),
             self.layers,
             position=position,
-            **({"scaling": Scaling.fit(data)} | self._changes(data)),
+            **options,
         )
         return self._with_levels(problem, next((ball for ball in balls if ball.radius), None))
 
@@ -162,7 +163,8 @@ class BallOptions:
 
     def ball(self, default: WassersteinBall, scenarios: Dataset | None) -> WassersteinBall:
         """Return `default` with the options that were given."""
-        given = vars(self) | {"support": self.support if scenarios is None else scenarios}
+        given: dict[str, Any] = dict(vars(self))
+        given |= {"support": self.support if scenarios is None else scenarios}
         return replace(default, **{name: v for name, v in given.items() if v is not None})
 
 

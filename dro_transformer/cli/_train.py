@@ -29,7 +29,7 @@ from dro_transformer.robust._ball import WassersteinBall
 from dro_transformer.training._compare import certify_all
 from dro_transformer.training._comparison import describe_problem, describe_solution, stamp
 from dro_transformer.training._scores import score_model, warn_of_clipping
-from dro_transformer.training._trainer import Trainer, mark_chosen, with_radius_zero
+from dro_transformer.training._trainer import Trainer, with_radius_zero
 
 
 @grouped
@@ -66,18 +66,16 @@ def train(
     prepare_files([out, *filter(None, [holdout_file])], overwrite, inputs)
     validation = study.read(source.validation, problem)
     warn_of_clipping(problem._setting, task.test_sets)
-    training_rng, choice_rng = generator(source.seed).spawn(2)
     effort = search.effort_for(source.task is not None)
-    # A model that was saved earlier is worth more than an interrupted one.
     with saving_on_interrupt(out), progress_bar() as progress:
         options = search.solve_options | {"progress": progress}
+        trainer = Trainer(effort, generator(source.seed).spawn(1)[0], options)
         if auto:
-            chooser = Trainer(effort, choice_rng, options)
-            ball = replace(
-                ball, radius=chooser.choose(problem, with_radius_zero(task.balls), validation)
-            )
-        solution = Trainer(effort, training_rng, options).train(problem, ball)
-    solution = mark_chosen(solution, validation) if auto else solution
+            balls = with_radius_zero(task.balls)
+            solution = trainer.train_at_best_radius(problem, balls, validation)
+        else:
+            solution = trainer.train(problem, ball)
+    ball = replace(ball, radius=solution.radius)
     solution.model.save(out)
     if holdout_file is not None and task.test is not None:
         write_dataset(holdout_file, task.test)

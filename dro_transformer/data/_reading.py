@@ -219,4 +219,4 @@ def _sample_weights(table: Table, column: int, rows: Ints, decimal: str) -> Floa
             "the weight is negative or differs within its sequence. Give all rows of a sequence "
             "one weight of at least 0.",
         )
-    return weights[:, 0]
+    return np.asarray(weights[:, 0])

@@ -151,7 +151,7 @@ def _write_records(path: Path, records: list[dict[str, Any]]) -> None:
 
 
 def _flat(record: dict[str, Any], lists: bool = False) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in record.items():
         value = value.tolist() if hasattr(value, "tolist") else value
         if lists and isinstance(value, list | tuple):

@@ -82,14 +82,19 @@ def compare(
         require_extra("torch", "The gradient baseline")
     datasets = {"train": problem.data, **tests}
     warn_of_clipping(setting, tests)
+    if validation is not None:
+        warn_of_clipping(setting, {"validation": instance_of(validation, "validation", Dataset)})
     training_rng, choice_rng, baseline_rng = generator(rng).spawn(3)
-    limits = {name: options.get(name) for name in ("time_limit", "progress")}
+    limits: dict[str, Any] = {name: options.get(name) for name in ("time_limit", "progress")}
 
     solutions = Trainer(effort, training_rng, options).path(problem, path)
     chosen = None
-    if choose or validation is not None:
-        chosen = Trainer(effort, choice_rng, options).choose(problem, path, validation)
-        solutions = [mark_chosen(s, validation) if s.radius == chosen else s for s in solutions]
+    if validation is not None:
+        risks = [score_model(s.model, {"held": validation}).risk["held"] for s in solutions]
+        chosen = path[risks.index(min(risks))].radius
+    elif choose:
+        chosen = Trainer(effort, choice_rng, options).choose(problem, path, None)
+    solutions = [mark_chosen(s, validation) if s.radius == chosen else s for s in solutions]
     attacks = worst_case_path(
         solutions[0].model, problem.data, path, threads=options.get("threads"), **limits
     )

@@ -11,7 +11,7 @@ from numpy.random import Generator
 from dro_transformer._checks import real_number
 from dro_transformer._errors import InputError
 from dro_transformer.control._problem import Problem
-from dro_transformer.control._solution import Solution
+from dro_transformer.control._solution import Interrupted, Solution
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.data._splitting import split
 from dro_transformer.model._provenance import fingerprints
@@ -53,6 +53,16 @@ class Trainer:
         final = solve(refined.problem, _robust(ball), start=refined.policy, **options)
         return replace(final, seconds=final.seconds + refined.seconds)
 
+    def train_at_best_radius(
+        self, problem: Problem, balls: Sequence[WassersteinBall], validation: Dataset | None
+    ) -> Solution:
+        """Return the best model for the ball that `choose` picks."""
+        radius = self.choose(problem, balls, validation)
+        try:
+            return mark_chosen(self.train(problem, replace(balls[0], radius=radius)), validation)
+        except Interrupted as interrupt:
+            raise Interrupted(mark_chosen(interrupt.solution, validation)) from None
+
     def path(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
         """Return the best model for each ball, all from one set of policies."""
         if not self.effort:
@@ -79,7 +89,9 @@ class Trainer:
 
     def _refine(self, problem: Problem, ball: WassersteinBall, share: float) -> Solution:
         options = self._with_share(share)
-        shared = {name: options.get(name) for name in ("time_limit", "threads", "progress")}
+        shared: dict[str, Any] = {
+            name: options.get(name) for name in ("time_limit", "threads", "progress")
+        }
         return refine(problem, _robust(ball), effort=self.effort, rng=self.rng, **shared)
 
     def _with_share(self, share: float) -> dict[str, Any]:
@@ -90,14 +102,15 @@ class Trainer:
     def _exact_path(
         problem: Problem, balls: Sequence[WassersteinBall], options: dict[str, Any]
     ) -> list[Solution]:
-        if (checkpoint := options.get("checkpoint")) is None:
-            return list(radius_path(problem, balls, **options))
+        options = dict(options)
+        if (checkpoint := options.pop("checkpoint", None)) is None:
+            return radius_path(problem, balls, **options)
         file = Path(checkpoint)
         names = (
             file.with_stem(f"{file.stem}-radius-{b.radius!r}") if b.radius else file for b in balls
         )
         return [
-            solve(problem, _robust(ball), **options | {"checkpoint": name})
+            solve(problem, _robust(ball), checkpoint=name, **options)
             for ball, name in zip(balls, names, strict=True)
         ]
 
