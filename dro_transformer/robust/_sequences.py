@@ -30,6 +30,7 @@ from dro_transformer.robust._unmatched import UnmatchedRegion
 
 _GROUP = 128  # samples that are attacked together
 _JOBS = 32  # in one round
+_TRIES = 64  # random moves in one job of local search, for each sample and four more
 _ROUND_WORK = 3e4  # what Python spends on a round
 _QUICK_WORK = 3e7  # a pass that cannot cost more is made exact at once
 _PRICE_ROOM = 1.05  # an exact pass covers prices this far around the best, which it may move
@@ -227,7 +228,7 @@ class SequenceAttack(Attack):
     def _climb(self, group: _Group) -> Job:
         # The slack keeps envelopes small on a fine grid.
         bar = group.envelopes.bar(0.0, math.inf, 1e-7 * self._scale)
-        count = max(min(64 * len(group.rows) + 256, 2**16 // group.region.weights.size), 1)
+        count = max(min(_TRIES * (len(group.rows) + 4), 2**16 // group.region.weights.size), 1)
         self._seeds += 1
         return partial(group.region.climb, bar, group.envelopes.vertices, count, self._seeds)
 
