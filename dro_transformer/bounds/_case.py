@@ -12,6 +12,7 @@ from dro_transformer.model._provenance import Training
 from dro_transformer.model._transformer import Transformer
 from dro_transformer.robust._ball import WassersteinBall
 
+_HEADLINE = ("finite_class", "holdout")
 _GIVE_DATA = "Give the training samples as data."
 
 
@@ -37,10 +38,7 @@ class Case:
 
     @cached_property
     def obstacles(self) -> dict[str, str | None]:
-        """For each event whose probability ``δ`` must pay for, why it is of no use, if it is not.
-
-        None of this depends on the values of the samples, so neither does the split of ``δ``.
-        """
+        """For each event that ``δ`` pays for, why it is of no use, if it is not."""
         training = self.model.provenance.training
         unfixed = class_obstacle(self.model.provenance, self.assume_fixed)
         unmeasured = unsearched = None
@@ -67,11 +65,14 @@ class Case:
         }
 
     def shares(self, delta: float) -> dict[str, float]:
-        """Split ``δ`` over the open events: half for the headline's routes, half for the others."""
-        events = [event for event, obstacle in self.obstacles.items() if obstacle is None]
-        headline = [event for event in events if event in ("finite_class", "holdout")]
-        groups = [group for group in (headline, set(events) - set(headline)) if group]
-        return {event: delta / len(groups) / len(group) for group in groups for event in group}
+        """Split ``δ``: half for the headline's open routes, and half for all the other events.
+
+        The split must not depend on the samples' values. Whether the other events are of use may,
+        through a radius that the data chose, so they get their shares even when they are not.
+        """
+        headline = [event for event in _HEADLINE if not self.obstacles[event]]
+        others = [event for event in self.obstacles if event not in _HEADLINE]
+        return {event: delta / 2 / len(group) for group in (headline, others) for event in group}
 
     @cached_property
     def on_training(self) -> Evidence:

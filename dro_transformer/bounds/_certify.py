@@ -46,7 +46,7 @@ def certify(
     """Bound a model's risk on new data by every route whose assumptions its provenance meets.
 
     All bounds hold together with probability ``1 - delta``. Half of `delta` goes in equal shares to
-    the routes that compete for the headline, and half to the others.
+    the finite-class and hold-out routes that are open, and a tenth to each of five other events.
 
     Parameters
     ----------

@@ -2,6 +2,7 @@
 
 import math
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,11 +19,17 @@ class LayerNorms(NamedTuple):
     values: Floats
 
 
+_known: WeakKeyDictionary[Listed, LayerNorms] = WeakKeyDictionary()  # one certificate asks often
+
+
 def layer_norms(family: Family) -> LayerNorms:
     """Return the norms of a few actions, such that every action's are at most those of one."""
     if isinstance(family, Listed):
-        W, A, _, Q, K, V = family.weights
-        return LayerNorms(_spectral(W) * _spectral(A), _spectral(Q.mT @ K), _spectral(V))
+        if family not in _known:
+            W, A, _, Q, K, V = family.weights
+            feed_forward = _spectral(W) * _spectral(A)
+            _known[family] = LayerNorms(feed_forward, _spectral(Q.mT @ K), _spectral(V))
+        return _known[family]
     if isinstance(family, Lattice):
         norms = box_norms(family)
         largest = norms["W"] * norms["A"], norms["Q"] * norms["K"], norms["V"]

@@ -16,6 +16,7 @@ from dro_transformer.bounds._overlap import are_same
 from dro_transformer.cli import _options as shared
 from dro_transformer.cli._console import Json, print_json, print_table, progress_bar
 from dro_transformer.cli._options import TableOptions, data_option, grouped, panel
+from dro_transformer.cli._output import print_text
 from dro_transformer.cli._problem_options import BallOptions, ModelOptions, radius_option
 from dro_transformer.cli._search_options import Threads, TimeLimit, saving_on_interrupt
 from dro_transformer.cli._study import DataOptions, Study
@@ -96,7 +97,7 @@ def certify(
     with progress_bar() as progress:
         if model is not None:
             subject = _saved(model, samples.source, table, options)
-            subject["ball"] = _shift(subject["subject"], radius, adversary)
+            subject["ball"] = _ball(subject["subject"], radius, adversary)
             subject["empirical"] = empirical and Transformer.load(empirical)
         elif empirical is not None:
             raise InputError("--empirical goes with a saved MODEL. Give one, or leave it out.")
@@ -167,9 +168,7 @@ def _saved(
     return {"subject": model, "data": data, "holdout": holdout}
 
 
-def _shift(
-    model: Transformer, radius: float | None, options: BallOptions
-) -> WassersteinBall | None:
+def _ball(model: Transformer, radius: float | None, options: BallOptions) -> WassersteinBall | None:
     """Return the ball of training with the options that were given, or None if none were."""
     if radius is None and options == BallOptions():
         return None
@@ -190,11 +189,11 @@ def _print(certificate: Certificate, model: Transformer, data: Dataset | None, j
             }
         )
         return
-    print(report.certificate_headline(certificate), end="\n\n")
+    print_text(report.certificate_headline(certificate), "")
     print_table(*report.certificate_table(certificate))
-    print("", *report.certificate_notes(certificate), sep="\n")
+    print_text("", *report.certificate_notes(certificate))
     if terms := report.certificate_terms(certificate):
-        print("\nTerms", *(f"  {name}: {line}" for name, line in terms.items()), sep="\n")
+        print_text("", *(f"{name}: {line}" for name, line in terms.items()))
     if errors:
         rows = [[n, f"{e.measured:.4g}", report.format_bound(e.bound)] for n, e in errors.items()]
         print()

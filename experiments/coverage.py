@@ -1,0 +1,154 @@
+"""How often does each route of a certificate fail, on populations whose true risks are exact?
+
+Every route may fail in a fraction delta of the draws, and so may all of them together. A bound
+without the union term goes through the same check, which must catch it.
+"""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+import dro_transformer as dt
+from experiments._harness import start
+
+DELTAS = (0.05, 0.5)
+WRONG = "wrong: no union term"
+JOINT = "any route"
+
+
+@dataclass
+class Population:
+    """A problem whose data is the true law, how many samples to draw from it, and a ball."""
+
+    problem: dt.Problem
+    samples: int
+    ball: dt.WassersteinBall
+    robust: bool = False  # whether to train against the ball as well
+
+    @cached_property
+    def risks(self) -> dict[bool, dict[tuple, float]]:
+        """The true risk of every policy, in the quantized and in the base model."""
+        problem = self.problem
+        policies = itertools.product(*(range(len(actions)) for actions in problem.actions))
+        models = {policy: problem.model(policy) for policy in policies}
+        return {
+            quantized: {p: dt.risk(m, problem.data, quantized=quantized) for p, m in models.items()}
+            for quantized in (True, False)
+        }
+
+    def draw(self, samples: int, rng: np.random.Generator) -> dt.Dataset:
+        law = self.problem.data
+        rows = rng.choice(len(law), samples, p=law.weights)
+        return dt.Dataset(law.x[rows], law.y[rows])
+
+    def truth(self, name: str, route, policy: tuple) -> float:
+        """Return the quantity that a route bounds; for a raw shift, the worst of a few shifts."""
+        risks = self.risks[route.quantized]
+        if route.quantity != "shifted_risk":
+            risk, best = risks[policy], min(risks.values())
+            return {"risk": risk, "best_risk": best, "excess_risk": risk - best}[route.quantity]
+        model, law, grid = self.problem.model(policy), self.problem.data, self.problem.grid
+        if name == "shift":
+            return dt.worst_case(model, law, self.ball).upper
+        moves = self.ball.radius * np.eye(law.x.shape[2])
+        shifted = (np.clip(law.x + move, grid.low, grid.high) for move in (*moves, *-moves))
+        return max(
+            dt.risk(model, dt.Dataset(x, law.y, law.weights), quantized=route.quantized)
+            for x in shifted
+        )
+
+
+def coin_flips(rng: np.random.Generator) -> Population:
+    """Random signs as labels, and many policies: losses are all or nothing, overfitting easy."""
+    x = np.array(list(itertools.product((-1.0, 1.0), repeat=7)))[:, None]
+    law = dt.Dataset(x, rng.choice([-1.0, 1.0], (len(x), 1, 1)))
+    actions = dt.ActionSet.sample(500, dim=7, rng=rng, scale=3.0)
+    problem = dt.Problem(law, actions, 1, grid=dt.Grid(levels=2))
+    return Population(problem, 50, dt.WassersteinBall(0.02))
+
+
+def odd_setting(rng: np.random.Generator) -> Population:
+    """A box off centre, unequal masses, a small position weight and a ball of order 2."""
+    x = rng.uniform(0.0, 1.5, (40, 2, 1))
+    law = dt.Dataset(x, np.clip(x[:, ::-1] + rng.normal(0, 0.2, x.shape), 0, 1.5), rng.random(40))
+    actions = dt.ActionSet.sample(12, dim=1, rng=rng, scale=1.5)
+    problem = dt.Problem(law, actions, grid=dt.Grid(0, 1.5, 4), position_weight=0.5, resolution=3)
+    return Population(problem, 200, dt.WassersteinBall(0.05, order=2))
+
+
+def tiny_grid(rng: np.random.Generator) -> Population:
+    """Nine possible samples, so few that the paper's bounds say something."""
+    x, y = np.array(list(itertools.product((-1.0, 0.0, 1.0), repeat=2))).T[..., None, None]
+    law = dt.Dataset(x, y, rng.random(len(x)))
+    actions = dt.ActionSet.sample(20, dim=1, rng=rng, scale=1.5)
+    problem = dt.Problem(law, actions, 1, grid=dt.Grid(levels=3))
+    return Population(problem, 1000, dt.WassersteinBall(0.05), robust=True)
+
+
+POPULATIONS = (coin_flips, odd_setting, tiny_grid)
+
+
+def without_union(solution: dt.Solution, delta: float) -> dt.Certificate:
+    """Certify a trained policy as if it had been the only one in its class."""
+    problem, policy = solution.problem, solution.policy
+    own = [actions[i : i + 1] for actions, i in zip(problem.actions, policy, strict=True)]
+    model = problem.replace(actions=own).model([0] * len(own))
+    return dt.certify(model, data=problem.data, delta=delta)
+
+
+def coverage(population: Population, draws: int, rng, deltas=DELTAS) -> list[dict]:
+    """Train on each draw, and count what each route gets wrong."""
+    truths, outcomes = {}, defaultdict(list)
+
+    def check(name, route, policy):
+        if (name, policy) not in truths:
+            truths[name, policy] = population.truth(name, route, policy)
+        truth = truths[name, policy]
+        failed = truth < route.bound if route.quantity == "best_risk" else truth > route.bound
+        return failed, route.vacuous
+
+    for _ in range(draws):
+        problem = population.problem.replace(data=population.draw(population.samples, rng))
+        holdout = population.draw(population.samples + 1, rng)
+        solutions = {"empirical": (empirical := dt.solve(problem, threads=1))}
+        if population.robust:
+            solutions["robust"] = dt.solve(problem, population.ball, threads=1)
+        for delta, (kind, solution) in itertools.product(deltas, solutions.items()):
+            # Where a robust model is trained, it is the one that is certified under shift.
+            ball = None if population.robust else population.ball
+            certificate = dt.certify(
+                solution, delta=delta, holdout=holdout, ball=ball, empirical=empirical
+            )
+            found = {
+                name: check(name, route, solution.policy)
+                for name, route in certificate.routes.items()
+                if not route.withheld
+            }
+            found[JOINT] = any(failed for failed, _ in found.values()), certificate.vacuous
+            if solution is empirical:
+                wrong = without_union(solution, delta).routes["finite_class"]
+                found[WRONG] = check(WRONG, wrong, solution.policy)
+            for name, outcome in found.items():
+                outcomes[delta, kind, name].append(outcome)
+    return [
+        {"delta": delta, "model": kind, "route": name, "draws": len(found)}
+        | dict(zip(("failed", "vacuous"), np.mean(found, axis=0).tolist(), strict=True))
+        for (delta, kind, name), found in outcomes.items()
+    ]
+
+
+def main() -> None:
+    run = start(__file__, __doc__)
+    rows = []
+    streams = np.random.default_rng(run.options.seed).spawn(len(POPULATIONS))
+    for make, rng in zip(POPULATIONS, streams, strict=True):
+        found = coverage(make(rng), 2 if run.options.tiny else 1000, rng)
+        rows += [{"population": make.__name__, **row} for row in found]
+    run.finish(coverage=rows)
+
+
+if __name__ == "__main__":
+    main()
