@@ -120,4 +120,4 @@ def normalized_weights(value: ArrayLike | None, name: str, count: int) -> Floats
     if weights.max() == 0:
         raise InputError(f"All {name} are zero. Give at least one that is positive.")
     weights = weights / weights.max()  # so that the sum cannot overflow
-    return read_only(weights / weights.sum())
+    return read_only(np.asarray(weights / weights.sum()))

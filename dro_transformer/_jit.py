@@ -27,6 +27,14 @@ def inner(function: _F) -> _F:
     return _compile(function, _nrt=False)
 
 
+def helper(function: _F) -> _F:
+    """Compile an `inner` kernel that only other kernels call. Python must never call it.
+
+    It gets no wrapper to unpack Python's arguments, which shortens the compilation.
+    """
+    return _compile(function, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
 def _compile(function: _F, **options: bool) -> _F:
     # numba's cache misses an edit to a callee in another file. It names its files after the
     # function, so a name that changes with those files keeps stale code from running.

@@ -3,6 +3,7 @@
 import argparse
 import csv
 import io
+import json
 import os
 import platform
 import resource
@@ -60,6 +61,18 @@ def start(script: str, description: str, **flags: str) -> Experiment:
     for flag, text in flags.items():
         parser.add_argument(f"--{flag.replace('_', '-')}", action="store_true", help=text)
     return Experiment(Path(script).stem, parser.parse_args(), time.perf_counter())
+
+
+def experiment_names() -> list[str]:
+    return sorted(script.stem for script in Path(__file__).parent.glob("[!_]*.py"))
+
+
+def is_finished(name: str, options: argparse.Namespace) -> bool:
+    """Tell whether the output folder holds a complete run of this size and seed."""
+    if not (record := options.out / f"{name}.json").exists():
+        return False
+    saved = json.loads(record.read_text())["options"]
+    return (saved["tiny"], saved["seed"]) == (options.tiny, options.seed)
 
 
 def timed(function, *arguments, **options):

@@ -84,7 +84,7 @@ def brute_force(problem):
 
 
 def random_problem(seed, *, whole=False):
-    """A tiny problem with odd settings. With `whole` its weights are whole numbers, so ties abound."""
+    """A tiny problem with odd settings. With `whole`, whole-number weights make ties abound."""
     rng = np.random.default_rng(seed)
     tokens, dim, samples = rng.integers(1, 5), rng.integers(1, 4), rng.integers(1, 6)
     low = -np.ones(dim) if whole else rng.uniform(-1.5, 0.5, dim)

@@ -16,7 +16,7 @@ class Backend(Protocol):
         """Bring stacked actions into the form that the other two methods take."""
 
     def advance(self, actions: Any, table: Levels) -> Levels:
-        """Apply each action to each sequence, giving the shape (actions, sequences, tokens, dim)."""
+        """Apply each action to each sequence, in the shape (actions, sequences, tokens, dim)."""
 
     def screen(self, actions: Any, table: Levels, ids: Ids, threshold: float) -> tuple[Floats, int]:
         """Bound from below the objective of each last action from each node, a row of `ids`.

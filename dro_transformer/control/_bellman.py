@@ -108,7 +108,7 @@ def _successors(problem: Problem, layer: int, states: Levels) -> tuple[Levels, I
 def _unroll(
     transitions: list[Ints], values: list[Floats], tolerance: float
 ) -> tuple[Policy, float]:
-    """Follow the first optimal actions from the data. The flow is deterministic, so they are fixed."""
+    """Follow the first optimal actions from the data, which a deterministic flow makes fixed."""
     state, policy = 0, []
     for transition, to_go in zip(transitions, values[1:], strict=True):
         policy.append(int(np.argmax(to_go[transition[state]] <= values[0][0] + tolerance)))

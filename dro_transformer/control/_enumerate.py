@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dro_transformer.control._block import Block
 from dro_transformer.control._incumbent import Incumbent
 from dro_transformer.control._objective import Objective
 from dro_transformer.control._problem import Policy, Problem
 from dro_transformer.control._run import Run
-from dro_transformer.control._tree import Block, Stopped, Tree, Walk
+from dro_transformer.control._tree import Tree
+from dro_transformer.control._walk import Stopped, Walk
 
 
 def policies_below(problem: Problem, ceiling: float, run: Run) -> Iterator[Policy]:
@@ -32,8 +34,8 @@ def policies_below(problem: Problem, ceiling: float, run: Run) -> Iterator[Polic
 
 def _passing(walk: Walk, leaves: Block, ceiling: float) -> Iterator[Policy]:
     bounds = np.concatenate([bounds for _, bounds in walk.screened(leaves)] or [np.empty((0, 0))])
-    nodes, actions = np.nonzero(bounds.T < np.inf)
-    for start in range(0, len(nodes), walk.exact_batch):
-        batch = slice(start, start + walk.exact_batch)
+    nodes, actions = np.nonzero(np.inf > bounds.T)
+    for start in range(0, len(nodes), walk.tree.exact_batch):
+        batch = slice(start, start + walk.tree.exact_batch)
         found = walk.evaluated(leaves, nodes[batch], actions[batch])
         yield from (policy for policy, value in found if value <= ceiling)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @inner
 def number_rows(words: Array, slots: Array, first: Ids, kinds: Ids) -> int:
-    """Number the distinct rows in order of appearance, with a hash table that compares whole rows."""
+    """Number the distinct rows in order of appearance. The hash table compares whole rows."""
     count, mask = 0, len(slots) - 1
     for row in range(len(words)):
         code = np.uint64(0)
@@ -56,7 +56,7 @@ def branch(
     spread of their targets about its mean, whatever the remaining layers do.
 
     `ids` (nodes, samples) and `transitions` (actions, sequences) index sequences. Each `wanted`
-    child that is listed gets a row of `children`, and the entry ``node * actions + action`` of `kept`.
+    child that is listed gets a row of `children`, and ``node * actions + action`` in `kept`.
     """
     order, weights, starts = schedule.samples, schedule.weights, schedule.starts
     stamps, groups = np.zeros(transitions.size, np.uint32), np.empty(transitions.size, np.uint32)
@@ -206,7 +206,7 @@ def screen(
                 # Take more samples at once as few nodes are left, so that the lanes stay full.
                 wanted = min(WIDTH + (entry - starts[law]) // 4, COLUMNS)
                 span = min(max(wanted // count, 1), starts[law + 1] - entry)
-                # Queue each pair of a sequence and a sample once: nodes that share it share its loss.
+                # Queue each pair of a sequence and a sample once, however many nodes share it.
                 size = 0
                 for step in range(span):
                     sample, fresh = order[entry + step], issued + size

@@ -8,17 +8,18 @@ import numpy as np
 from dro_transformer._arrays import Ints
 from dro_transformer.control._incumbent import Incumbent
 from dro_transformer.control._problem import Policy
-from dro_transformer.control._tree import Tree, Walk
+from dro_transformer.control._tree import Tree
+from dro_transformer.control._walk import Walk
 from dro_transformer.layers._actions import ActionSet
 from dro_transformer.layers._families import Listed
 
 _CELLS = 2**21  # of one neighbourhood: its policies times the samples
 
 
-def first_guess(tree: Tree, incumbent: Incumbent) -> tuple[Incumbent, float]:
-    """Search one neighbourhood, whatever the clock says. Return the new incumbent and the work."""
+def first_guess(tree: Tree, incumbent: Incumbent, steps: int = 1) -> tuple[Incumbent, float]:
+    """Search `steps` neighbourhoods, ignoring the clock. Return the incumbent and the work."""
     walk = Walk(tree, incumbent, _never)
-    improve(walk, 0, 1, _never)
+    improve(walk, 0, steps, _never)
     return walk.incumbent, walk.work
 
 

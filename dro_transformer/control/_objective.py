@@ -11,7 +11,7 @@ from dro_transformer.model._setting import Setting
 
 
 class Schedule(NamedTuple):
-    """The order in which samples are tried. Law ``j`` has the entries ``starts[j]:starts[j + 1]``."""
+    """The order in which samples are tried. Law ``j`` has ``starts[j]:starts[j + 1]``."""
 
     samples: Ids
     weights: Floats
@@ -94,7 +94,7 @@ class Objective:
             best = place + int(np.argmax(weights[rest] * ((offsets[rest] - pull) ** 2).sum(axis=1)))
             order[[place, best]] = order[[best, place]]
             pull = offsets[order[: place + 1]].mean(axis=0)
-        return samples[order], weights[order]
+        return samples[order].astype(np.uint32), weights[order]
 
     def _scoring(self) -> Scoring:
         setting = self.setting
@@ -113,7 +113,7 @@ _ARRANGED = 8  # few policies outlast this many samples
 
 
 def distinct_rows(array: Array) -> tuple[Ids, Ids]:
-    """Merge equal entries of the first axis: return the first of each kind, and each entry's kind."""
+    """Merge equal rows: return the first of each kind, and each row's kind."""
     from dro_transformer.control._kernels import number_rows
 
     raw = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)

@@ -18,7 +18,7 @@ from dro_transformer.data._dataset import Dataset
 from dro_transformer.data._scaling import Scaling
 from dro_transformer.layers._actions import ActionSet
 from dro_transformer.layers._grid import Grid
-from dro_transformer.model._provenance import Provenance, fingerprints
+from dro_transformer.model._provenance import Fingerprints, Provenance, fingerprints
 from dro_transformer.model._setting import HasSetting, Setting
 from dro_transformer.model._transformer import Transformer
 
@@ -29,7 +29,7 @@ Policy = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Law:
-    """A law of quantized samples: levels of shape (atoms, tokens, dim), and weights that sum to 1."""
+    """Quantized samples, as levels of shape (atoms, tokens, dim), with weights that sum to 1."""
 
     x: Levels
     y: Levels
@@ -112,8 +112,8 @@ class Problem(HasSetting):
         for units, values in ((setting.inputs, data.x), (setting.targets, data.y)):
             if outside := units.describe_outside(values):
                 raise InputError(
-                    f"{outside}. Training data must lie inside: widen low and high, or fit a Scaling "
-                    "to the data."
+                    f"{outside}. Training data must lie inside: widen low and high, or fit a "
+                    "Scaling to the data."
                 )
         object.__setattr__(self, "data", data)
         object.__setattr__(self, "actions", _per_layer(actions, layers, setting.dim))
@@ -132,7 +132,10 @@ class Problem(HasSetting):
     def replace(self, **changes: Any) -> "Problem":
         """Return the problem with some of its arguments changed."""
         shared = all(actions is self.actions[0] for actions in self.actions)
-        kept = {"data": self.data, "actions": self.actions[0] if shared else self.actions}
+        kept: dict[str, Any] = {
+            "data": self.data,
+            "actions": self.actions[0] if shared else self.actions,
+        }
         if isinstance(changes.get("actions", kept["actions"]), ActionSet):
             changes.setdefault("layers", self.layers)
         return Problem(**(kept | self._options | changes))
@@ -164,11 +167,11 @@ class Problem(HasSetting):
 
     def __repr__(self) -> str:
         policies = format_count(self.policy_count)
-        return f"<Problem with {len(self.data):,} samples, {self.layers} layers and {policies} policies>"
+        return f"<Problem of {len(self.data):,} samples, {self.layers} layers, {policies} policies>"
 
     @property
     def _tolerance(self) -> float:
-        """Values this close are tied. Of the policies tied for the optimum, the first is returned."""
+        """Values this close are tied. Of those tied for the optimum, the first policy wins."""
         return 1e-12 * self._setting.diameter**2
 
     @cached_property
@@ -177,7 +180,7 @@ class Problem(HasSetting):
         return Law(*self._setting.encode(self.data), self.data.weights)
 
     @cached_property
-    def _fingerprints(self) -> Any:
+    def _fingerprints(self) -> Fingerprints:
         return fingerprints(self.data)
 
 
@@ -187,16 +190,16 @@ def _per_layer(
     if layers is not None:
         layers = whole_number(layers, "layers", most=MAX_LAYERS)
     if isinstance(actions, list | tuple):
-        sets = tuple(actions)
+        sets = tuple(instance_of(one, "Each of actions", ActionSet) for one in actions)
         if not 1 <= len(sets) <= MAX_LAYERS or layers not in (None, len(sets)):
             raise InputError(
-                f"actions lists {len(sets)} sets for {layers=}. Give one ActionSet, or one for each "
-                f"of up to {MAX_LAYERS} layers."
+                f"actions lists {len(sets)} sets for {layers=}. Give one ActionSet, or one for "
+                f"each of up to {MAX_LAYERS} layers."
             )
     else:
-        sets = (actions,) * (layers or 2)
+        sets = (instance_of(actions, "actions", ActionSet),) * (layers or 2)
     for one in sets:
-        if instance_of(one, "actions", ActionSet).dim != dim:
+        if one.dim != dim:
             raise InputError(
                 f"The actions have dim={one.dim}, but tokens have {dim} coordinates. Make the "
                 f"actions with dim={dim}."

@@ -22,7 +22,8 @@ from dro_transformer.control._problem import Law, Policy, Problem
 from dro_transformer.control._run import WORK_LIMIT, Run
 from dro_transformer.control._solution import Outcome
 from dro_transformer.control._streams import Descents, Stream, Sweep
-from dro_transformer.control._tree import Stopped, Tree
+from dro_transformer.control._tree import Tree
+from dro_transformer.control._walk import Stopped
 from dro_transformer.control._workers import Job, Workers
 from dro_transformer.model._provenance import Status
 
@@ -189,8 +190,8 @@ class _Search:
             if (hopeless or endless) and not self._warned:
                 self._warned = True
                 warn(
-                    f"Proving the optimum of {format_count(self.tree.policy_count)} policies would take "
-                    f"about {needed}. Use fewer layers or actions, or set a time limit or a gap."
+                    f"Proving the optimum of {format_count(self.tree.policy_count)} policies "
+                    f"would take about {needed}. Use fewer layers or actions, or set a time limit."
                 )
             if hopeless and self._work() > WORK_LIMIT / 10:
                 raise Stopped

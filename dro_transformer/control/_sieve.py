@@ -6,7 +6,8 @@ last layer is then enclosed without any exponential: by a table of its feed-forw
 grid, plus ``V`` times the mean. The sieve covers the matched case.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from dro_transformer.layers._kernels import (
     new_table,
     new_workspace,
 )
-from dro_transformer.layers._layer import Weights, activate
+from dro_transformer.layers._layer import Weights
 from dro_transformer.layers._packing import Layers
 from dro_transformer.model._setting import Setting
 
@@ -59,11 +60,8 @@ def tabulate(setting: Setting, weights: Weights) -> LastLayer:
         # An action that float32 cannot hold gets a margin so wide that it is never dismissed.
         safe = (extent.max(axis=1) < _SAFE) & (tilt @ (reach / step) < _SAFE)
     margin = np.where(safe[:, None], (4 * dim + 16) * 2.0**-23 * (extent + 1), _SAFE)
-    W, V, tilt = (
-        W * safe[:, None, None],
-        V * safe[:, None, None],
-        np.where(safe[:, None], tilt, 0.0),
-    )
+    W, V = (array * safe[:, None, None] for array in (W, V))
+    tilt = np.where(safe[:, None], tilt, 0.0)
 
     def columns(array: Floats) -> Singles:
         table = new_table(array[0].size, -(-size // WIDTH) * WIDTH)
@@ -72,9 +70,9 @@ def tabulate(setting: Setting, weights: Weights) -> LastLayer:
 
     cells = grid._value(np.indices(grid.levels.tolist()).reshape(dim, -1).T)
     feed = new_table(cells.size, -(-size // WIDTH) * WIDTH)
-    for a in range(size):
-        moved = activate(cells @ A[a].T + b[a], setting.activation) @ W[a].T + V[a] @ grid.low
-        feed[:, a] = ((moved - grid.low) / step + 0.5).ravel()
+    by_action = (W / step[:, None], A, b, (V @ grid.low - grid.low) / step + 0.5)
+    W, A, b, offset = (np.moveaxis(array, 0, -1).copy() for array in by_action)
+    _feed_forward(cells.copy(), W, A, b, offset, setting.activation == "tanh", feed)
     strides = np.append(np.cumprod(grid.levels[:0:-1])[::-1], 1)
     top = (grid.levels - 1).astype(np.float32)
     return LastLayer(
@@ -82,10 +80,37 @@ def tabulate(setting: Setting, weights: Weights) -> LastLayer:
     )
 
 
+@kernel
+def _feed_forward(
+    cells: Floats, W: Floats, A: Floats, b: Floats, offset: Floats, tanh: bool, feed: Singles
+) -> None:
+    """Write ``offset + W σ(A x + b)`` for each cell ``x``. The weights' last axis is the action."""
+    dim, hidden, size = W.shape
+    unit, total = np.empty(size), np.empty((dim, size))
+    for cell in range(len(cells)):
+        for c in range(dim):
+            for a in range(size):
+                total[c, a] = offset[c, a]
+        for u in range(hidden):
+            for a in range(size):
+                unit[a] = b[u, a]
+            for c in range(dim):
+                for a in range(size):
+                    unit[a] += A[u, c, a] * cells[cell, c]
+            for a in range(size):
+                unit[a] = math.tanh(unit[a]) if tanh else max(unit[a], 0.0)
+            for c in range(dim):
+                for a in range(size):
+                    total[c, a] += W[c, u, a] * unit[a]
+        for c in range(dim):
+            for a in range(size):
+                feed[cell * dim + c, a] = total[c, a]
+
+
 def sieve(
     objective: Objective, layers: Layers, last: LastLayer, table: Levels, ids: Ids, threshold: float
 ) -> tuple[Bools, int]:
-    """Mark the pairs of a node and an action from which some last action may stay within the threshold.
+    """Mark the pairs of a node and an action that some last action may keep within the threshold.
 
     Also return the number of sequences that were moved.
     """
@@ -104,14 +129,14 @@ def sieve(
     passed = np.zeros((len(ids), len(layers.fast.V)), np.bool_)
     # Rounded up to float32, and clear of its denormal numbers.
     limit = min(threshold / objective.scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
-    nodes = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
+    levels, sequences = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
+    targets, prices, masses = objective.scoring[:3]
     # Tuples make the numbers of tokens and coordinates constants of the compiled code.
-    scoring = (
-        objective.scoring.targets,
-        tuple(objective.scoring.masses),
-        tuple(objective.scoring.prices),
+    scoring = targets, tuple(masses), tuple(prices)
+    moves = _sieve(
+        layers, last, levels, sequences, samples, weights, scoring, limit, scratch, passed
     )
-    return passed, _sieve(layers, last, *nodes, samples, weights, *scoring, limit, scratch, passed)
+    return passed, moves
 
 
 class _Scratch(NamedTuple):
@@ -130,15 +155,14 @@ def _sieve(
     ids: Ids,
     samples: Ids,
     weights: Singles,
-    targets: Singles,
-    masses: tuple[np.float32, ...],
-    prices: tuple[np.float32, ...],
+    scoring: tuple[Singles, tuple[Any, ...], tuple[Any, ...]],
     limit: float,
     scratch: _Scratch,
     passed: Bools,
 ) -> int:
     x, moved, partial, is_open = scratch.x, scratch.moved, scratch.partial, scratch.open
     feed, V, tilt, margin, top = last.feed, last.V, last.tilt, last.margin, last.top
+    targets, masses, prices = scoring
     tokens, dim, strides, work = len(masses), len(prices), last.strides, 0
     alive, rows = np.empty(COLUMNS, np.uint32), np.empty(tokens, np.int64)
     mean, span = np.empty(dim, np.float32), np.empty(dim, np.float32)

@@ -4,9 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
+from dro_transformer.control._block import Block
 from dro_transformer.control._incumbent import Incumbent
 from dro_transformer.control._problem import Policy
-from dro_transformer.control._tree import Block, Tree, Walk
+from dro_transformer.control._tree import Tree
+from dro_transformer.control._walk import Walk
 from dro_transformer.control._workers import Descent, Job
 
 _DESCENT_STEPS = 32

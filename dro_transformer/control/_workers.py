@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from dro_transformer._errors import InputError
+from dro_transformer.control._block import Block
 from dro_transformer.control._incumbent import Candidate, Incumbent
 from dro_transformer.control._local_search import improve
 from dro_transformer.control._run import Run
-from dro_transformer.control._tree import Block, Stopped, Tree, Walk
+from dro_transformer.control._tree import Tree
+from dro_transformer.control._walk import Stopped, Walk
 
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 30.0

@@ -111,8 +111,9 @@ class ActionSet:
         levels, widths = whole_number(levels, "levels", least=2), _widths(dim, hidden, key_dim)
         if (entries := families.entry_count(widths)) * math.log2(levels) > math.log2(MAX_ACTIONS):
             raise LimitError(
-                f"A lattice of {levels} levels on {entries:,} entries has {levels}^{entries} actions, "
-                f"above the limit of {format_count(MAX_ACTIONS)}. Reduce levels, hidden or key_dim."
+                f"A lattice of {levels} levels on {entries:,} entries has {levels}^{entries} "
+                f"actions, above the limit of {format_count(MAX_ACTIONS)}. Reduce levels, hidden "
+                "or key_dim."
             )
         return cls._of(families.Lattice(widths, levels, _scale(scale)), "fixed")
 

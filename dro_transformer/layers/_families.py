@@ -109,7 +109,8 @@ class Joined:
             rows = np.flatnonzero((start <= indices) & (indices < start + member.size))
             if len(rows):
                 for whole, part in zip(joined, member.take(indices[rows] - start), strict=True):
-                    whole[(rows, *map(slice, part.shape[1:]))] = part
+                    corner: Any = (rows, *map(slice, part.shape[1:]))
+                    whole[corner] = part
             start += member.size
         return joined
 

@@ -97,4 +97,5 @@ def _restore_setting(record: dict[str, Any]) -> Setting:
     if (scaling := record["scaling"]) is not None:
         origin = one_of(scaling.pop("origin"), "origin", ORIGINS)
         scaling = Scaling(**scaling)._marked(origin)
-    return Setting.build(**(record | {"grid": Grid(**record["grid"]), "scaling": scaling}))
+    record.update(grid=Grid(**record["grid"]), scaling=scaling)
+    return Setting.build(**record)

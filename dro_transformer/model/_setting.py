@@ -133,8 +133,8 @@ class Setting:
         low, high = bounds or (grid.low[:width], grid.high[:width])
         if low.size not in (1, width):
             raise InputError(
-                f"The scaling has {low.size} bounds for {name}, which has {width} coordinates. Give "
-                "one bound for all coordinates, or one for each."
+                f"The scaling has {low.size} bounds for {name}, which has {width} coordinates. "
+                "Give one bound for all coordinates, or one for each."
             )
         filler = np.tile(grid.quantize((grid.low + grid.high) / 2), (self.tokens, 1))
         if self.position:

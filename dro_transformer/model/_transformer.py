@@ -89,8 +89,8 @@ class Transformer(HasSetting):
         return TorchTransformer(self._setting, self.weights, quantized)
 
     def __repr__(self) -> str:
-        setting = self._setting
-        return f"<Transformer of {len(self.weights)} layers on {setting.tokens} tokens, dim={setting.dim}>"
+        tokens, dim = self._setting.tokens, self._setting.dim
+        return f"<Transformer of {len(self.weights)} layers, {tokens=}, {dim=}>"
 
     def _with_provenance(self, **changes: Any) -> "Transformer":
         return replace(self, provenance=replace(self.provenance, **changes))

@@ -49,8 +49,8 @@ class Units:
             return None
         return (
             f"{count:,} of {values.size:,} values of {self.name} lie outside the range from "
-            f"{_short(self.low)} to {_short(self.high)} (they span {_short(values.min(axis=(0, 1)))} "
-            f"to {_short(values.max(axis=(0, 1)))})"
+            f"{_short(self.low)} to {_short(self.high)} (they span "
+            f"{_short(values.min(axis=(0, 1)))} to {_short(values.max(axis=(0, 1)))})"
         )
 
     def to_box(self, values: Floats, *, quiet: bool = False) -> Floats:

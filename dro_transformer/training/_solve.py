@@ -53,7 +53,7 @@ def solve(
     threads : int, optional
         By default, one per core.
     memory_limit : int
-        Bytes for the search's states and caches. The result does not depend on it.
+        Bytes for the search's states and caches. An optimal result does not depend on it.
     device : str, optional
         Search with torch on this device, such as ``"cuda"``, instead of the compiled kernels.
     client : distributed.Client or str, optional
@@ -100,8 +100,8 @@ def finish(
     if solution.status == "work_limit":
         warn(
             "Training stopped at the default amount of work, with the optimum between "
-            f"{solution.lower_bound:.6g} and {solution.value:.6g}. Give a time limit to go further; "
-            "an infinite one runs to the end."
+            f"{solution.lower_bound:.6g} and {solution.value:.6g}. Give a time limit to go "
+            "further; an infinite one runs to the end."
         )
     return solution
 

@@ -1,0 +1,185 @@
+"""A depth-first, pruned walk through the tree of policies, a block at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dro_transformer._arrays import Bools, Floats, Ints, Levels
+from dro_transformer.control._block import Block
+from dro_transformer.control._incumbent import Incumbent
+from dro_transformer.control._objective import distinct_rows
+from dro_transformer.control._problem import Policy
+from dro_transformer.control._tree import Tree
+from dro_transformer.layers._layer import Weights
+
+
+class Stopped(Exception):
+    """The run must end before the work in hand is done."""
+
+
+class Walk:
+    """One thread's way through a tree. It counts `work`, and raises `Stopped` once `stop()`."""
+
+    def __init__(self, tree: Tree, incumbent: Incumbent, stop: Callable[[], object]):
+        self.tree, self.incumbent, self.work = tree, incumbent, 0.0
+        self._stop = stop
+        self._seen: list[set[object]] = [set() for _ in tree.sets]
+        self._seen_bytes = 0
+
+    def explore(self, block: Block) -> None:
+        """Offer the incumbent every policy below a block that can matter."""
+        if block.depth == len(self.tree.sets) - 1:
+            self._finish(block)
+            return
+        if block.depth < self.tree.job_depth:
+            for lower, alive in self.descend(block, self.tree.job_depth):
+                if alive:
+                    self.explore(lower)
+            return
+        wanted = self._sieved(block)
+        if not (hopeful := np.asarray(wanted.any(axis=1))).any():
+            return
+        block, wanted, taken = block.rows(hopeful), wanted[hopeful].ravel(), 0
+        for piece in block.pieces(self.tree.pairs_at_once(block.depth)):
+            own = wanted[taken : (taken := taken + len(piece.ids) * len(piece.actions))]
+            if own.any() and (
+                leaves := self.children(piece, wanted=own.reshape(len(piece.ids), -1))
+            ):
+                self._finish(leaves)
+
+    def descend(
+        self, block: Block, depth: int, *, done: Policy = (), merge: bool = True
+    ) -> Iterator[tuple[Block, bool]]:
+        """Yield blocks in lexicographic order, each with whether a policy in it can matter.
+
+        Those in which one can are at `depth`. Blocks before the prefix `done` are skipped. With
+        `merge`, so is a node in the same state as an earlier one, which wins all their ties.
+        """
+        if block.depth == depth:
+            yield block, True
+            return
+        for piece in block.pieces(self.tree.pairs_at_once(block.depth)):
+            if piece.last < done[: block.depth + 1]:
+                continue
+            if children := self.children(piece, merge):
+                yield from self.descend(children, depth, done=done, merge=merge)
+            else:
+                yield piece, False
+
+    def children(
+        self, block: Block, merge: bool = True, wanted: Bools | None = None
+    ) -> Block | None:
+        """Apply a block's actions to its nodes, and return the children that can matter."""
+        from dro_transformer.control._kernels import branch
+
+        tree, width, threshold = self.tree, len(block.actions), self._threshold(block)
+        if threshold < 0:
+            return None
+        moved = tree.backend.advance(tree.prepared(block.depth, block.actions), block.table)
+        moved = moved.reshape(-1, *moved.shape[2:])
+        first, transitions = distinct_rows(moved)
+        if wanted is None:
+            wanted = np.ones((len(block.ids), width), bool)
+        ids = np.empty((len(block.ids) * width, len(tree.objective)), np.uint32)
+        kept = np.empty(len(ids), np.int64)
+        schedule, features = tree.objective.schedule, tree.objective.features
+        count = branch(
+            block.ids,
+            transitions.reshape(width, -1),
+            wanted,
+            schedule,
+            features,
+            threshold,
+            ids,
+            kept,
+        )
+        self.work += ids.size * tree.cell_work
+        if count == 0:
+            return None
+        table, ids, kept = moved.take(first, axis=0), ids[:count], kept[:count]
+        if merge:
+            new = distinct_rows(ids)[0]
+            if block.depth < tree.job_depth:
+                new = new[self._unseen(block.depth, table.take(ids[new], axis=0))]
+            if len(new) == 0:
+                return None
+            ids, kept = ids[new], kept[new]
+        node, action = np.divmod(kept, width)
+        prefixes = np.column_stack([block.prefixes[node], block.actions.start + action])
+        actions = range(len(tree.sets[block.depth + 1]))
+        return Block(prefixes, table, ids, actions, block.start, block.share)
+
+    def screened(self, leaves: Block) -> Iterator[tuple[Block, Floats]]:
+        """Yield a block of the last depth by ranges of actions, each with its lower bounds."""
+        tree = self.tree
+        width = tree.actions_at_once(len(leaves.ids))
+        for start in range(0, len(leaves.actions), width):
+            part = replace(leaves, actions=leaves.actions[start : start + width])
+            if (threshold := self._threshold(part)) < 0:
+                return
+            actions = tree.prepared(part.depth, part.actions)
+            bounds, work = tree.backend.screen(actions, part.table, part.ids, threshold)
+            self.work += work * tree.cell_work
+            yield part, bounds
+
+    def evaluated(self, block: Block, nodes: Ints, actions: Ints) -> list[tuple[Policy, float]]:
+        """Return policies, given as places in a block's nodes and actions, with exact values."""
+        objective, indices = self.tree.objective, block.actions.start + actions
+        weights = Weights(*(weight[:, None] for weight in self.tree.sets[-1]._take(indices)))
+        tokens = objective.setting.grid._value(block.table[block.ids[nodes]])
+        values = objective.values(objective.setting.layer(tokens, weights))
+        self.work += (
+            30 * len(nodes) * len(objective) * self.tree.cell_work
+        )  # NumPy is that much slower
+        policies = np.column_stack([block.prefixes[nodes], indices]).tolist()
+        return list(zip(map(tuple, policies), values.tolist(), strict=True))
+
+    def _sieved(self, block: Block) -> Bools:
+        """Mark the pairs of a node and an action of the layer before last that can matter."""
+        tree, threshold = self.tree, self._threshold(block)
+        if tree.last_layer is None or not 0 <= threshold < math.inf:
+            return np.full((len(block.ids), len(block.actions)), threshold >= 0)
+        from dro_transformer.control._sieve import sieve
+
+        layers = tree.prepared(block.depth, block.actions)
+        passed, moves = sieve(
+            tree.objective, layers, tree.last_layer, block.table, block.ids, threshold
+        )
+        self.work += moves * (1 + len(tree.sets[-1]) / 16) * tree.cell_work
+        return passed
+
+    def _finish(self, leaves: Block) -> None:
+        for part, bounds in self.screened(leaves):
+            self._settle(part, bounds)
+
+    def _settle(self, block: Block, bounds: Floats) -> None:
+        """Evaluate exactly the policies whose bounds leave them a chance, the likeliest first."""
+        actions, nodes = np.nonzero(bounds < np.inf)
+        order = np.lexsort((actions, nodes, least := bounds[actions, nodes]))
+        batch = 1
+        while len(order) and least[order[0]] <= self._threshold(block):
+            now, order = order[:batch], order[batch:]
+            self.incumbent = self.incumbent.offered(self.evaluated(block, nodes[now], actions[now]))
+            batch = min(4 * batch, self.tree.exact_batch)
+
+    def _threshold(self, block: Block) -> float:
+        if self._stop():
+            raise Stopped
+        return self.incumbent.threshold(block.first)
+
+    def _unseen(self, depth: int, states: Levels) -> Bools:
+        """Mark the states that are new at a depth, and remember them in a quarter of the memory."""
+        seen = self._seen[depth]
+        keys = (
+            states.reshape(len(states), -1)
+            .view(np.dtype((np.void, states[0].nbytes)))
+            .ravel()
+            .tolist()
+        )
+        new = np.array([key not in seen for key in keys])
+        if self._seen_bytes < self.tree.memory_limit // 4:
+            seen.update(keys)
+            self._seen_bytes += int(new.sum()) * (states[0].nbytes + 100)
+        return new

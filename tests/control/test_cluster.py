@@ -1,0 +1,60 @@
+import os
+import signal
+import socket
+
+import oracles
+import pytest
+from distributed import Client, LocalCluster
+
+import dro_transformer as dt
+from dro_transformer.control import _cluster, _search
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
+    with (
+        LocalCluster(**options, dashboard_address="127.0.0.1:0") as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
+
+
+def test_a_cluster_gives_the_reference_answers(client):
+    for problem, ball, value, policy in oracles.reference_cases():
+        solution = dt.solve(problem, ball and dt.WassersteinBall(**ball), client=client)
+        assert (solution.status, solution.policy) == ("optimal", policy)
+        assert solution.value == pytest.approx(value, abs=1e-9)
+
+
+def test_a_cluster_breaks_ties_as_one_machine_does(client):
+    for seed in range(4):
+        problem = oracles.random_problem(seed, whole=True)
+        solution = dt.solve(problem, client=client.scheduler.address)
+        assert solution.policy == oracles.brute_force(problem)[1]
+
+
+def test_losing_a_worker_changes_nothing(client, monkeypatch):
+    monkeypatch.setattr(_search, "_REPORT_SECONDS", 0.0)
+    problem = dt.make_task("attention", layers=4, actions=40).problem
+    expected, victims = dt.solve(problem), [min(client.run(os.getpid).values())]
+
+    def kill_one(progress):
+        if progress.fraction > 0.2 and victims:
+            os.kill(victims.pop(), signal.SIGKILL)
+
+    solution = dt.solve(problem, client=client, progress=kill_one)
+    assert not victims
+    assert (solution.status, solution.policy, solution.value) == (
+        "optimal",
+        expected.policy,
+        expected.value,
+    )
+
+
+def test_an_unreachable_scheduler_is_reported(monkeypatch):
+    monkeypatch.setattr(_cluster, "_CONNECT_SECONDS", 0.3)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(dt.InputError, match="No Dask scheduler answers"):
+            dt.solve(oracles.random_problem(0), client=f"tcp://127.0.0.1:{unused.getsockname()[1]}")

@@ -1,0 +1,48 @@
+"""The compiled layer against its NumPy twin, where float32 is under most strain."""
+
+import numpy as np
+import pytest
+
+import dro_transformer as dt
+from dro_transformer.layers._kernels import advance, enclose_columns, new_table, new_workspace
+
+HARD = {
+    "ordinary": {},
+    "whole weights": {"whole": True},
+    "tanh": {"activation": "tanh", "scale": 3.0},
+    "fine grid": {"levels": 60_001},
+    "far box": {"low": 1000.0, "scale": 0.01},
+    "sharp attention": {"beta": 300.0},
+    "hard attention": {"beta": 1e300},
+    "huge weights": {"scale": 1e20},
+}
+
+
+def case(tokens, dim, low=-1.0, levels=21, scale=1.0, whole=False, **options):
+    rng = np.random.default_rng(tokens)
+    actions = dt.ActionSet.sample(20, dim, rng=rng, scale=scale)
+    weights = actions._take(np.arange(20))
+    weights = dt.Weights(*map(np.round, weights)) if whole else weights
+    x = rng.uniform(low, low + 2, (500, tokens, dim))
+    grid = dt.Grid(low, low + 2, levels)
+    problem = dt.Problem(dt.Dataset(x, x), actions, grid=grid, resolution=tokens + 1, **options)
+    setting, states = problem._setting, problem._law.x
+    moved = setting.layer(setting.grid._value(states), dt.Weights(*(w[:, None] for w in weights)))
+    return setting.pack(weights), states, setting.grid._level(moved)
+
+
+@pytest.mark.parametrize("options", HARD.values(), ids=HARD)
+@pytest.mark.parametrize(("tokens", "dim"), [(1, 1), (4, 2), (7, 3)])
+def test_every_level_is_that_of_the_definition(tokens, dim, options):
+    layers, states, expected = case(tokens, dim, **options)
+    assert np.array_equal(advance(layers, states), expected)
+
+
+def test_float32_settles_nearly_every_level_alone():
+    layers, states, expected = case(4, 2)
+    x, low, high = (new_table(8, 512) for _ in range(3))
+    x[:, :500] = states.reshape(500, 8).T
+    enclose_columns(layers.fast, 0, x, 500, low, high, new_workspace(layers).lanes)
+    exact = expected[0].reshape(500, 8).T
+    assert np.all((low[:, :500] <= exact) & (exact <= high[:, :500]))
+    assert np.mean(low[:, :500] == high[:, :500]) > 0.995

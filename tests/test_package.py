@@ -1,0 +1,70 @@
+"""Rules that hold for the package as a whole."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dro_transformer as dt
+
+PACKAGE = Path(dt.__file__).parent
+ORDER = ["layers", "measures", "data", "model", "control", "robust", "bounds", "training", "ecct", "report", "cli"]  # fmt: skip
+HEAVY = {"torch", "ot", "cvxpy", "numba", "pandas", "matplotlib", "sklearn", "distributed"}
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", ORDER)
+def test_a_folder_imports_only_from_those_before_it(folder):
+    allowed = {"ecct"} if folder == "ecct" else set(ORDER[: ORDER.index(folder) + 1])
+    for path in (PACKAGE / folder).rglob("*.py"):
+        for module in imported_modules(path):
+            top, _, rest = module.partition(".")
+            assert top != "experiments", path
+            if top == "dro_transformer":
+                assert rest.startswith("_") or rest.split(".")[0] in allowed, (path, module)
+
+
+def test_the_shared_modules_import_no_folder():
+    for path in PACKAGE.glob("_[!_]*.py"):
+        ours = [module for module in imported_modules(path) if module.startswith("dro_transformer")]
+        assert all(module.startswith("dro_transformer._") for module in ours), path
+
+
+def test_importing_and_help_load_no_heavy_library():
+    script = (
+        "import atexit, sys, dro_transformer, dro_transformer.ecct\n"
+        "from dro_transformer.cli._app import main\n"
+        "atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
+        "main(['--help'])"
+    )
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "compare" in run.stdout
+    assert not HEAVY & set(run.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [("torch", {"device": "cpu"}), ("distributed", {"client": "127.0.0.1:1"})],
+)
+def test_a_missing_extra_gives_its_install_command(module, options, monkeypatch):
+    problem = dt.make_task("attention", actions=2).problem
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[(torch|cluster)\]"'):
+        dt.solve(problem, **options)
+
+
+def test_the_reference_lists_every_public_name():
+    reference = (
+        (Path(__file__).parents[1] / "docs" / "reference.md").read_text(encoding="utf-8").split()
+    )
+    for module in (dt, dt.ecct):
+        assert not [name for name in module.__all__ if f"{module.__name__}.{name}" not in reference]
