@@ -50,7 +50,10 @@ def main(arguments: list[str] | None = None) -> None:
     shown: set[str] = set()
 
     def show_once(message: Warning | str, *_: object) -> None:
-        if (text := str(message)) not in shown:
+        text = str(message)
+        if text.startswith("Glyph "):  # Matplotlib warns of each character in turn
+            text = "The figures' font lacks some characters of your labels, and shows boxes."
+        if text not in shown:
             shown.add(text)
             note(f"warning: {text}")
 

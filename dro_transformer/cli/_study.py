@@ -61,6 +61,10 @@ class Study:
         shared.require_one_source(source.task, source.data)
         if source.task is not None and source.holdout is not None:
             raise InputError("A task has its own test data. Leave out --holdout.")
+        given = [name for name, value in vars(self.table).items() if value is not None]
+        if given and not (source.data or source.test or source.shifted or source.validation):
+            option = given[0].replace("_", "-")
+            raise InputError(f"--{option} is for a table. Give one with --data, or leave it out.")
         if source.data is not None and source.samples is not None:
             raise InputError("--samples is for a task. Leave it out, or shorten the file.")
         if source.holdout is not None and source.test is not None:

@@ -115,7 +115,7 @@ def read_inputs(path: PathLike, layout: Layout, trained: Trained | None = None) 
     columns, times = layout.input_columns(table), layout.time_columns(table)
     if layout.window is not None:
         data = _arrange(table, replace(layout, horizon=0), columns, columns)
-        return Inputs(data.x, data.labels, key_names=("window", "step"))
+        return Inputs(data.x, data.labels, key_names=("window_start", "step"))
     decimal = layout.decimal or find_decimal_mark(table, [*columns, *times])
     label_column = layout.label_column(table)
     labels, rows = group_sequences(table, label_column, times, decimal)

@@ -3,12 +3,14 @@
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dro_transformer._files import to_json, write_text
 from dro_transformer._version import __version__
+from dro_transformer.bounds._certificate import Certificate
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.data._spreadsheet import write_csv
 from dro_transformer.data._writing import write_dataset
@@ -106,13 +108,20 @@ def _details(folder: Path, comparison: Comparison) -> Iterator[str]:
     models = {"empirical": empirical, title: featured.solution.model}
     text = "Each line follows one token of a training sample through the layers."
     yield _figure(folder / "flow", plot_flow(models, data), text)
-    certificate = featured.certificate
-    routes = TextTable("certificate", "Every route", *certificate_table(certificate))
+    yield from _certificate(folder, featured.certificate, title)
+
+
+def _certificate(folder: Path, whole: Certificate, title: str) -> Iterator[str]:
+    tried = {name: r for name, r in whole.routes.items() if r.quantity != "shifted_risk"}
+    certificate = replace(whole, routes=tried)
+    routes = TextTable("certificate", "The routes", *certificate_table(certificate))
     write_csv(folder / "certificate.csv", routes.columns, routes.rows)
     yield html.element("h2", f"The certificate ({title})")
     yield html.element("p", certificate_headline(certificate))
     yield _table(folder, routes)
-    yield html.bullets(certificate_notes(certificate))
+    yield html.bullets(
+        [*certificate_notes(certificate), "For bounds under shift, run certify on the model."]
+    )
 
 
 def _settings(record: dict[str, Any]) -> Iterator[str]:

@@ -196,9 +196,7 @@ _PRESETS = {
         designed=_averages,
         label_weight=math.inf,
     ),
-    "sunspots": _Preset(
-        data=_sunspots, sampled=1000, options={"scaling": Scaling(0, 200), "position": True}
-    ),
+    "sunspots": _Preset(data=_sunspots, options={"scaling": Scaling(0, 200), "position": True}),
     "teacher": _Preset(data=_teacher),
 }
 TASKS = tuple(_PRESETS)

@@ -1,0 +1,245 @@
+import csv
+import io
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import dro_transformer as dt
+from dro_transformer.cli import _train
+from dro_transformer.cli._app import main
+
+pytestmark = pytest.mark.filterwarnings("always::dro_transformer.DROWarning")
+
+SMALL = "--task fragile-feature --layers 1 --actions 1"
+FARM = "--data farm.csv --sequence-column site --position-column year"
+TRAIN_FARM = f"train {FARM} --columns heat,rain --targets crop"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run a command in a folder that holds a table of sequences and a series."""
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    rows = [
+        f"={site};{2001 + year};{heat:.2f};5;{40 * heat + 500:.1f}".replace(".", ",")
+        for site in range(24, 0, -1)
+        for year, heat in enumerate(rng.uniform(10, 30, 2))
+    ]
+    Path("farm.csv").write_text("\n".join(["Site;Year;heat;rain;crop", *rows]))
+    series = (f"{t},{100 + 50 * np.sin(t):.3f}" for t in range(60))
+    Path("load.csv").write_text("\n".join(["time,load", *series]))
+
+    def invoke(line, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(shlex.split(line))
+        out, invoke.err = capsys.readouterr()
+        assert stop.value.code == status, invoke.err
+        if "--json" in line:
+            return json.loads(out, parse_constant=pytest.fail)
+        return out
+
+    return invoke
+
+
+def test_the_demo_shows_what_robustness_gains_and_costs(run):
+    results = run("compare --json")["results"]
+    assert [row["radius"] for row in results] == [0, 0.01, 0.03, 0.1]
+    assert all(row["status"] == "optimal" and row["lower_bound"] == row["value"] for row in results)
+    empirical, robust = results[0], results[2]
+    assert robust["shifted_risk"] < empirical["shifted_risk"] / 2
+    assert robust["test_risk"] > empirical["test_risk"]
+    assert robust["value"] < robust["empirical_worst_case"]["lower"]
+
+
+def test_the_tables_fit_a_terminal_and_name_the_set(run):
+    text = run(f"compare {SMALL} --repeats 2 --radius 0.01 --radius auto")
+    assert max(len(line.rstrip()) for line in text.splitlines()) <= 100
+    for part in ("least squares", "'optimal' is proved among the 82 policies", "2/2", " *"):
+        assert part in text
+
+
+def test_results_keep_every_key_of_the_first_format(run):
+    kept = json.loads((Path(__file__).parent / "data" / "results_v1.json").read_text())
+    fresh = run(kept["command"].removeprefix("dro-transformer"))
+
+    def check(old, new, key=""):
+        if isinstance(old, dict):
+            for name in old.keys() - {"versions", "written_by", "seconds", "attacked"}:
+                check(old[name], new[name], name)
+        elif isinstance(old, list):
+            for pair in zip(old, new, strict=True):
+                check(*pair, key)
+        elif key == "risk_bound":  # a later release may prove more
+            assert new <= old * 1.05
+        else:
+            assert new == pytest.approx(old), key
+
+    check(kept, fresh)
+    assert (kept["format_version"], kept["results"][-1]["radius"]) == (1, "inf")
+
+
+def test_a_users_file_from_training_to_predictions(run):
+    trained = run(f"{TRAIN_FARM} --layers 1 --holdout 0.25 --json")
+    assert trained["train_rmse"][0] < 20  # the crop spans 800, so a step of the grid is 40
+    assert trained["shifted_risk"] is None
+    assert run("evaluate model.npz --data model.holdout.npz --json")["risk"] == trained["test_risk"]
+    rows = [line.rsplit(";", 1) for line in Path("farm.csv").read_text().splitlines()]
+    Path("farm.csv").write_text("\n".join(inputs for inputs, _ in rows))
+    header, *lines = csv.reader(io.StringIO(run(f"predict model.npz {FARM}")))
+    assert (header, lines[0][:2]) == (["Site", "Year", "crop"], ["'=24", "2001"])
+    crop = [float(target.replace(",", ".")) for _, target in rows[1:]]
+    assert np.median(abs(np.array([float(line[2]) for line in lines]) - crop)) < 20
+    for name in ("out.csv", "out.npz"):
+        run(f"predict model.npz {FARM} --out {name}")
+    assert list(csv.reader(Path("out.csv").read_text().splitlines()))[1:] == lines
+    assert np.load("out.npz")["y"].ravel().tolist() == [float(line[2]) for line in lines]
+
+
+def test_prediction_counts_what_it_clips(run):
+    run(f"{TRAIN_FARM} --effort 0 --actions 3")
+    np.savez("far.npz", x=[[[20, 5], [99, 5]]])
+    run("predict model.npz --data far.npz")
+    assert "warning: 1 of 4 values of x lie outside" in run.err
+
+
+def test_a_series_is_split_by_time_and_the_model_remembers_its_window(run):
+    bounds = "--low 50 --high 150 --effort 0 --actions 5"
+    record = run(f"train --data load.csv --window 3 --stride 1 --holdout 0.2 {bounds} --json")
+    assert (record["problem"]["samples"], record["problem"]["position"]) == (55 - 11 - 2, True)
+    assert record["problem"]["scaling"]["origin"] == "fixed"
+    assert dt.read_dataset("model.holdout.npz").labels == tuple(map(str, range(44, 55)))
+    assert run("predict model.npz --data load.csv --json")["labels"][-1] == "57"
+
+
+def test_repeats_on_a_file_split_it_anew(run):
+    line = "compare --data load.csv --window 2 --effort 0 --actions 4 --radius 0.1 --levels 5"
+    repeats = run(f"{line} --repeats 3 --json")["repeats"]
+    assert repeats["overlap"] == 7 / 22
+    assert len({runs[0]["train_risk"] for runs in repeats["runs"]}) == 3
+
+
+def test_evaluate_writes_a_law_that_attains_the_worst_case(run):
+    trained = run(f"train {SMALL} --radius 0.1 --json")
+    line = "evaluate model.npz --task fragile-feature --radius 0.1 --out attack"
+    (worst,) = run(f"{line} --json")["worst_cases"]
+    assert (worst["upper"], worst["label_weight"]) == (pytest.approx(trained["value"]), "inf")
+    for law in ("attack/worst-case-0.1.csv", "attack/worst-case-0.1.npz"):
+        assert run(f"evaluate model.npz --data {law} --json")["risk"] == pytest.approx(
+            worst["lower"]
+        )
+    assert Path("attack/worst-case-0.1.png").read_bytes().startswith(b"\x89PNG")
+    run(line, 2)
+    assert "--overwrite" in run.err
+
+
+def test_the_radius_is_chosen_on_a_validation_file(run):
+    dt.write_dataset("later.csv", dt.make_task("fragile-feature", 9, test_samples=50).shifted)
+    assert run(f"train {SMALL} --radius auto --validation later.csv --json")["radius"] > 0
+    assert dt.Transformer.load("model.npz").provenance.radius == "chosen"
+
+
+def test_default_levels_keep_the_adversary_quick(run):
+    def levels(options):
+        line = f"train {options} --layers 1 --actions 2 --effort 0 --overwrite --json"
+        return run(line)["problem"]["grid"]["levels"]
+
+    assert levels("--task attention") == [7, 7]
+    assert levels("--task attention --movable x1") == [21, 21]
+    assert levels("--task attention --levels 9,4") == [9, 4]
+    assert levels("--data load.csv --window 12") == [21, 21]
+    assert levels("--data load.csv --window 12 --radius 0.01") == [3, 21]
+    assert "only 3 levels" in run.err
+
+
+def test_a_dry_run_trains_nothing(run):
+    assert run("train --task attention --layers 3 --dry-run --json")["policies"] == 100**3
+    assert not Path("model.npz").exists()
+
+
+def test_each_radius_has_its_checkpoint(run):
+    line = (
+        f"compare {SMALL} --radius 0.1 --checkpoint run.npz --threads 1 --memory-limit 64MB --json"
+    )
+    first, second = ([row["policy"] for row in run(line)["results"]] for _ in range(2))
+    assert first == second
+    assert {path.name for path in Path().glob("run*")} == {"run.npz", "run-radius-0.1.npz"}
+
+
+def test_the_gradient_baseline(run):
+    pytest.importorskip("torch")
+    mean, _, adam = run(f"compare {SMALL} --radius 0 --baseline --json")["baselines"]
+    assert (adam["name"], adam["test_risk"] < mean["test_risk"] / 2) == ("Adam", True)
+
+
+def test_ctrl_c_saves_the_best_model_beside_an_earlier_one(run, monkeypatch):
+    @contextmanager
+    def interrupting():
+        yield lambda progress: progress.upper is None or os.kill(os.getpid(), signal.SIGINT)
+
+    Path("model.npz").write_text("earlier")
+    monkeypatch.setattr(_train, "progress_bar", interrupting)
+    run("train --task attention --layers 6 --time-limit 60 --overwrite", 130)
+    assert dt.Transformer.load("model-2.npz").provenance.training.status == "interrupted"
+    assert Path("model.npz").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train", "either --data FILE or --task"),
+        ("train --task mnist", "'mnist' is unknown"),
+        ("train --data missing.csv", "missing.csv does not exist"),
+        ("compare --radius -1", "radius=-1.0"),
+        ("compare --radius big", "--radius big"),
+        ("compare --levels 1", "levels="),
+        ("compare --levels a", "--levels a"),
+        ("compare --repeats 0", "--repeats=0"),
+        ("compare --memory-limit 5", "--memory-limit 5"),
+        ("compare --order 3", "order=3"),
+        ("compare --support grid", "--support grid"),
+        ("compare --movable x9", "Choose from x1, x2"),
+        ("compare --holdout 0.5", "its own test data"),
+        ("compare --window 3", "--window is for"),
+        ("compare --validation farm.csv", "--radius auto"),
+        ("compare --out farm.csv/report", "is a file"),
+        ("compare --repeats 2 --checkpoint c.npz", "not repeats"),
+        ("compare --effort 1 --time-limit 9 --checkpoint c.npz", "cannot be resumed"),
+        ("train --task denoise --radius 0.1 --radius 0.2", "one model"),
+        (f"{TRAIN_FARM} --low 0", "both or neither"),
+        (f"{TRAIN_FARM} --low 0 --high 1", "must lie inside"),
+        (f"{TRAIN_FARM} --low 0,0 --high 40,9", "--target-low"),
+        (f"{TRAIN_FARM} --holdout 1.5", "holdout=1.5"),
+        (f"{TRAIN_FARM} --out load.csv", "--overwrite"),
+        (f"{TRAIN_FARM} --out farm.csv --overwrite", "also an input"),
+        ("predict farm.csv --task denoise", "farm.csv is damaged"),
+        ("predict saved.npz --task attention", "does not fit saved.npz"),
+        ("evaluate saved.npz --data load.csv --window 2", "load.csv has 2 tokens"),
+        ("evaluate saved.npz --task denoise --radius auto", "for training"),
+    ],
+)
+def test_bad_input_gives_one_message(run, line, message):
+    dt.make_task("denoise", test_samples=1).problem.model([0, 0]).save("saved.npz")
+    assert run(line, 2) == ""
+    assert run.err.count("\n") == 1
+    assert message in run.err
+
+
+def test_help_and_version_load_nothing_heavy():
+    script = """
+import sys
+from dro_transformer.cli._app import app
+for line in ("--version", "--help", "compare --help"):
+    app(line.split(), standalone_mode=False)
+assert not {"torch", "numba", "pandas", "matplotlib", "ot", "cvxpy", "sklearn"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(f"dro-transformer {dt.__version__}\n")
