@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from dro_transformer._arrays import Floats
 from dro_transformer.control._problem import Law, Policy, Problem
 from dro_transformer.control._run import Run
 from dro_transformer.control._search import search
-from dro_transformer.control._solution import Outcome, Solution
+from dro_transformer.control._solution import Solution
 from dro_transformer.layers._actions import ActionSet
 from dro_transformer.model._provenance import Status
 from dro_transformer.training._solve import finish
@@ -21,6 +22,7 @@ from dro_transformer.training._space import WeightSpace
 _GIVEN_CELLS = 2e8
 _NEAR_CELLS = 2e6
 _LARGEST_SET = 2**16
+LEAST_ROOM, _MOST_ROOM = 64, 2500
 
 
 class OutOfTime(Exception):
@@ -43,7 +45,7 @@ class Ladder:
         self._deadline = share * (math.inf if run.time_limit is None else run.time_limit)
         setting = problem._setting
         self._cells = len(problem.data) * max(setting.tokens**2 * setting.dim, space.size) / 32
-        self.room = int(np.clip(_NEAR_CELLS / self._cells, 64, 2500))
+        self.room = int(np.clip(_NEAR_CELLS / self._cells, LEAST_ROOM, _MOST_ROOM))
         self.rows, self.value = np.empty((0, space.size)), math.inf
 
     def check_clock(self) -> None:
@@ -54,13 +56,16 @@ class Ladder:
     def seconds_left(self) -> float:
         return max(self._deadline - self._run.seconds, 0.0)
 
-    def search_given(self, sets: Sequence[ActionSet]) -> None:
-        """Search sets that were not made for this incumbent: their first actions, if too many."""
+    def search_given(self, sets: Sequence[ActionSet], *, thorough: bool = False) -> None:
+        """Search sets that were not made for this incumbent: their first actions, if too many.
+
+        Where an adversary must judge the winners, only a `thorough` search goes on to a proof.
+        """
         sets, allowed = list(sets), max(_GIVEN_CELLS / self._cells, 1)
         while math.prod(map(len, sets)) > allowed:
             layer = max(range(len(sets)), key=lambda t: len(sets[t]))
             sets[layer] = sets[layer][: min(len(sets[layer]) * 3 // 4, _LARGEST_SET)]
-        self._climb(sets, thorough=True)
+        self._climb(sets, thorough)
 
     def search_models(self, models: Sequence[Floats]) -> None:
         """Search all combinations of the layers of the incumbent and of other models.
@@ -77,6 +82,13 @@ class Ladder:
         """Search the incumbent with other rows for some of its layers."""
         layers = (np.vstack([row, *neighbours.get(t, ())]) for t, row in enumerate(self.rows))
         self._climb([self._space.action_set(rows) for rows in layers])
+
+    def stop_with(self, rows: Floats) -> None:
+        """End all work at once. If there is no incumbent yet, `rows` becomes it."""
+        self._deadline = 0.0
+        if self.value == math.inf:
+            with suppress(OutOfTime):
+                self.search_models([rows])
 
     def solution(self, stopped: Status | None) -> Solution:
         """Return the incumbent, with the sets of the last search that it won."""

@@ -1,8 +1,9 @@
 """Fitting weights to a batch of samples by least squares.
 
 The loss is a sum of squares in few weights, so Levenberg-Marquardt steps converge in tens of
-iterations. Rounding between layers has no derivative. It is modelled as fixed uniform noise of one
-grid step, which makes a fit spread its hidden tokens over the grid, where rounding hurts least.
+iterations. Rounding has no derivative. It is modelled as fixed uniform noise of one grid step, which
+makes a fit spread its hidden tokens over the grid, where rounding hurts least. Inputs off the grid
+get such noise too, so that a fit does not learn the roundings of these particular samples.
 """
 
 import math
@@ -54,13 +55,13 @@ class _Pass(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A smooth stand-in for the risk, on arrays that have the samples last. Make one with `draw`."""
+    """A smooth stand-in for the risk, on arrays with the samples last. Make one with `draw`."""
 
     space: WeightSpace
     x: Floats
     y: Floats
     scale: Floats  # the root of each squared error's weight in the risk
-    noise: Floats
+    noise: Floats  # for the output of each layer but the last
     probes: Floats
     observations: float  # how many independent errors the batch holds
 
@@ -81,8 +82,8 @@ class Batch:
         importance = np.outer(setting.masses(), setting.scored)[..., None] * np.tile(shares, copies)
         grid = setting.grid
         noise = rng.uniform(-0.5, 0.5, (space.layers, *x.shape)) * grid.step[:, None]
-        rounded = grid.quantize(x.mT).mT
-        x = np.where(abs(x - rounded) > 1e-6 * grid.step[:, None], x + noise[-1], x)
+        off_grid = abs(x - grid.quantize(x.mT).mT) > 1e-6 * grid.step[:, None]
+        x = x + off_grid * noise[0]
 
         # With more outputs than probes, each probe is a sum of several with random signs. That
         # leaves the curvature right on average, at a cost that does not grow with the outputs.
@@ -92,7 +93,7 @@ class Batch:
         signs = rng.choice([-1.0, 1.0], (outputs, len(chosen)))
         probes[np.arange(outputs) % PROBES, token, coordinate] = signs
         scale = np.sqrt(importance / copies)
-        return cls(space, x, y, scale, noise, probes, outputs / float(shares @ shares))
+        return cls(space, x, y, scale, noise[1:], probes, outputs / float(shares @ shares))
 
     def descend(self, fit: Fit, steps: int, check: Callable[[], None]) -> Fit:
         """Take up to `steps` Levenberg-Marquardt steps, and fewer once they gain little."""
@@ -140,10 +141,10 @@ class Batch:
             for side in (np.concatenate([trace.units, trace.mean], axis=1), targets)
         )
         solution = np.linalg.lstsq(features, wanted, rcond=1e-3)[0].T
-        row: Floats = rows[-1].copy()
-        W, *_, V = space.split(row)
+        last: Floats = rows[-1].copy()
+        W, *_, V = space.split(last)
         W[:], V[:] = solution[:, : space.hidden], solution[:, space.hidden :]
-        return row
+        return last
 
     def _targets(self, outputs: Floats) -> tuple[Floats, float]:
         """Return the targets in the order of their outputs, and the cost of that order."""

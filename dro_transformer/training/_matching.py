@@ -10,7 +10,7 @@ from dro_transformer.model._setting import Setting
 def best_matching(setting: Setting, outputs: Floats, targets: Floats) -> tuple[Ints, Floats]:
     """Return the target of each token in the base model's ``W_λ²``, and its cost in position.
 
-    The sequences have shape (..., tokens, dim) and broadcast. Both results have shape (..., tokens).
+    Sequences have shape (..., tokens, dim) and broadcast. Both results have shape (..., tokens).
     """
     gaps = outputs[..., :, None, setting.scored] - targets[..., None, :, setting.scored]
     costs = np.nan_to_num(np.einsum("...c,...c->...", gaps, gaps)) + setting.travel

@@ -30,7 +30,7 @@ from dro_transformer.training._space import WeightSpace
 _RACES = 16
 _LOCAL_ROUNDS = 3
 _ROBUST_ROUNDS = 12
-_ROBUST_WORK = 12 * ATTACK_WORK
+_ROBUST_WORK = 6 * ATTACK_WORK
 
 
 def refine(
@@ -63,7 +63,7 @@ def refine(
         The number of rounds is proportional to it. It counts work and not time, so a seed repeats.
     rng : int or Generator
     start : Transformer, optional
-        A model of the same depth and width. The result is no worse than its weights.
+        A model of the same depth and width. It is tried first, and fitted further.
     time_limit : float, optional
         Seconds after which the best model so far is returned.
     use_torch : bool
@@ -96,11 +96,11 @@ def refine(
     run = Run(time_limit=time_limit, threads=threads, progress=progress)
     plan = _Plan(problem, space, effort, random, use_torch)
     if ball is None or ball.radius == 0:
-        ladder = Ladder(problem, space, run)
+        ladder = plain = Ladder(problem, space, run)
         rounds = plan.empirical(ladder, first)
     else:
-        ladder = RobustLadder(problem, space, run, ball)
-        rounds = plan.robust(ladder, Ladder(problem, space, run, share=0.3), first)
+        ladder, plain = RobustLadder(problem, space, run, ball), Ladder(problem, space, run, 0.3)
+        rounds = plan.robust(ladder, plain, first)
 
     stopped: Status | None = "time_limit"
     # On matrices this small, more threads only slow BLAS down, and could change its roundings.
@@ -108,8 +108,10 @@ def refine(
         for stage, fraction, value in rounds:
             run.report(stage, fraction, None, value)
         stopped = None
-    if interruption.happened and ladder.value == math.inf:
-        raise KeyboardInterrupt
+    if interruption.happened:
+        if plain.value == math.inf:  # there is no model yet
+            raise KeyboardInterrupt
+        ladder.stop_with(plain.rows)
     return ladder.solution("interrupted" if interruption.happened else stopped)
 
 
@@ -131,7 +133,10 @@ class _Plan:
         self._rng, self._use_torch = rng, use_torch
 
     def empirical(self, ladder: Ladder, first: Floats | None) -> Rounds:
-        races, local = self._scaled(_RACES) + 1, self._scaled(_LOCAL_ROUNDS)
+        # Large models and long sequences get fewer races, since each takes longer.
+        space = self._space
+        share = min(1, 100 / (space.layers * space.size), 32 / space.setting.tokens)
+        races, local = 1 + self._scaled(_RACES * max(share, 0.2)), self._scaled(_LOCAL_ROUNDS)
         self._search_without_data(ladder, first)
         yield "refining", 0.0, ladder.value
         proposer, samples = self._proposer(ladder), Samples.of(self._problem)
@@ -147,7 +152,7 @@ class _Plan:
                 time_limit=ladder.seconds_left,
                 rng=self._rng,
             )
-            rows = _rows_of(model, self._space)
+            rows = _rows_of(model, space)
             ladder.search_models([rows])
             ladder.search_models(proposer.continued(rows, samples))
         for turn in range(local):
@@ -155,9 +160,6 @@ class _Plan:
             yield "refining", (races + turn + 1) / (races + local), ladder.value
 
     def robust(self, ladder: RobustLadder, plain: Ladder, first: Floats | None) -> Rounds:
-        with suppress(OutOfTime):
-            self._search_without_data(plain, first)
-        ladder.search_models([plain.rows])  # so that there is a result, whenever the run ends
         with suppress(OutOfTime):
             yield from self.empirical(plain, first)
         ladder.search_models([plain.rows])
@@ -171,7 +173,9 @@ class _Plan:
             ladder.search_around(proposer.nearby(ladder.rows, ladder.room))
             done = max((turn + 1) / rounds, (ladder.work - spent) / (self._effort * _ROBUST_WORK))
             if done >= 1:
-                return
+                break
+        # By now the incumbent and the known laws rule out most of these policies.
+        ladder.search_given(self._problem.actions, thorough=True)
 
     def _search_without_data(self, ladder: Ladder, first: Floats | None) -> None:
         problem, space = self._problem, self._space
@@ -192,7 +196,7 @@ class _Plan:
     def _proposer(self, ladder: Ladder) -> Proposer:
         return Proposer(self._space, Samples.of(self._problem), self._rng, ladder.check_clock)
 
-    def _scaled(self, count: int) -> int:
+    def _scaled(self, count: float) -> int:
         return math.ceil(self._effort * count)
 
 

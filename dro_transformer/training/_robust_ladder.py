@@ -23,7 +23,7 @@ from dro_transformer.robust._attack import Attack
 from dro_transformer.robust._ball import WassersteinBall
 from dro_transformer.robust._measures import MeasureTable
 from dro_transformer.robust._minimax import Attacks, minimax
-from dro_transformer.training._ladder import Ladder
+from dro_transformer.training._ladder import LEAST_ROOM, Ladder
 from dro_transformer.training._least_squares import Samples
 from dro_transformer.training._solve import finish
 from dro_transformer.training._space import WeightSpace
@@ -32,9 +32,10 @@ ATTACK_WORK = 5e7  # at most, on one proposal
 _LEAST_WORK = 2e6  # charged for an attack and its search, however small the grid
 _SHARE = 0.7  # of a time limit. The rest is for bounding the winner's worst case.
 _ATTEMPTS = 3  # attacks in one search
-_THOROUGH_WORK = 6 * ATTACK_WORK
+_THOROUGH_WORK = 4 * ATTACK_WORK
 _FINALISTS = 3
 _MIXED_LAWS = 4
+_RECENT_LAWS = 12  # older ones seldom refute a proposal, and slow its search
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +58,9 @@ class RobustLadder(Ladder):
     def __init__(self, problem: Problem, space: WeightSpace, run: Run, ball: WassersteinBall):
         super().__init__(problem, space, run, _SHARE)
         self._ball, self._adversary = ball, Adversary(problem._setting, self._law, ball)
+        # Laws of measures cannot be searched over, so there nearly every policy is attacked.
+        self._searchable = not isinstance(self._adversary.table, MeasureTable)
+        self.room = self.room if self._searchable else LEAST_ROOM
         self._laws = [self._law]
         self._finalists: list[_Contender] = []
         self._attacked, self.work = 0, 0.0
@@ -69,7 +73,7 @@ class RobustLadder(Ladder):
         masses = np.concatenate([s * law.weights for s, law in zip(shares, laws, strict=True)])
         atoms, kinds = np.unique(pairs, axis=0, return_inverse=True)
         x, y = self._problem.grid._value(atoms.swapaxes(0, 1))
-        return Samples(x, y, np.bincount(kinds.ravel(), masses))
+        return Samples(x, y, np.bincount(kinds.ravel(), masses).astype(np.float64))
 
     def solution(self, stopped: Status | None) -> Solution:
         """Solve the robust problem over the layers of the best few models, with true bounds."""
@@ -87,7 +91,7 @@ class RobustLadder(Ladder):
     def _climb(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
         """Attack the winners over the known laws until none could beat the incumbent."""
         problem, limit = self._over(sets), self.work + _THOROUGH_WORK
-        if isinstance(self._adversary.table, MeasureTable):  # its laws cannot be searched over
+        if not self._searchable:
             outcome, attacked = minimax(problem, self._ball, self._part())
             self._attacked += attacked - 1
             self._attack(problem, outcome.policy)
@@ -95,7 +99,9 @@ class RobustLadder(Ladder):
         for attempt in itertools.count():
             if (self.work >= limit) if thorough else (attempt == _ATTEMPTS):
                 return
-            outcome = search(problem, self._laws, self._part())
+            recent = [*(one.law for one in self._finalists), *self._laws[-_RECENT_LAWS:]]
+            laws = self._laws if thorough else list(dict.fromkeys(recent))
+            outcome = search(problem, laws, self._part())
             if outcome.value >= self.value - problem._tolerance:
                 return self._heed(outcome.status)
             if outcome.status == "optimal" or self.value == math.inf:
@@ -110,13 +116,13 @@ class RobustLadder(Ladder):
             whole = part.seconds_left > 0
         finally:
             self._attacked, self.work = self._attacked + 1, self.work + max(part.work, _LEAST_WORK)
-            # An attack that was cut short flatters its model, so it counts only for want of another.
+            # An attack cut short flatters its model, so it counts only for want of another.
             if whole or not self._finalists:
                 self._enter(self._rows_of(problem, policy), attack)
 
     def _enter(self, rows: Floats, attack: Attack) -> None:
         plan, law = attack.plan(self._ball._budget), self._law
-        if not isinstance(self._adversary.table, MeasureTable):
+        if self._searchable:
             law = Law(plan.points.atoms[:, 0], plan.points.atoms[:, 1], plan.masses)
             self._laws.append(law)
         self._finalists.append(_Contender(rows, attack, plan.value, law))

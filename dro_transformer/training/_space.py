@@ -35,13 +35,13 @@ class WeightSpace:
         space = cls(setting, hidden, problem.layers)
         if (weights := space.layers * space.size) > MAX_WEIGHTS:
             raise LimitError(
-                f"The model has {weights:,} weights, above the limit of {MAX_WEIGHTS:,} for fitting. "
-                "Use fewer layers, coordinates or hidden units."
+                f"The model has {weights:,} weights, above the limit of {MAX_WEIGHTS:,} for "
+                "fitting. Use fewer layers, coordinates or hidden units."
             )
         if setting.tokens > MAX_FITTED_TOKENS:
             raise LimitError(
-                f"Sequences of {setting.tokens:,} tokens are above the limit of {MAX_FITTED_TOKENS} "
-                "for fitting. Cut them into shorter windows."
+                f"Sequences of {setting.tokens:,} tokens are above the limit of "
+                f"{MAX_FITTED_TOKENS} for fitting. Cut them into shorter windows."
             )
         return space
 

@@ -1,0 +1,140 @@
+"""How well refinement fits, against sampled actions and against many-start Adam at equal time.
+
+Everything runs on one thread, and time is the CPU time of the process. That is the wall time on an
+idle machine, and stays fair on a busy one.
+"""
+
+import time
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+import dro_transformer as dt
+from experiments._harness import COLOURS, new_figure, start
+
+STARTS = 8
+LONGER = 5  # how many times refinement's time the last Adam run gets
+
+
+def cpu_timed(function, *arguments, **options):
+    started = time.process_time()
+    return function(*arguments, **options), time.process_time() - started
+
+
+def adam_for(problem, seconds, seed):
+    """Run Adam with a number of steps that takes at least `seconds`."""
+    steps, spent = 20, 0.0
+    while spent < seconds:
+        steps = round(1.1 * steps * seconds / spent) if spent else steps
+        model, spent = cpu_timed(
+            dt.train_by_gradient, problem, starts=STARTS, steps=steps, rng=seed
+        )
+    return model, spent
+
+
+def measure(name, seed, effort):
+    """Yield each method's name, model and time on one task."""
+    task = dt.make_task(name, rng=seed, actions=1000)
+    problem = task.problem.replace(actions=task.problem.actions[0][:100])
+    sampled, seconds = cpu_timed(dt.solve, task.problem, threads=1)
+    models = {"1,000 sampled actions": (sampled.model, seconds)}
+    for method, use_torch in (("refine with torch", True), ("refine", False)):
+        options = {"effort": effort, "rng": seed, "use_torch": use_torch, "threads": 1}
+        solution, seconds = cpu_timed(dt.refine, problem, **options)
+        models[method] = solution.model, seconds
+        models[f"Adam, time of {method}"] = adam_for(problem, seconds, seed)
+    if name == "teacher":
+        models[f"Adam, {LONGER} × time of refine"] = adam_for(problem, LONGER * seconds, seed)
+    return [
+        {
+            "task": name,
+            "seed": seed,
+            "method": method,
+            "train_risk": dt.risk(model, problem.data),
+            "test_risk": dt.risk(model, task.test),
+            "seconds": seconds,
+        }
+        for method, (model, seconds) in models.items()
+    ]
+
+
+def order_rows(seed, effort):
+    """Scale each token by its position, which no model that ignores order can do."""
+    x = np.random.default_rng(seed).uniform(-1, 1, (1200, 4, 1))
+    data = dt.Dataset(x, x * np.arange(1, 5)[:, None] / 4)
+    train, test = data[:200], data[200:]
+    rows = []
+    for position in (False, True):
+        problem = dt.Problem(train, dt.ActionSet.structured(1 + position), position=position)
+        solution, seconds = cpu_timed(dt.refine, problem, effort=effort, rng=seed, threads=1)
+        rows.append(
+            {
+                "task": "order",
+                "seed": seed,
+                "method": f"refine {'with' if position else 'without'} the position",
+                "train_risk": solution.value,
+                "test_risk": dt.risk(solution.model, test),
+                "seconds": seconds,
+            }
+        )
+    return rows
+
+
+def grouped(rows):
+    groups = {}
+    for row in rows:
+        groups.setdefault((row["task"], row["method"]), []).append(row)
+    return groups
+
+
+def summary(rows):
+    groups, table = grouped(rows), []
+    for (task, method), own in groups.items():
+        line = {"task": task, "method": method}
+        for key in ("train_risk", "test_risk", "seconds"):
+            line[f"median_{key}"] = float(np.median([row[key] for row in own]))
+        line["worst_test_risk"] = max(row["test_risk"] for row in own)
+        if method != "refine" and (task, "refine") in groups:
+            pairs = zip(groups[task, "refine"], own, strict=True)
+            line["seeds_refine_wins"] = sum(a["test_risk"] < b["test_risk"] for a, b in pairs)
+        table.append(line)
+    return table
+
+
+def draw(rows):
+    figure, axes = new_figure(1, 2, panel=(5.4, 3.2))
+    for ax, task in zip(axes, ("attention", "teacher"), strict=True):
+        groups = {method: own for (name, method), own in grouped(rows).items() if name == task}
+        methods = sorted(groups, reverse=True)
+        for line, method in enumerate(methods):
+            risks = [row["test_risk"] for row in groups[method]]
+            colour = COLOURS[{"r": 0, "A": 1}.get(method[0], 7)]
+            ax.plot(risks, [line] * len(risks), "o", color=colour, alpha=0.6)
+            ax.plot(np.median(risks), line, "|", color="black", markersize=18)
+        ax.set_yticks(range(len(methods)), methods)
+        ax.set(xscale="log", xlabel="quantized test risk (bar: median)", title=task)
+        ax.xaxis.set_minor_formatter("")
+    return figure
+
+
+def main():
+    experiment = start(__file__, __doc__)
+    first = experiment.options.seed
+    seeds, effort = ([first], 0.02) if experiment.options.tiny else (range(first, first + 10), 1.0)
+    torch.set_num_threads(1)
+    with threadpool_limits(1):
+        dt.refine(dt.make_task("attention").problem, effort=0.01, use_torch=True)  # warm up
+        rows = [
+            row
+            for name in ("attention", "teacher")
+            for seed in seeds
+            for row in measure(name, seed, effort)
+        ]
+        rows += [row for seed in seeds[:5] for row in order_rows(seed, effort)]
+    experiment.save_figure(draw(rows))
+    experiment.finish(runs=rows, summary=summary(rows))
+
+
+if __name__ == "__main__":
+    main()
