@@ -10,7 +10,8 @@ import pytest
 import dro_transformer as dt
 
 PACKAGE = Path(dt.__file__).parent
-ORDER = ["layers", "measures", "data", "model", "control", "robust", "bounds", "training", "ecct", "report", "cli"]  # fmt: skip
+ORDER = ["layers", "measures", "data", "model", "control", "robust", "bounds", "training"]
+ORDER += ["ecct", "report", "cli"]
 HEAVY = {"torch", "ot", "cvxpy", "numba", "pandas", "matplotlib", "sklearn", "distributed"}
 
 

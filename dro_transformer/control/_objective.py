@@ -84,7 +84,7 @@ class Objective:
         near both.
         """
         samples, sample_of = np.unique(atoms, return_inverse=True)
-        weights = np.bincount(sample_of, masses)
+        weights = np.bincount(sample_of, masses).astype(np.float64)
         offsets = self.features[samples] - weights @ self.features[samples]
         hardness = weights * (offsets**2).sum(axis=1)
         order = np.argsort(-hardness, kind="stable")
@@ -94,7 +94,7 @@ class Objective:
             best = place + int(np.argmax(weights[rest] * ((offsets[rest] - pull) ** 2).sum(axis=1)))
             order[[place, best]] = order[[best, place]]
             pull = offsets[order[: place + 1]].mean(axis=0)
-        return samples[order].astype(np.uint32), weights[order]
+        return samples[order], weights[order]
 
     def _scoring(self) -> Scoring:
         setting = self.setting
