@@ -6,26 +6,25 @@ A box is an array of shape (2, tokens * dim): the lowest and the highest level o
 import numpy as np
 
 from dro_transformer._arrays import Floats, Singles
-from dro_transformer._jit import kernel
+from dro_transformer._jit import helper, inner
 
 
-@kernel
-def fill(box: Floats, start: int, count: int, x: Singles) -> None:
-    """Write the inputs of a box, from number `start` on, to the first `count` columns."""
+@helper
+def fill(box: Floats, count: int, x: Singles) -> None:
+    """Write the `count` sequences of a box to the first columns of `x`."""
     run = 1  # how many inputs in a row share a level
     for row in range(len(x)):
         low, high = box[0, row], box[1, row]
-        size = int(high - low) + 1
-        level, left = low + start // run % size, run - start % run
+        level, left = low, run
         for column in range(count):
             x[row, column] = level
             left -= 1
             if left == 0:
                 level, left = level + 1 if level < high else low, run
-        run *= size
+        run *= int(high - low) + 1
 
 
-@kernel
+@helper
 def span(table: Singles, count: int, box: Floats) -> None:
     """Write the smallest box that holds the first `count` columns."""
     for row in range(len(table)):
@@ -36,7 +35,7 @@ def span(table: Singles, count: int, box: Floats) -> None:
         box[0, row], box[1, row] = low, high
 
 
-@kernel
+@inner
 def split(stack: Floats, top: int, weights: Floats, dim: int, symmetric: bool) -> None:
     """Halve the box at `top` across its widest side, and push the lower half.
 

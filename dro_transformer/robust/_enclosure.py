@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._arrays import Floats, Ints
-from dro_transformer._jit import kernel
+from dro_transformer._jit import helper, inner
 from dro_transformer.layers._grid import TIE_NUDGE
 from dro_transformer.layers._packing import ExactLayers
 
@@ -39,7 +39,7 @@ def new_scratch(tokens: int, dim: int) -> Scratch:
     )
 
 
-@kernel
+@helper
 def _relax(low: float, high: float, tanh: bool) -> tuple[float, float, float]:
     """Return (slope, offset, error) of a line that is within `error` of σ on [low, high]."""
     if tanh:
@@ -55,7 +55,7 @@ def _relax(low: float, high: float, tanh: bool) -> tuple[float, float, float]:
     return slope, -slope * low / 2, -slope * low / 2
 
 
-@kernel
+@inner
 def enclose(layers: ExactLayers, layer: int, box: Floats, scratch: Scratch) -> None:
     """Replace `box` by one that holds the quantized layer's output for every input in it."""
     W, A, b, V, scores = layers.W, layers.A, layers.b, layers.V, layers.scores

@@ -1,10 +1,10 @@
 """Building and reading envelopes, compiled."""
 
 from dro_transformer._arrays import Floats, Ints
-from dro_transformer._jit import kernel
+from dro_transformer._jit import helper, inner
 
 
-@kernel
+@inner
 def upper_hulls(samples: Ints, costs: Floats, losses: Floats, kept: Ints) -> int:
     """List in `kept` the vertices of each sample's increasing concave envelope, and count them.
 
@@ -27,7 +27,7 @@ def upper_hulls(samples: Ints, costs: Floats, losses: Floats, kept: Ints) -> int
     return count
 
 
-@kernel
+@helper
 def height(pieces: Floats, first: int, end: int, cost: float) -> float:
     """Evaluate the function made of ``pieces[first:end]`` of a `Bar`."""
     while end - first > 1:
@@ -39,7 +39,7 @@ def height(pieces: Floats, first: int, end: int, cost: float) -> float:
     return float(pieces[first, 1] + pieces[first, 2] * (cost - pieces[first, 0]))
 
 
-@kernel
+@inner
 def heights(starts: Ints, pieces: Floats, samples: Ints, costs: Floats, out: Floats) -> None:
     """Evaluate a `Bar` for each pair of a sample and a cost."""
     for point in range(len(samples)):

@@ -14,7 +14,7 @@ from dro_transformer.robust._envelopes import Bar, Points
 from dro_transformer.robust._region import JOB_WORK, STACK_ROOM, Region, Report
 
 _MOST_PERMUTATIONS = 120
-_LEAF = 4 * COLUMNS
+_LEAF = COLUMNS
 _FOUND_ENTRIES = 2**16
 
 
@@ -68,7 +68,7 @@ class MatchedRegion(Region):
     @cached_property
     def _terms(self) -> kernels.Terms:
         setting, rows = self.setting, len(self.weights)
-        view_work = 1 + rows / 6
+        view_work = 1 + rows / 4
         walk = view_work * setting.tokens * self.top.sum() if self.ball._moves_targets else 0.0
         return kernels.Terms(
             label_weight=self.ball.label_weight,
@@ -78,7 +78,7 @@ class MatchedRegion(Region):
             symmetric=len(self._orders) > 1,
             leaf=float(np.clip(JOB_WORK / (self.input_work + walk / 4), 1, _LEAF)),
             input_work=self.input_work + rows / 16,
-            box_work=40 * self.input_work,
+            box_work=80 * self.input_work,
             view_work=view_work,
             work_limit=JOB_WORK,
         )
@@ -103,7 +103,6 @@ class MatchedRegion(Region):
             sums=np.empty((4, COLUMNS)),
             boxes=np.empty((2, 2, rows)),
             targets=np.empty((4, rows)),
-            near=np.empty(len(self.atoms) * len(self._orders), np.int64),
         )
 
     def _room(self) -> kernels.Found:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._arrays import Floats, Ints, Levels, Singles
-from dro_transformer._jit import kernel
+from dro_transformer._jit import helper, inner
 from dro_transformer.layers._kernels import COLUMNS, Workspace, move_columns
-from dro_transformer.layers._packing import ExactLayers, Layers
+from dro_transformer.layers._packing import Layers
 from dro_transformer.robust._boxes import fill, span, split
 from dro_transformer.robust._enclosure import Scratch, enclose
 from dro_transformer.robust._envelope_kernels import height
@@ -31,7 +31,7 @@ class Terms(NamedTuple):
     least_move: float  # of a target
     dim: int
     symmetric: bool
-    leaf: float  # the most inputs of a box that is swept
+    leaf: float  # the most inputs of a box that is swept: up to COLUMNS
     input_work: float
     box_work: float
     view_work: float
@@ -68,16 +68,15 @@ class Tables(NamedTuple):
     sums: Floats  # (4, COLUMNS): the arguments of `_may_pass`
     boxes: Floats  # (2, 2, tokens * dim): of inputs and of outputs
     targets: Floats  # (4, tokens * dim): a target, its next levels, their directions and gains
-    near: Ints  # the views that one table is tested against
 
 
-@kernel
+@helper
 def _cost(inputs: float, targets: float, terms: Terms) -> float:
     distance = inputs + terms.label_weight * targets if targets > 0 else inputs
     return distance * distance if terms.squared else distance
 
 
-@kernel
+@helper
 def _may_pass(
     moved: float,
     loss: float,
@@ -121,11 +120,9 @@ def _may_pass(
     return False
 
 
-@kernel
-def _screen(
-    views: Views, terms: Terms, bar: Bar, boxes: Floats, alive: Ints, count: int, kept: Ints
-) -> int:
-    """Copy to `kept` those of ``alive[:count]`` that a box of inputs and outputs may put at risk."""
+@helper
+def _screen(views: Views, terms: Terms, bar: Bar, boxes: Floats, alive: Ints, count: int) -> int:
+    """Keep those of ``alive[:count]`` that a box of inputs and outputs may put above their bars."""
     x, y, samples, input_weights, target_weights, top = views
     starts, pieces = bar
     left = 0
@@ -142,12 +139,12 @@ def _screen(
             worst += weight * max(high, top[row] - low) ** 2
         sample = samples[view]
         if _may_pass(moved, loss, pull, worst, terms, pieces, starts[sample], starts[sample + 1]):
-            kept[left] = view
+            alive[left] = view
             left += 1
     return left
 
 
-@kernel
+@helper
 def _try_targets(
     views: Views, terms: Terms, bar: Bar, tables: Tables, column: int, view: int, found: Found
 ) -> None:
@@ -204,7 +201,7 @@ def _try_targets(
             state[now, best], state[gain, best] = level, -1.0
 
 
-@kernel
+@helper
 def _try_columns(
     views: Views,
     terms: Terms,
@@ -248,7 +245,7 @@ def _try_columns(
     found.tally[WORK] += (stop - start) * terms.view_work / 3
 
 
-@kernel
+@helper
 def _forward(layers: Layers, tables: Tables, count: int, work: Workspace) -> None:
     """Write to ``tables.out`` the model's outputs for the first `count` columns of ``tables.x``."""
     source, depth = tables.x, len(layers.exact.V)
@@ -258,7 +255,7 @@ def _forward(layers: Layers, tables: Tables, count: int, work: Workspace) -> Non
         source = target
 
 
-@kernel
+@inner
 def try_inputs(
     views: Views,
     terms: Terms,
@@ -287,27 +284,7 @@ def try_inputs(
                 return
 
 
-@kernel
-def _screen_box(
-    views: Views,
-    terms: Terms,
-    bar: Bar,
-    exact: ExactLayers,
-    box: Floats,
-    alive: Ints,
-    count: int,
-    boxes: Floats,
-    scratch: Scratch,
-) -> int:
-    for side in range(2):
-        for row in range(box.shape[1]):
-            boxes[0, side, row] = boxes[1, side, row] = box[side, row]
-    for layer in range(len(exact.V)):
-        enclose(exact, layer, boxes[1], scratch)
-    return _screen(views, terms, bar, boxes, alive, count, alive)
-
-
-@kernel
+@inner
 def explore(
     views: Views,
     terms: Terms,
@@ -328,39 +305,36 @@ def explore(
     work is spent, the stack is full, or a box has points above the bar. That box stays: it is
     cleared only by a sweep that finds nothing.
     """
-    tally, boxes, near = found.tally, tables.boxes, tables.near
+    tally, boxes = found.tally, tables.boxes
     while 0 < size < len(stack) and tally[WORK] < terms.work_limit:
         top = size - 1
-        box, tested = stack[top], alive[top]
-        tally[WORK] += terms.box_work + counts[top] * terms.view_work
-        count = _screen_box(
-            views, terms, bar, layers.exact, box, tested, counts[top], boxes, scratch
-        )
-        if count == 0:
-            size -= 1
-            continue
-        volume = 1.0
+        box, tested, volume = stack[top], alive[top], 1.0
         for row in range(box.shape[1]):
             volume *= box[1, row] - box[0, row] + 1
-        if volume > terms.leaf:
+            boxes[0, 0, row] = boxes[1, 0, row] = box[0, row]
+            boxes[0, 1, row] = boxes[1, 1, row] = box[1, row]
+        for layer in range(len(layers.exact.V)):
+            enclose(layers.exact, layer, boxes[1], scratch)
+        tally[WORK] += terms.box_work + counts[top] * terms.view_work
+        count = counts[top] = _screen(views, terms, bar, boxes, tested, counts[top])
+        if count > 0 and volume > terms.leaf:
             split(stack, top, views.input_weights, terms.dim, terms.symmetric)
             for place in range(count):
                 alive[size, place] = tested[place]
-            counts[top] = counts[size] = count
+            counts[size] = count
             size += 1
             continue
-        for start in range(0, int(volume), COLUMNS):
-            columns = min(COLUMNS, int(volume) - start)
-            fill(box, start, columns, tables.x)
+        if count > 0:
+            columns = int(volume)
+            fill(box, columns, tables.x)
             _forward(layers, tables, columns, work)
-            span(tables.x, columns, boxes[0])
             span(tables.out, columns, boxes[1])
             tally[WORK] += columns * terms.input_work + count * terms.view_work
-            for place in range(_screen(views, terms, bar, boxes, tested, count, near)):
-                _try_columns(views, terms, bar, tables, np.int64(0), columns, near[place], found)
+            for place in range(_screen(views, terms, bar, boxes, tested, count)):
+                _try_columns(views, terms, bar, tables, np.int64(0), columns, tested[place], found)
                 if tally[POINTS] == len(found.views):
-                    return size
-        if tally[POINTS] > 0:
-            return size
+                    break
+            if tally[POINTS] > 0:
+                break
         size -= 1
     return size

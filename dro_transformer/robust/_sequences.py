@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from operator import add
 
 import numpy as np
@@ -166,7 +166,8 @@ class SequenceAttack(Attack):
         """Prove ever smaller gaps."""
         yield from self._open()
         widest = max(self.gap(budget) for budget in budgets)
-        schedule = self._schedule(widest / 2, min(self.plan(budget).value for budget in budgets))
+        rise = min(self.plan(budget).price * budget for budget in budgets if budget > 0)
+        schedule = self._schedule(widest / 2, rise)
         while not done():
             gap = next(schedule)
             prices = {b: self.plan(b).price for b in budgets if self.gap(b) > gap}
@@ -179,22 +180,28 @@ class SequenceAttack(Attack):
                 raised = [price + gap / 2 / budget for budget, price in prices.items()]
                 yield from self._pass(min(raised), max(raised), gap / 2)
 
-    def _schedule(self, gap: float, value: float = 0.0) -> Iterator[float]:
-        """Yield a gap for each pass, so that each takes about four times the work of the last."""
-        finest = 1e-3 * math.sqrt(self._scale) * float(self._model.grid.step.min())
-        quick = sum(group.region.sweep_work() for group in self._groups) <= _QUICK_WORK
+    def _schedule(self, gap: float, rise: float = math.inf) -> Iterator[float]:
+        """Yield a gap for each pass, so that each takes about four times the work of the last.
+
+        A gap saves little work once it is small beside both what one level does to the loss and
+        the `rise` that the budget buys, so from there on it is 0.
+        """
+        level = self._model._setting.diameter * float(self._model.grid.step.min())
+        finest = max(min(level / 20, rise / 4), level / 1000)
         factor, last = 2.0, math.inf
-        while gap > finest and not quick:
+        while gap > finest and self._sweep_work > _QUICK_WORK:
             before = self._work
             yield gap
             work = self._work - before + _JOBS * JOB_WORK
-            growth, last = max(work / last, 1.01) if last < math.inf else 4.0, work
-            if gap < 0.03 * value and math.log(growth) < 0.5 * math.log(factor):
-                break  # slack no longer saves much
-            factor = min(max(factor ** min(math.log(4) / math.log(growth), 2.0), 1.1), 6.0)
+            growth, last = max(work / last, 2.0), work
+            factor = min(max(factor ** (math.log(4) / math.log(growth)), 1.1), 5.0)
             gap /= factor
         while True:
             yield 0.0
+
+    @cached_property
+    def _sweep_work(self) -> float:
+        return sum(group.region.sweep_work() for group in self._groups)
 
     def _open(self) -> Rounds:
         """Group the samples, and find their first harmful moves."""
@@ -220,9 +227,8 @@ class SequenceAttack(Attack):
                 reports = yield [self._climb(group) for group in groups]
                 for group, report in zip(groups, reports, strict=True):
                     self._merge(group, [report])
-            sweep = sum(group.region.sweep_work() for group in self._groups)
             stalled = step >= 5 and self.envelopes.dual(0.0).sum() <= before * 1.001
-            if stalled or 4 * (step + 1) * (self._work - work) > sweep:
+            if stalled or 4 * (step + 1) * (self._work - work) > self._sweep_work:
                 return
 
     def _climb(self, group: _Group) -> Job:
