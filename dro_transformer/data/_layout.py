@@ -74,7 +74,7 @@ class Layout:
 
     def label_column(self, table: Table) -> int:
         remedy = (
-            "Name the one that tells sequences apart with --sequence-column, or cut a single series "
+            "Name the one that tells sequences apart with --sequence-column, or cut one series "
             "into sequences with --window."
         )
         return table.column(self.sequence_column or SEQUENCE, remedy)
