@@ -14,7 +14,7 @@ import dro_transformer as dt
 from experiments._harness import COLOURS, new_figure, start
 
 STARTS = 8
-LONGER = 5  # how many times refinement's time the last Adam run gets
+LONGER = 4  # how many times refinement's time the last Adam run gets
 
 
 def cpu_timed(function, *arguments, **options):
@@ -23,18 +23,19 @@ def cpu_timed(function, *arguments, **options):
 
 
 def adam_for(problem, seconds, seed):
-    """Run Adam with a number of steps that takes at least `seconds`."""
-    steps, spent = 20, 0.0
-    while spent < seconds:
-        steps = round(1.1 * steps * seconds / spent) if spent else steps
+    """Run Adam with a number of steps that takes at least `seconds`. A short run gives the pace."""
+    steps = 100
+    while True:
         model, spent = cpu_timed(
             dt.train_by_gradient, problem, starts=STARTS, steps=steps, rng=seed
         )
-    return model, spent
+        if spent >= seconds:
+            return model, spent
+        steps = round(1.25 * steps * seconds / spent)
 
 
 def measure(name, seed, effort):
-    """Yield each method's name, model and time on one task."""
+    """Return one row for each method on one task."""
     task = dt.make_task(name, rng=seed, actions=1000)
     problem = task.problem.replace(actions=task.problem.actions[0][:100])
     sampled, seconds = cpu_timed(dt.solve, task.problem, threads=1)
@@ -43,7 +44,8 @@ def measure(name, seed, effort):
         options = {"effort": effort, "rng": seed, "use_torch": use_torch, "threads": 1}
         solution, seconds = cpu_timed(dt.refine, problem, **options)
         models[method] = solution.model, seconds
-        models[f"Adam, time of {method}"] = adam_for(problem, seconds, seed)
+        if name == "teacher" or not use_torch:
+            models[f"Adam, time of {method}"] = adam_for(problem, seconds, seed)
     if name == "teacher":
         models[f"Adam, {LONGER} × time of refine"] = adam_for(problem, LONGER * seconds, seed)
     return [

@@ -1,9 +1,11 @@
 """Fitting weights to a batch of samples by least squares.
 
 The loss is a sum of squares in few weights, so Levenberg-Marquardt steps converge in tens of
-iterations. Rounding has no derivative. It is modelled as fixed uniform noise of one grid step, which
-makes a fit spread its hidden tokens over the grid, where rounding hurts least. Inputs off the grid
-get such noise too, so that a fit does not learn the roundings of these particular samples.
+iterations.
+
+Rounding has no derivative. It is modelled as fixed uniform noise of one grid step, which makes a
+fit spread its hidden tokens over the grid, where rounding hurts least. Inputs off the grid get such
+noise too, so that a fit does not learn the roundings of these particular samples.
 """
 
 import math
@@ -95,6 +97,7 @@ class Batch:
         scale = np.sqrt(importance / copies)
         return cls(space, x, y, scale, noise[1:], probes, outputs / float(shares @ shares))
 
+    @np.errstate(over="ignore", invalid="ignore")  # a step that overflows is refused
     def descend(self, fit: Fit, steps: int, check: Callable[[], None]) -> Fit:
         """Take up to `steps` Levenberg-Marquardt steps, and fewer once they gain little."""
         units = np.tile(self.space.units, len(fit.rows))
@@ -185,7 +188,7 @@ class Batch:
             part, seeds = backward(
                 self.space, rows[layer], now.traces[layer], seeds, to_tokens=layer > 0
             )
-            parts.append(part)
-        jacobian, units = np.concatenate(parts[::-1]), np.tile(self.space.units, len(rows))
-        probed = jacobian[:, 1:].reshape(len(units), -1)
-        return jacobian[:, 0].sum(axis=1) * units, probed @ probed.T * np.outer(units, units)
+            parts.append(part * self.space.units[:, None, None])
+        jacobian = np.concatenate(parts[::-1])
+        probed = jacobian[:, 1:].reshape(len(jacobian), -1)
+        return jacobian[:, 0].sum(axis=1), probed @ probed.T

@@ -88,6 +88,21 @@ def test_other_models_are_fitted_well(options):
     assert dt.refine(problem, effort=0.15).value < 0.4 * problem.grid.step[0] ** 2
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"beta": 1e300},
+        {"grid": dt.Grid(-1e25, 1e25, 2), "scaling": dt.Scaling(-1, 1)},
+        {"data": dt.Dataset(np.zeros((1, 1, 1)), np.zeros((1, 1, 1)))},
+    ],
+)
+def test_extreme_problems_just_work(options):
+    x = np.random.default_rng(0).uniform(-1, 1, (8, 3, 1))
+    plain = {"data": dt.Dataset(x, abs(x)), "actions": dt.ActionSet.sample(5, dim=1, rng=0)}
+    problem = dt.Problem(**plain | options)
+    assert dt.refine(problem, effort=0.02).value <= dt.solve(problem).value
+
+
 def test_thousands_of_samples():
     task = dt.make_task("attention", rng=0, samples=3000, actions=10)
     assert dt.risk(dt.refine(task.problem, effort=0.05).model, task.test) < 0.004
