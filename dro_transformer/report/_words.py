@@ -50,9 +50,9 @@ def describe_problem(name: str, problem: Problem, test_sets: dict[str, Dataset])
 def describe_class(model: Transformer) -> str:
     """Name the set of policies that a status is about."""
     sizes = [len(actions) for actions in model.provenance.action_sets]
-    levels = " x ".join(map(str, model.grid.levels))
+    levels = "x".join(map(str, model.grid.levels))
     return (
-        f"the {format_count(math.prod(sizes))} policies ({' x '.join(map(format_count, sizes))} "
+        f"the {format_count(math.prod(sizes))} policies ({'x'.join(map(format_count, sizes))} "
         f"actions, {_ORIGINS[model.provenance.actions]}) on the grid of {levels} levels"
     )
 

@@ -169,7 +169,7 @@ def _sunspots(samples: int | None, test_samples: int | None, _: Generator) -> Sp
 
 def _mixtures() -> ActionSet:
     """Plain averages over the tokens, with every mixture of the two features."""
-    shares = product(np.linspace(0, 1, 5), np.linspace(0, 2, 5))
+    shares = product(np.linspace(0, 1, 9), np.linspace(0, 2, 5))
     return ActionSet(V=[[[noisy, fragile], [0, 0]] for noisy, fragile in shares])
 
 
@@ -184,7 +184,7 @@ _PRESETS = {
     "fragile-feature": _Preset(
         data=partial(_drawn, generators.fragile_feature, 30),
         levels=11,
-        sampled=25,
+        sampled=5,
         designed=_mixtures,
         label_weight=math.inf,
     ),

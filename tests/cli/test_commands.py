@@ -62,7 +62,7 @@ def test_the_demo_shows_what_robustness_gains_and_costs(run):
 def test_the_tables_fit_a_terminal_and_name_the_set(run):
     text = run(f"compare {SMALL} --repeats 2 --radius 0.01 --radius auto")
     assert max(len(line.rstrip()) for line in text.splitlines()) <= 100
-    for part in ("least squares", "'optimal' is proved among the 26 policies", "2/2", " *"):
+    for part in ("least squares", "'optimal' is proved among the 46 policies", "2/2", " *"):
         assert part in text
 
 
