@@ -1,4 +1,4 @@
-"""Do the robust objective and its minimizers converge to the empirical ones as the radius shrinks?"""
+"""How do the robust objective and its minimizers converge as the radius shrinks?"""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ def measure(name, problem, label_weight, order, radii):
         rises.append([worst.upper - dt.risk(model, problem.data) for worst in path])
     steepest, *largest = np.max(rises, axis=0)
     empirical, minimizers = dt.solve(problem), set(dt.empirical_minimizers(problem))
-    stable = dt.stable_radius(problem, probe)
+    stable, least = dt.stable_radius(problem, probe), dt.risk(empirical.model, problem.data)
     return [
         {
             "task": name,
@@ -30,7 +30,7 @@ def measure(name, problem, label_weight, order, radii):
             "largest_rise": float(rise),
             "bound": float(solution.radius**order * steepest / SMALLEST_BUDGET),
             "rise_of_optimum": solution.value - empirical.value,
-            "excess_empirical_risk": dt.risk(solution.model, problem.data) - empirical.value,
+            "excess_empirical_risk": dt.risk(solution.model, problem.data) - least,
             "is_empirical_minimizer": solution.policy in minimizers,
             "stable_radius": stable,
             "status": solution.status,

@@ -41,7 +41,7 @@ class Attack:
         return self.envelopes.dual(price)
 
     def tighten_duals(self, least: float, most: float, run: Run, work: float = math.inf) -> None:
-        """Make `dual` exact from `least` to `most`, unless the run ends or `work` is spent first."""
+        """Make `dual` exact from `least` to `most`, unless the run or `work` ends first."""
 
     def steepest(self, run: Run) -> tuple[float, bool]:
         """Return a proved upper bound on the gain per unit of cost, and whether it is exact."""

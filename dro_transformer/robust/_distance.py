@@ -89,7 +89,7 @@ def dataset_distance(
 
 
 def move_costs(setting: Setting, ball: WassersteinBall, first: Levels, second: Levels) -> Floats:
-    """Return the table of ``d^p`` between two lists of samples, of shape (samples, 2, tokens, dim)."""
+    """Tabulate ``d^p`` between two lists of samples, each of shape (samples, 2, tokens, dim)."""
     inputs = _squared_distances(setting, first[:, 0], second[:, 0], np.ones(setting.dim, bool))
     return ball._cost(
         inputs, _squared_distances(setting, first[:, 1], second[:, 1], setting.scored)

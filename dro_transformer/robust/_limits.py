@@ -19,5 +19,6 @@ def require_table(samples: int, places: int, what: str, remedy: str) -> None:
     if samples * places > MAX_TABLE:
         raise LimitError(
             f"{format_count(samples)} samples and {format_count(places)} {what} need "
-            f"{format_count(samples * places)} distances, above the limit of {MAX_TABLE:,}. {remedy}"
+            f"{format_count(samples * places)} distances, above the limit of {MAX_TABLE:,}. "
+            f"{remedy}"
         )

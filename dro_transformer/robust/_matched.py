@@ -108,7 +108,9 @@ class MatchedRegion(Region):
     def _room(self) -> kernels.Found:
         size = 16 + _FOUND_ENTRIES // (2 * len(self.weights))
         atoms = np.empty((size, 2, len(self.weights)), np.uint16)
-        return kernels.Found(np.empty(size, np.int64), *np.empty((2, size)), atoms, np.zeros(2))
+        return kernels.Found(
+            np.empty(size, np.int64), np.empty(size), np.empty(size), atoms, np.zeros(2)
+        )
 
     def _report(self, found: kernels.Found, boxes: Floats) -> Report:
         count = int(found.tally[kernels.POINTS])

@@ -207,8 +207,7 @@ def _try_columns(
     terms: Terms,
     bar: Bar,
     tables: Tables,
-    start: int,
-    stop: int,
+    columns: range,
     view: int,
     found: Found,
 ) -> None:
@@ -217,7 +216,7 @@ def _try_columns(
     inputs, out, sums, pieces = tables.x, tables.out, tables.sums, bar.pieces
     first, end = bar.starts[samples[view]], bar.starts[samples[view] + 1]
     # Unsigned indices cannot count from the end, which lets these loops be vectorized.
-    left, right = np.uint64(start), np.uint64(stop)
+    left, right = np.uint64(columns.start), np.uint64(columns.stop)
     for term in range(4):
         for column in range(left, right):
             sums[term, column] = 0.0
@@ -233,7 +232,7 @@ def _try_columns(
                 miss = target - output
                 sums[2, column] += weight * max(miss * (highest - target), -miss * target)
                 sums[3, column] += weight * max(output, highest - output) ** 2
-    for column in range(start, stop):
+    for column in columns:
         moved, loss, pull, worst = (
             sums[0, column],
             sums[1, column],
@@ -242,7 +241,7 @@ def _try_columns(
         )
         if _may_pass(moved, loss, pull, worst, terms, pieces, first, end):
             _try_targets(views, terms, bar, tables, column, view, found)
-    found.tally[WORK] += (stop - start) * terms.view_work / 3
+    found.tally[WORK] += len(columns) * terms.view_work / 3
 
 
 @helper
@@ -277,7 +276,7 @@ def try_inputs(
         _forward(layers, tables, count, work)
         for column in range(count):
             _try_columns(
-                views, terms, bar, tables, column, column + 1, owners[start + column], found
+                views, terms, bar, tables, range(column, column + 1), owners[start + column], found
             )
             tally[WORK] += terms.input_work
             if tally[WORK] >= terms.work_limit:
@@ -331,7 +330,7 @@ def explore(
             span(tables.out, columns, boxes[1])
             tally[WORK] += columns * terms.input_work + count * terms.view_work
             for place in range(_screen(views, terms, bar, boxes, tested, count)):
-                _try_columns(views, terms, bar, tables, np.int64(0), columns, tested[place], found)
+                _try_columns(views, terms, bar, tables, range(columns), tested[place], found)
                 if tally[POINTS] == len(found.views):
                     break
             if tally[POINTS] > 0:

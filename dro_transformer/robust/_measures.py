@@ -46,7 +46,7 @@ class MeasureLaw:
 
 
 class MeasureTable(Table):
-    """Mass may go to any pair of measures whose cells keep their position's unmovable coordinates."""
+    """Mass may go to any pair of measures. A cell keeps its position's unmovable coordinates."""
 
     def __init__(self, setting: Setting, centre: Law, ball: WassersteinBall):
         self._setting = setting

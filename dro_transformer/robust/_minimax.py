@@ -6,13 +6,17 @@ and its law joins the others, until the winner's worst case meets the bound.
 """
 
 import copy
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dro_transformer._arrays import Array
 from dro_transformer._errors import warn
+from dro_transformer._progress import Progress, ProgressCallback
 from dro_transformer.control._enumerate import policies_below
 from dro_transformer.control._problem import Law, Policy, Problem
 from dro_transformer.control._run import WORK_LIMIT, Run
@@ -22,11 +26,16 @@ from dro_transformer.model._provenance import Status
 from dro_transformer.robust._adversary import Adversary, catching_interrupt
 from dro_transformer.robust._attack import Attack
 from dro_transformer.robust._ball import WassersteinBall
+from dro_transformer.robust._limits import QUICK_INPUTS
 from dro_transformer.robust._measures import MeasureTable
 
 _FIRST_WORK = 3e6  # spent on a winner before its law is judged
 _ATTACK_SHARE = 0.25  # of a limit, which searches leave for bounding the last winner's worst case
+_SLICE = 1 / 6  # of the time for searching that is left
 _HINTS = 8
+_KEPT_BYTES = 2**26  # of envelopes; older attacks are forgotten, and made again if needed
+_MOST_KEPT = 256
+_LAW = ("x", "y", "weights")
 
 
 class Attacks:
@@ -39,6 +48,9 @@ class Attacks:
 
     def on(self, policy: Policy) -> Attack:
         if policy not in self.made:
+            sizes = [sum(a.nbytes for a in one.envelopes.vertices) for one in self.made.values()]
+            while len(sizes) >= _MOST_KEPT or (len(sizes) > 1 and sum(sizes) > _KEPT_BYTES):
+                del self.made[next(iter(self.made))], sizes[0]
             self.made[policy] = self.adversary.attack(self._problem.model(policy))
         return self.made[policy]
 
@@ -70,137 +82,146 @@ def minimax(
             f"optimum is between {outcome.lower_bound:.6g} and {outcome.value:.6g}. Give a time "
             "limit to go further, or use fewer levels."
         )
-    return outcome, len(game.attacked)
+    return outcome, len(game.uppers.keys() - game.known)
 
 
 class _Game:
-    """The state of the loop, which is also what a checkpoint holds."""
+    """The state of the loop. A checkpoint holds enough of it to repeat the current search."""
 
     def __init__(
         self, problem: Problem, budget: float, run: Run, hints: Sequence[Policy], attacks: Attacks
     ):
         self.problem, self.budget, self.attacks = problem, budget, attacks
-        # Half of the accepted gap goes to the search, and half to the adversary.
-        self.run, self.gap = copy.copy(run), run.gap
-        self.run.gap /= 2
+        self.gap, self.run = run.gap, copy.copy(run)
+        self.run.gap /= 2  # half for the search, and half for the adversary
+        if run.progress is not None:
+            self.run.progress = partial(self._relay, run.progress)
         self.hints, self.known = list(hints), set(attacks.made)
-        self.winner: Policy | None = None
+        self.winner: Policy = hints[0] if hints else (0,) * problem.layers
         self.lower = 0.0
-        self.attacked: list[Policy] = []
-        self.uppers: dict[Policy, float] = {}  # proved before a checkpoint was written
+        self.uppers: dict[Policy, float] = {}  # a proved bound for each policy that was attacked
         self.laws = [problem._law]
         if run.checkpoint is not None and (section := run.checkpoint.get("minimax")):
             self._restore(*section)
 
     def play(self) -> Status:
-        run, tolerance = self.run, self.problem._tolerance
-        for policy in self._promising():
-            self.laws.append(self._law(policy))
+        run, deadline, share = self.run, self._deadline(), _SLICE
+        self.laws += [self._law(policy) for policy in self._promising()]
+        # A search that cannot finish is cut into slices, so that it still meets several laws. That
+        # would undo a checkpoint's progress, and would let the clock steer a run with a gap.
+        sliced = deadline < math.inf and run.checkpoint is None and self.gap == 0
         while True:
-            found = self._search()
+            now = run.seconds
+            found = self._search(now + share * (deadline - now) if sliced else deadline)
             if found.status == "interrupted":
                 return found.status
-            if found.status not in ("optimal", "gap_reached"):
+            finished = found.status in ("optimal", "gap_reached")
+            if not finished and (not sliced or share == 1 or run.seconds >= deadline):
                 return self._wind_up(found.status)
-            attack, work = self._attack(found.policy), _FIRST_WORK
+            work = _FIRST_WORK
             while True:
-                attack.tighten([self.budget], run, work)
-                work *= 2
-                beaten = attack.plan(self.budget).value > found.value + tolerance
-                left = attack.gap(self.budget)
+                attack = self._attack(found.policy, run, work)
+                beaten = attack.plan(self.budget).value > found.value + self.problem._tolerance
+                left, work = attack.gap(self.budget), 2 * work
                 if not beaten and left == 0 and found.status == "optimal":
                     return "optimal"
-                if self.gap > 0 and self._best()[1] - self.lower <= self.gap:
+                if self._gap_reached():
                     return "gap_reached"
                 if reason := run.stop_reason():
-                    return "bracketed" if reason == "work_limit" and not beaten else reason
-                if beaten:
+                    stuck = reason == "work_limit" and not beaten
+                    return "bracketed" if stuck else self._wind_up(reason)
+                if beaten or not finished:
                     break
                 if left <= run.gap:  # only rounding can have kept the gap from being reached
                     return "gap_reached"
-            self.laws.append(self._law(found.policy))
-            self._save()
+            # Towards the deadline slices grow, and a winner that stands gets all the time.
+            share = _SLICE if beaten and run.seconds < 0.9 * deadline else 1.0
+            if beaten:
+                self.laws.append(self._law(found.policy))
+                self._save()
 
     def enumerate(self, table: MeasureTable) -> Status:
-        """Attack every policy whose empirical risk leaves it a chance: `search` takes no measures."""
-        found, tolerance = self._search(), self.problem._tolerance
+        """Attack each policy that its empirical risk leaves a chance: no search takes measures."""
+        run, tolerance = self.run, self.problem._tolerance
+        found = self._search(self._deadline())
+        least = self._attack(found.policy, run).upper(self.budget)
         if found.status not in ("optimal", "gap_reached"):
             return found.status
-        self._attack(found.policy)
-        least = self._best()[1]
-        for policy in policies_below(self.problem, least + tolerance, self.run):
+        work = 1e4 + table.costs.size + 40 * table.costs.shape[1]
+        for policy in policies_below(self.problem, least + tolerance, run):
             if self.gap > 0 and least - self.lower <= self.gap:
                 return "gap_reached"
-            if self.run.stop_reason():
+            if run.stop_reason():
                 break
-            least = min(least, self._attack(policy).upper(self.budget))
-            self.run.work += table.costs.size + 40 * table.costs.shape[1]
-            self.run.report("attacking", None, self.lower, least)
-        if reason := self.run.stop_reason():
+            least = min(least, self._attack(policy, run).upper(self.budget))
+            run.work += work
+            run.report("attacking")
+        if reason := run.stop_reason():
             return reason
-        values = {policy: one.upper(self.budget) for policy, one in self.attacks.made.items()}
-        self.winner = min(policy for policy, value in values.items() if value <= least + tolerance)
+        self.winner = min(p for p, value in self.uppers.items() if value <= least + tolerance)
         return "optimal"
 
     def outcome(self, status: Status) -> Outcome:
         if status == "optimal":
-            assert self.winner is not None
-            value = self.attacks.on(self.winner).upper(self.budget)
+            value = self.uppers[self.winner]
             return Outcome(self.winner, value, value, status)
-        for policy in [self.winner] if self.winner else self.hints or [(0,) * self.problem.layers]:
-            self.attacks.on(policy)
-        policy, value = self._best()
+        for policy in [self.winner, *self.hints]:
+            self._attack(policy, self.run, 0.0)
+        value, policy = min((value, policy) for policy, value in self.uppers.items())
         return Outcome(policy, value, min(self.lower, value), status)
 
-    def _search(self) -> Outcome:
-        """Search within most of what is left, so that the winner can still be attacked."""
-        run, part = self.run, copy.copy(self.run)
-        if run.time_limit is not None:
-            part.time_limit = run.seconds + (1 - _ATTACK_SHARE) * run.seconds_left
-        recent = [] if self.winner is None else [self.winner]
-        hints = list(dict.fromkeys([*self.hints, *recent, *self.attacked[-_HINTS:]]))
+    def _deadline(self) -> float:
+        """Return when searches must end, so that the last winner can still be attacked."""
+        limit, setting = self.run.time_limit, self.problem._setting
+        if limit is None or limit == math.inf:
+            return math.inf
+        inputs = math.prod(setting.grid.levels[setting.movable].tolist()) ** setting.tokens
+        quick = self.attacks.adversary.table or (setting.matched and inputs <= QUICK_INPUTS)
+        return limit - min(_ATTACK_SHARE * limit, 1 + 0.02 * limit if quick else math.inf)
+
+    def _search(self, deadline: float) -> Outcome:
+        part = copy.copy(self.run)
+        if deadline < math.inf:
+            part.time_limit = deadline
+        hints = list(dict.fromkeys([*self.hints, *list(self.uppers)[-_HINTS:]]))
         found = search(self.problem, self.laws, part, hints=hints, lower_bound=self.lower)
-        self.winner, self.lower, run.work = (
-            found.policy,
-            max(self.lower, found.lower_bound),
-            part.work,
-        )
+        self.winner, self.lower = found.policy, max(self.lower, found.lower_bound)
+        self.run.work = part.work
         return found
 
     def _wind_up(self, status: Status) -> Status:
-        """Spend what is left on the upper bound of the policy that looks best."""
-        assert self.winner is not None
+        """Spend what is left on the upper bounds of the policies that look best."""
         part, work = copy.copy(self.run), _FIRST_WORK
         part.work = (1 - _ATTACK_SHARE) * WORK_LIMIT
-        for policy in [*self.hints, self.winner]:
-            self._attack(policy).tighten([self.budget], part, work)
+        for policy in [self.winner, *self.hints]:
+            self._attack(policy, part, work)
         while not part.stop_reason():
-            attack = self.attacks.on(self._promising()[0])
-            if attack.gap(self.budget) <= part.gap:
+            policy = self._promising()[0]
+            closed = self._attack(policy, part, work).gap(self.budget) <= part.gap
+            if closed and policy == self._promising()[0]:
                 break
-            attack.tighten([self.budget], part, work)
-            work *= 2
+            work *= 1.3
         return status
 
-    def _attack(self, policy: Policy) -> Attack:
-        if policy not in self.known and policy not in self.attacked:
-            self.attacked.append(policy)
-        return self.attacks.on(policy)
+    def _attack(self, policy: Policy, run: Run, work: float = math.inf) -> Attack:
+        attack = self.attacks.on(policy)
+        if work > 0:
+            attack.tighten([self.budget], run, work)
+        self.uppers[policy] = min(attack.upper(self.budget), self.uppers.get(policy, math.inf))
+        return attack
+
+    def _gap_reached(self) -> bool:
+        return self.gap > 0 and min(self.uppers.values()) - self.lower <= self.gap
 
     def _promising(self) -> list[Policy]:
         """Return a few attacked policies, those that have been harmed least first."""
-        made = self.attacks.made
-        return sorted(made, key=lambda policy: (made[policy].plan(self.budget).value, policy))[
-            :_HINTS
-        ]
+        harm = {policy: one.plan(self.budget).value for policy, one in self.attacks.made.items()}
+        return sorted(harm, key=lambda policy: (harm[policy], policy))[:_HINTS]
 
-    def _best(self) -> tuple[Policy, float]:
-        """Return the policy with the least proved worst case, and that bound."""
-        fresh = [
-            (attack.upper(self.budget), policy) for policy, attack in self.attacks.made.items()
-        ]
-        value, policy = min(fresh + [(value, policy) for policy, value in self.uppers.items()])
-        return policy, value
+    def _relay(self, callback: ProgressCallback, progress: Progress) -> None:
+        """Pass a report on with the bounds on the robust optimum, not those of one step."""
+        upper = min(self.uppers.values(), default=None)
+        callback(replace(progress, lower=self.lower, upper=upper))
 
     def _law(self, policy: Policy) -> Law:
         plan = self.attacks.on(policy).plan(self.budget)
@@ -208,18 +229,17 @@ class _Game:
 
     def _save(self) -> None:
         if self.run.checkpoint is not None:
-            policy, value = self._best()
-            record = {"lower_bound": self.lower, "attacked": self.attacked, "policy": policy}
             laws = self.laws[1:]
-            arrays = {
-                name: np.concatenate([vars(law)[name] for law in laws]) for name in vars(laws[0])
+            record = {
+                "lower_bound": self.lower,
+                "uppers": list(self.uppers.items()),
+                "sizes": [len(law.weights) for law in laws],
             }
-            sizes = [len(law.weights) for law in laws]
-            self.run.checkpoint.put("minimax", record | {"value": value, "sizes": sizes}, arrays)
+            arrays = {name: np.concatenate([getattr(law, name) for law in laws]) for name in _LAW}
+            self.run.checkpoint.put("minimax", record, arrays)
 
     def _restore(self, record: dict[str, Any], arrays: dict[str, Array]) -> None:
-        self.lower, self.attacked = record["lower_bound"], list(map(tuple, record["attacked"]))
-        self.uppers[tuple(record["policy"])] = record["value"]
-        cuts = np.cumsum(record["sizes"])[:-1]
-        parts = (np.split(arrays[name], cuts) for name in ("x", "y", "weights"))
+        self.lower = record["lower_bound"]
+        self.uppers = {tuple(policy): value for policy, value in record["uppers"]}
+        parts = (np.split(arrays[name], np.cumsum(record["sizes"])[:-1]) for name in _LAW)
         self.laws += [Law(*fields) for fields in zip(*parts, strict=True)]

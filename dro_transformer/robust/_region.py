@@ -57,7 +57,7 @@ class Region(ABC):
 
     @abstractmethod
     def explore(self, bar: Bar, boxes: Floats) -> Report:
-        """Clear boxes from the top of a stack. A cleared box has no unreported point above `bar`."""
+        """Clear boxes from the top of a stack, reporting all their points that are above `bar`."""
 
     @abstractmethod
     def attempt(self, bar: Bar, samples: Ints, atoms: Levels) -> Report:

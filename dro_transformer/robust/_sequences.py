@@ -42,7 +42,7 @@ Rounds = Generator[list[Job], list[Report], None]
 
 @dataclass(frozen=True, eq=False)
 class _Proof:
-    """For prices from `least` to `most`, no ``φ_γ`` is above the envelopes' by more than `slacks`."""
+    """At prices from `least` to `most`, no ``φ_γ`` passes the envelopes' by more than `slacks`."""
 
     least: float
     most: float
@@ -239,7 +239,7 @@ class SequenceAttack(Attack):
         return partial(group.region.climb, bar, group.envelopes.vertices, count, self._seeds)
 
     def _pass(self, least: float, most: float, slack: float) -> Rounds:
-        """Prove, group by group, that no ``φ_γ`` in a range of prices is more than `slack` higher."""
+        """Prove that each ``φ_γ``, in a range of prices, is within `slack` of the envelopes'."""
         proof = _Proof(least, most, np.full(len(self.weights), 2 * self._scale))
         self._proofs.append(proof)
         waiting = self._groups[::-1]

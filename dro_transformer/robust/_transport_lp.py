@@ -1,4 +1,4 @@
-"""The worst case over a table as a linear program: independent of the envelopes, and much slower."""
+"""The worst case over a table as a linear program: a slow check on the envelopes."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from dro_transformer.robust._tables import Table
 def solve_transport(
     table: Table, model: Transformer, weights: Floats, budget: float
 ) -> tuple[Plan, float]:
-    """Maximize the risk over transport plans. Return the plan, and the bound that its price proves."""
+    """Maximize the risk over transport plans. Return the best, and a proved upper bound."""
     import cvxpy as cp
     from scipy.sparse import csr_array
 

@@ -82,7 +82,7 @@ def worst_case(
 ) -> WorstCase:
     """Maximize the quantized model's risk over the laws in a ball around the data.
 
-    By duality this is the least, over ``γ ≥ 0``, of ``γ ρ^p + Σ_k w_k max_z [loss(z) - γ d(z, z_k)^p]``.
+    By duality this is ``min_γ γ ρ^p + Σ_k w_k max_z [loss(z) - γ d(z, z_k)^p]``, over ``γ ≥ 0``.
     Any grid size is allowed: the bounds tighten until they meet or a limit is reached.
 
     Parameters
@@ -111,8 +111,9 @@ def worst_case(
     """
     instance_of(ball, "ball", WassersteinBall)
     if one_of(solver, "solver", ("envelopes", "lp")) == "envelopes":
-        options = {"gap": gap, "threads": threads, "progress": progress}
-        return worst_case_path(model, data, [ball], time_limit, **options)[0]  # type: ignore[arg-type]
+        return worst_case_path(
+            model, data, [ball], time_limit, gap=gap, threads=threads, progress=progress
+        )[0]
     centre = centre_of(model, data)
     adversary = Adversary(model._setting, centre, ball)
     if adversary.table is None:
@@ -170,9 +171,9 @@ def worst_case_path(
         raise AttackInterrupted(results)
     if (widest := max(results, key=lambda result: result.gap)).status == "work_limit":
         warn(
-            f"The attack stopped at the default amount of work, with the worst case at radius "
-            f"{widest.ball.radius:g} between {widest.lower:.6g} and {widest.upper:.6g}. Give a time "
-            "limit to go further, or use fewer levels."
+            "The attack stopped at the default amount of work, with the worst case at radius "
+            f"{widest.ball.radius:g} between {widest.lower:.6g} and {widest.upper:.6g}. Give a "
+            "time limit to go further, or use fewer levels."
         )
     return results
 

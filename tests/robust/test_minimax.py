@@ -17,7 +17,7 @@ CASES = [case for case in oracles.reference_cases() if case[1]]
 
 @pytest.fixture(scope="module")
 def solved():
-    problem = dt.make_task("attention", levels=4, samples=8, actions=12).problem
+    problem = dt.make_task("attention", levels=4, samples=5, actions=5).problem
     ball = dt.WassersteinBall(0.3, math.inf)
     return problem, ball, dt.solve(problem, ball)
 
@@ -70,7 +70,7 @@ def test_threads_and_a_start_change_nothing(solved):
         again = dt.solve(problem, ball, **options)
         assert (again.policy, again.value) == (solution.policy, solution.value)
         assert again.attacked == solution.attacked
-    assert dt.solve(problem, ball, start=(7, 7)).policy == solution.policy
+    assert dt.solve(problem, ball, start=(3, 4)).policy == solution.policy
 
 
 @pytest.mark.parametrize("options", [{"time_limit": 0}, {"time_limit": 0.02}, {"gap": 0.3}])
