@@ -37,5 +37,5 @@ def _passing(walk: Walk, leaves: Block, ceiling: float) -> Iterator[Policy]:
     nodes, actions = np.nonzero(np.inf > bounds.T)
     for start in range(0, len(nodes), walk.tree.exact_batch):
         batch = slice(start, start + walk.tree.exact_batch)
-        found = walk.evaluated(leaves, nodes[batch], actions[batch])
+        found = walk.evaluated(leaves, nodes[batch], leaves.actions.start + actions[batch])
         yield from (policy for policy, value in found if value <= ceiling)

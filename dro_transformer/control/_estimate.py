@@ -10,7 +10,7 @@ from dro_transformer._checks import instance_of
 from dro_transformer._limits import format_count, format_duration
 from dro_transformer.control._block import Block
 from dro_transformer.control._incumbent import Incumbent
-from dro_transformer.control._local_search import first_guess
+from dro_transformer.control._local_search import first_guess, improve
 from dro_transformer.control._objective import Objective
 from dro_transformer.control._problem import Problem
 from dro_transformer.control._run import Run
@@ -18,7 +18,6 @@ from dro_transformer.control._tree import Tree
 from dro_transformer.control._walk import Walk
 
 _PROBES = 8
-_GUESS_STEPS = 24
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +47,9 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     tree = Tree(
         Objective(problem._setting, [problem._law]), problem.actions, None, run.memory_limit
     )
-    incumbent, _ = first_guess(tree, Incumbent(problem._tolerance), _GUESS_STEPS)
+    guess = Walk(tree, first_guess(tree, Incumbent(problem._tolerance))[0], run.stop_reason)
+    improve(guess, 0)
+    incumbent = guess.incumbent
     # The median, since the first probe may have to load kernels.
     seconds = np.median(
         [_probe(Walk(tree, incumbent, run.stop_reason), rng) for _ in range(_PROBES)]

@@ -1,11 +1,11 @@
 """Good policies early: exact searches of small parts of the tree around the best policy so far."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from dro_transformer._arrays import Ints
+from dro_transformer.control._beam import beam_search
 from dro_transformer.control._incumbent import Incumbent
 from dro_transformer.control._problem import Policy
 from dro_transformer.control._tree import Tree
@@ -14,48 +14,43 @@ from dro_transformer.layers._actions import ActionSet
 from dro_transformer.layers._families import Listed
 
 _CELLS = 2**21  # of one neighbourhood: its policies times the samples
+_STEPS = 6
+_MOST_NOISE = 0.3
 
 
-def first_guess(tree: Tree, incumbent: Incumbent, steps: int = 1) -> tuple[Incumbent, float]:
-    """Search `steps` neighbourhoods, ignoring the clock. Return the incumbent and the work."""
-    walk = Walk(tree, incumbent, _never)
-    improve(walk, 0, steps, _never)
+def first_guess(tree: Tree, incumbent: Incumbent) -> tuple[Incumbent, float]:
+    """Search one neighbourhood, ignoring the clock. Return the new incumbent and the work."""
+    walk = Walk(tree, incumbent, lambda: False)
+    _descend(walk, np.random.default_rng(0), 1)
     return walk.incumbent, walk.work
 
 
-def _never() -> bool:
-    return False
+def improve(walk: Walk, seed: int) -> None:
+    """Run a beam search, without noise if the seed is 0, and descend from the best policy known."""
+    rng = np.random.default_rng(seed)
+    beam_search(walk, rng, noise=rng.uniform(0, _MOST_NOISE) if seed else 0.0)
+    _descend(walk, rng, _STEPS)
 
 
-def improve(walk: Walk, seed: int, steps: int, stop: Callable[[], object]) -> None:
-    """Descend from a random policy or, for an even seed, from the best one that `walk` knows.
-
-    The descent ends after `steps` neighbourhoods, or when several in a row bring nothing.
-    """
-    tree, rng = walk.tree, np.random.default_rng(seed)
-    sizes = [len(actions) for actions in tree.sets]
+def _descend(walk: Walk, rng: np.random.Generator, steps: int) -> None:
+    """Search `steps` random neighbourhoods, each around the best policy so far."""
+    tree, sizes = walk.tree, [len(actions) for actions in walk.tree.sets]
     budget = max(min(_CELLS / tree.cell_work / len(tree.objective), tree.policy_count / 256), 2)
-    policy: Policy = tuple(int(rng.integers(size)) for size in sizes)
-    value, failures = math.inf, 0
-    if seed % 2 == 0 and walk.incumbent.candidates:
-        policy, value = walk.incumbent.candidates[-1]
     for _ in range(steps):
+        known = walk.incumbent
+        policy = known.candidates[-1][0] if known.candidates else (0,) * len(sizes)
         choices = _neighbourhood(policy, sizes, budget, rng)
-        sets = [
-            ActionSet._of(Listed(s._take(c)), "chosen")
-            for s, c in zip(tree.sets, choices, strict=True)
-        ]
+        pairs = zip(tree.sets, choices, strict=True)
+        sets = [ActionSet._of(Listed(actions._take(own)), "chosen") for actions, own in pairs]
         part = Tree(tree.objective, sets, tree.device, tree.memory_limit)
-        tolerance = walk.incumbent.tolerance
-        local = Walk(part, Incumbent(tolerance, walk.incumbent.above, value - 2 * tolerance), stop)
+        better = Incumbent(known.tolerance, known.above, known.value - 2 * known.tolerance)
+        local = Walk(part, better, walk.stop)
         local.explore(part.root())
         walk.work += local.work
-        if local.incumbent.value < value - tolerance:
-            places, value = local.incumbent.candidates[-1]
-            policy, failures = tuple(int(c[p]) for c, p in zip(choices, places, strict=True)), 0
-            walk.incumbent = walk.incumbent.offered([(policy, value)])
-        elif (failures := failures + 1) > 2 * len(sizes):
-            return
+        walk.incumbent = known.offered(
+            (tuple(int(own[place]) for own, place in zip(choices, places, strict=True)), value)
+            for places, value in local.incumbent.candidates
+        )
 
 
 def _neighbourhood(

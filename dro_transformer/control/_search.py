@@ -21,7 +21,7 @@ from dro_transformer.control._objective import Objective
 from dro_transformer.control._problem import Law, Policy, Problem
 from dro_transformer.control._run import WORK_LIMIT, Run
 from dro_transformer.control._solution import Outcome
-from dro_transformer.control._streams import Descents, Stream, Sweep
+from dro_transformer.control._streams import LocalSearches, Stream, Sweep
 from dro_transformer.control._tree import Tree
 from dro_transformer.control._walk import Stopped
 from dro_transformer.control._workers import Job, Workers
@@ -29,6 +29,7 @@ from dro_transformer.model._provenance import Status
 
 _WINDOW = 32  # jobs handed out ahead of their reports
 _TRIAL_WORK = 2e7  # of the full sweep, before its estimate is trusted and other work begins
+_LARGE = 2**29  # policies times samples: from here on, a local search comes first
 _SIDE_SHARE = 0.04  # of the sweep's work, for each other stream, if the sweep is within reach
 _SAVE_SECONDS = 2.0
 _REPORT_SECONDS = 0.1
@@ -77,7 +78,7 @@ class _Search:
         self.proved = False
         self.sweep = Sweep(tree, run.stop_reason)
         self.low_sweep: Sweep | None = None
-        self.descents = Descents()
+        self.guesses = LocalSearches()
         self._low_work = 0.0  # of the low sweeps that are complete
         self._started = self._saved = self._reported = time.monotonic()
         self._warned = False
@@ -103,10 +104,10 @@ class _Search:
                 self._keep_watch()
                 if len(pending) < window and (stream := self._neediest()):
                     before, incumbent = stream.work, self._incumbent_for(stream)
-                    if job := stream.next_job(incumbent):
+                    if (job := stream.next_job(incumbent)) is not None:
                         pending.append((stream, job, workers.submit(job, incumbent)))
                     self.run.work += stream.work - before
-                    if job or not pending:
+                    if job is not None or not pending:
                         continue
                 stream, job, future = pending.popleft()
                 report = workers.wait(future)
@@ -145,12 +146,14 @@ class _Search:
         """Return the stream that is furthest behind its share of the work."""
         if self.sweep.exhausted:
             return None
+        if self.guesses.seed == 0 and self.tree.policy_count * len(self.tree.objective) > _LARGE:
+            return self.guesses
         if self.sweep.work < _TRIAL_WORK:
             return self.sweep
         share = 4.0 if self._shortfall() > 3 else _SIDE_SHARE
         loads: dict[Stream, float] = {
             self.sweep: self.sweep.load,
-            self.descents: self.descents.load / share,
+            self.guesses: self.guesses.load / share,
         }
         value = self.incumbent.value
         if self.low_sweep is None and self.lower < 0.8 * value < math.inf:
@@ -174,7 +177,7 @@ class _Search:
 
     def _work(self) -> float:
         low = 0.0 if self.low_sweep is None else self.low_sweep.work
-        return self.sweep.work + self.descents.work + self._low_work + low
+        return self.sweep.work + self.guesses.work + self._low_work + low
 
     def _keep_watch(self) -> None:
         """Stop at a limit; warn of a search that is out of reach; report and save now and then."""
@@ -211,7 +214,7 @@ class _Search:
                 "proved": self.proved,
                 "sweep": {"ceiling": self.sweep.ceiling, "done": self.sweep.done},
                 "low_sweep": low and {"ceiling": low.ceiling, "done": low.done},
-                "seed": self.descents.seed,
+                "seed": self.guesses.seed,
             }
             self.run.checkpoint.put("search", record)
         self._saved = time.monotonic()
@@ -225,7 +228,7 @@ class _Search:
         policies = map(tuple, record["candidates"])
         self.incumbent = self.incumbent.offered((p, self.tree.value(p)) for p in policies)
         self.lower, self.proved = max(self.lower, float(record["lower_bound"])), record["proved"]
-        self.descents = Descents(record["seed"])
+        self.guesses = LocalSearches(record["seed"])
         self.low_sweep = record["low_sweep"] and sweep(record["low_sweep"])
         # A sweep that was content with a wider gap has skipped policies that now matter.
         needed = self.incumbent.value - self.run.gap if self.run.gap > 0 else math.inf

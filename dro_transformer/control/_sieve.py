@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dro_transformer import _lanes as lanes
-from dro_transformer._arrays import Bools, Floats, Ids, Ints, Levels, Singles
+from dro_transformer._arrays import Bools, Floats, Ids, Ints, Singles
 from dro_transformer._jit import kernel
 from dro_transformer._lanes import WIDTH, load, store
+from dro_transformer.control._block import Block
 from dro_transformer.control._objective import Objective
 from dro_transformer.layers._kernels import (
     COLUMNS,
@@ -108,13 +109,14 @@ def _feed_forward(
 
 
 def sieve(
-    objective: Objective, layers: Layers, last: LastLayer, table: Levels, ids: Ids, threshold: float
-) -> tuple[Bools, int]:
+    objective: Objective, layers: Layers, last: LastLayer, block: Block, threshold: float
+) -> tuple[Bools, Bools, int]:
     """Mark the pairs of a node and an action that some last action may keep within the threshold.
 
-    Also return the number of sequences that were moved.
+    Also mark those last actions, and return the number of sequences that were moved.
     """
-    schedule, (_, tokens, dim) = objective.schedule, table.shape
+    schedule, table, ids = objective.schedule, block.table, block.ids
+    _, tokens, dim = table.shape
     count = min(schedule.starts[1], _MAX_SAMPLES)
     samples = schedule.samples[:count]
     weights = (schedule.weights[:count] * (1 - (count + tokens + 8) * 2.0**-23)).astype(np.float32)
@@ -127,6 +129,7 @@ def sieve(
         work=new_workspace(layers),
     )
     passed = np.zeros((len(ids), len(layers.fast.V)), np.bool_)
+    lasts = np.zeros(last.size, np.bool_)
     # Rounded up to float32, and clear of its denormal numbers.
     limit = min(threshold / objective.scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
     levels, sequences = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
@@ -134,9 +137,9 @@ def sieve(
     # Tuples make the numbers of tokens and coordinates constants of the compiled code.
     scoring = targets, tuple(masses), tuple(prices)
     moves = _sieve(
-        layers, last, levels, sequences, samples, weights, scoring, limit, scratch, passed
+        layers, last, levels, sequences, samples, weights, scoring, limit, scratch, passed, lasts
     )
-    return passed, moves
+    return passed, lasts, moves
 
 
 class _Scratch(NamedTuple):
@@ -159,6 +162,7 @@ def _sieve(
     limit: float,
     scratch: _Scratch,
     passed: Bools,
+    lasts: Bools,
 ) -> int:
     x, moved, partial, is_open = scratch.x, scratch.moved, scratch.partial, scratch.open
     feed, V, tilt, margin, top = last.feed, last.V, last.tilt, last.margin, last.top
@@ -231,4 +235,6 @@ def _sieve(
                     break
             for k in range(count):
                 passed[start + alive[k], action] = True
+                for column in range(last.size):
+                    lasts[column] |= partial[alive[k], column] <= np.float32(limit)
     return work

@@ -9,9 +9,8 @@ from dro_transformer.control._incumbent import Incumbent
 from dro_transformer.control._problem import Policy
 from dro_transformer.control._tree import Tree
 from dro_transformer.control._walk import Walk
-from dro_transformer.control._workers import Descent, Job
+from dro_transformer.control._workers import Job
 
-_DESCENT_STEPS = 32
 _TYPICAL_JOB_WORK = 2.0**21
 
 
@@ -35,8 +34,8 @@ class Stream(ABC):
         self.work, self.pending, self._job_work = self.work + work, self.pending - 1, work
 
 
-class Descents(Stream):
-    """Local searches, one for each seed."""
+class LocalSearches(Stream):
+    """One local search for each seed, from `seed` on."""
 
     def __init__(self, seed: int = 0):
         super().__init__()
@@ -44,7 +43,7 @@ class Descents(Stream):
 
     def next_job(self, incumbent: Incumbent) -> Job:
         self.seed, self.pending = self.seed + 1, self.pending + 1
-        return Descent(self.seed + 1, _DESCENT_STEPS)
+        return self.seed - 1
 
 
 class Sweep(Stream):

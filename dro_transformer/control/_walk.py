@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from dro_transformer._arrays import Bools, Floats, Ints, Levels
 from dro_transformer.control._block import Block
-from dro_transformer.control._incumbent import Incumbent
+from dro_transformer.control._incumbent import Candidate, Incumbent
 from dro_transformer.control._objective import distinct_rows
 from dro_transformer.control._problem import Policy
 from dro_transformer.control._tree import Tree
 from dro_transformer.layers._layer import Weights
+
+_NUMPY_WORK = 30  # a cell in NumPy takes about as long as this many compiled ones
 
 
 class Stopped(Exception):
@@ -24,7 +25,7 @@ class Walk:
 
     def __init__(self, tree: Tree, incumbent: Incumbent, stop: Callable[[], object]):
         self.tree, self.incumbent, self.work = tree, incumbent, 0.0
-        self._stop = stop
+        self.stop = stop
         self._seen: list[set[object]] = [set() for _ in tree.sets]
         self._seen_bytes = 0
 
@@ -38,16 +39,15 @@ class Walk:
                 if alive:
                     self.explore(lower)
             return
-        wanted = self._sieved(block)
+        wanted, lasts = self._sieved(block)
         if not (hopeful := np.asarray(wanted.any(axis=1))).any():
             return
-        block, wanted, taken = block.rows(hopeful), wanted[hopeful].ravel(), 0
+        block, wanted = block.rows(hopeful), wanted[hopeful].ravel()
         for piece in block.pieces(self.tree.pairs_at_once(block.depth)):
-            own = wanted[taken : (taken := taken + len(piece.ids) * len(piece.actions))]
-            if own.any() and (
-                leaves := self.children(piece, wanted=own.reshape(len(piece.ids), -1))
-            ):
-                self._finish(leaves)
+            own, wanted = np.split(wanted, [len(piece.ids) * len(piece.actions)])
+            own = own.reshape(len(piece.ids), -1)
+            if own.any() and (leaves := self.children(piece, wanted=own)):
+                self._finish(leaves, lasts)
 
     def descend(
         self, block: Block, depth: int, *, done: Policy = (), merge: bool = True
@@ -111,61 +111,61 @@ class Walk:
         actions = range(len(tree.sets[block.depth + 1]))
         return Block(prefixes, table, ids, actions, block.start, block.share)
 
-    def screened(self, leaves: Block) -> Iterator[tuple[Block, Floats]]:
-        """Yield a block of the last depth by ranges of actions, each with its lower bounds."""
+    def screened(self, leaves: Block, only: Ints | None = None) -> Iterator[tuple[Ints, Floats]]:
+        """Yield batches of the last actions, or of `only` some, with each node's bounds."""
         tree = self.tree
-        width = tree.actions_at_once(len(leaves.ids))
-        for start in range(0, len(leaves.actions), width):
-            part = replace(leaves, actions=leaves.actions[start : start + width])
-            if (threshold := self._threshold(part)) < 0:
+        width, actions = (
+            tree.actions_at_once(len(leaves.ids)),
+            leaves.actions if only is None else only,
+        )
+        for start in range(0, len(actions), width):
+            if (threshold := self._threshold(leaves)) < 0:
                 return
-            actions = tree.prepared(part.depth, part.actions)
-            bounds, work = tree.backend.screen(actions, part.table, part.ids, threshold)
+            batch = actions[start : start + width]
+            if isinstance(batch, range):
+                indices, prepared = np.arange(batch.start, batch.stop), tree.prepared(-1, batch)
+            else:
+                indices, prepared = batch, tree.backend.prepare(tree.sets[-1]._take(batch))
+            bounds, work = tree.backend.screen(prepared, leaves.table, leaves.ids, threshold)
             self.work += work * tree.cell_work
-            yield part, bounds
+            yield indices, bounds
 
-    def evaluated(self, block: Block, nodes: Ints, actions: Ints) -> list[tuple[Policy, float]]:
-        """Return policies, given as places in a block's nodes and actions, with exact values."""
-        objective, indices = self.tree.objective, block.actions.start + actions
-        weights = Weights(*(weight[:, None] for weight in self.tree.sets[-1]._take(indices)))
-        tokens = objective.setting.grid._value(block.table[block.ids[nodes]])
+    def evaluated(self, leaves: Block, nodes: Ints, actions: Ints) -> list[Candidate]:
+        """Return the policies made of some nodes and a last action for each, with exact values."""
+        objective = self.tree.objective
+        weights = Weights(*(weight[:, None] for weight in self.tree.sets[-1]._take(actions)))
+        tokens = objective.setting.grid._value(leaves.table[leaves.ids[nodes]])
         values = objective.values(objective.setting.layer(tokens, weights))
-        self.work += (
-            30 * len(nodes) * len(objective) * self.tree.cell_work
-        )  # NumPy is that much slower
-        policies = np.column_stack([block.prefixes[nodes], indices]).tolist()
+        self.work += _NUMPY_WORK * len(nodes) * len(objective) * self.tree.cell_work
+        policies = np.column_stack([leaves.prefixes[nodes], actions]).tolist()
         return list(zip(map(tuple, policies), values.tolist(), strict=True))
 
-    def _sieved(self, block: Block) -> Bools:
-        """Mark the pairs of a node and an action of the layer before last that can matter."""
+    def _sieved(self, block: Block) -> tuple[Bools, Ints | None]:
+        """Return the pairs of a node and an action that can matter, and which last actions can."""
         tree, threshold = self.tree, self._threshold(block)
         if tree.last_layer is None or not 0 <= threshold < math.inf:
-            return np.full((len(block.ids), len(block.actions)), threshold >= 0)
+            return np.full((len(block.ids), len(block.actions)), threshold >= 0), None
         from dro_transformer.control._sieve import sieve
 
         layers = tree.prepared(block.depth, block.actions)
-        passed, moves = sieve(
-            tree.objective, layers, tree.last_layer, block.table, block.ids, threshold
-        )
+        passed, lasts, moves = sieve(tree.objective, layers, tree.last_layer, block, threshold)
         self.work += moves * (1 + len(tree.sets[-1]) / 16) * tree.cell_work
-        return passed
+        return passed, None if lasts.all() else np.flatnonzero(lasts)
 
-    def _finish(self, leaves: Block) -> None:
-        for part, bounds in self.screened(leaves):
-            self._settle(part, bounds)
-
-    def _settle(self, block: Block, bounds: Floats) -> None:
+    def _finish(self, leaves: Block, only: Ints | None = None) -> None:
         """Evaluate exactly the policies whose bounds leave them a chance, the likeliest first."""
-        actions, nodes = np.nonzero(bounds < np.inf)
-        order = np.lexsort((actions, nodes, least := bounds[actions, nodes]))
-        batch = 1
-        while len(order) and least[order[0]] <= self._threshold(block):
-            now, order = order[:batch], order[batch:]
-            self.incumbent = self.incumbent.offered(self.evaluated(block, nodes[now], actions[now]))
-            batch = min(4 * batch, self.tree.exact_batch)
+        for indices, bounds in self.screened(leaves, only):
+            places, nodes = np.nonzero(bounds < np.inf)
+            order = np.lexsort((places, nodes, least := bounds[places, nodes]))
+            batch = 1
+            while len(order) and least[order[0]] <= self._threshold(leaves):
+                now, order = order[:batch], order[batch:]
+                found = self.evaluated(leaves, nodes[now], indices[places[now]])
+                self.incumbent = self.incumbent.offered(found)
+                batch = min(4 * batch, self.tree.exact_batch)
 
     def _threshold(self, block: Block) -> float:
-        if self._stop():
+        if self.stop():
             raise Stopped
         return self.incumbent.threshold(block.first)
 

@@ -23,15 +23,7 @@ _CLUSTER_LOST = (
 )
 
 
-@dataclass(frozen=True)
-class Descent:
-    """A job of local search."""
-
-    seed: int
-    steps: int
-
-
-Job = Block | Descent
+Job = Block | int  # a block to search exactly, or the seed of a local search
 
 
 @dataclass(frozen=True)
@@ -55,7 +47,7 @@ def do_job(
         if isinstance(job, Block):
             walk.explore(job)
         else:
-            improve(walk, job.seed, job.steps, stop)
+            improve(walk, job)
         finished = True
     return Report(walk.incumbent.candidates, walk.work, finished)
 

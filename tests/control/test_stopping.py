@@ -68,7 +68,7 @@ def test_the_work_limit_gives_one_result_for_any_number_of_threads(optimum, eage
     monkeypatch.setattr(_run, "WORK_LIMIT", 10**6)
     results = set()
     for threads in (1, 2, 5):
-        with pytest.warns(dt.DROWarning, match="default amount of work"):
+        with pytest.warns(dt.DROWarning, match="default amount of work|would take"):
             solution = dt.solve(optimum.problem, threads=threads)
         assert_true_bounds(solution, optimum)
         results.add((solution.status, solution.policy, solution.lower_bound))
