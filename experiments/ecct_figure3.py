@@ -80,7 +80,7 @@ def draw(top, bottom, groups: dict, quantity: str) -> None:
     for key, label in (("measured_norm_bound", "measured norms"), ("unit_norm_bound", "norms 1")):
         if medians := [np.median(each[key]) for each in groups.values() if key in each]:
             bottom.plot(places, medians, label=label)
-    bottom.set(ylabel="Theorem 3 (vacuous above 1)", ylim=(0, None))
+    bottom.set(ylabel="Theorem 3 (vacuous above 1)", ylim=(0, 1.1 * bottom.get_ylim()[1]))
     bottom.legend()
     for ax in (top, bottom):
         ax.set_xticks(places, map(str, groups))
