@@ -40,8 +40,8 @@ class Attack:
         """Return a proved upper bound on each sample's ``φ_γ``, at ``γ = price``."""
         return self.envelopes.dual(price)
 
-    def tighten_duals(self, least: float, most: float, run: Run, work: float = math.inf) -> None:
-        """Make `dual` exact from `least` to `most`, unless the run or `work` ends first."""
+    def tighten_duals(self, prices: Floats, budget: float, run: Run, work: float) -> None:
+        """Make `dual` exact at ever more of `prices`, in the order that serves `budget` best."""
 
     def steepest(self, run: Run) -> tuple[float, bool]:
         """Return a proved upper bound on the gain per unit of cost, and whether it is exact."""

@@ -18,15 +18,16 @@ from dro_transformer.robust._worst_case import centre_of
 def dual_upper_bounds(
     model: Transformer, data: Dataset, ball: WassersteinBall, gammas: ArrayLike, run: Run
 ) -> Floats:
-    """Return proved upper bounds on ``φ_γ``, with shape (gammas, samples). The radius is not used.
+    """Return proved upper bounds on ``φ_γ``, with shape (gammas, samples).
 
-    They are exact unless the run ends first. One without a time limit gets a tenth of its usual
-    work.
+    They are exact unless the run ends first; one without a time limit gets a tenth of its usual
+    work. The larger ``γ`` become exact first. The radius only steers that order.
     """
     prices, centre = np.asarray(gammas, np.float64), centre_of(model, data)
     atoms, copy_of = np.unique(np.stack([centre.x, centre.y], 1), axis=0, return_inverse=True)
-    distinct = Law(atoms[:, 0], atoms[:, 1], np.full(len(atoms), 1 / len(atoms)))
+    weights = np.bincount(copy_of.ravel(), data.weights).astype(np.float64)
+    distinct = Law(atoms[:, 0], atoms[:, 1], weights)
     attack = Adversary(model._setting, distinct, ball).attack(model)
     work = WORK_LIMIT / 10 if run.time_limit is None else math.inf
-    attack.tighten_duals(float(prices.min()), float(prices.max()), run, work)
+    attack.tighten_duals(prices, ball._budget, run, work)
     return np.stack([attack.dual(price) for price in prices])[:, copy_of.ravel()]

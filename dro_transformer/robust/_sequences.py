@@ -34,6 +34,7 @@ _TRIES = 64  # random moves in one job of local search, for each sample and four
 _ROUND_WORK = 3e4  # what Python spends on a round
 _QUICK_WORK = 3e7  # a pass that cannot cost more is made exact at once
 _PRICE_ROOM = 1.05  # an exact pass covers prices this far around the best, which it may move
+_DESCENT = (8, 4, 2.5, 1.7, 1.3, 1, 0.5, 0)  # multiples of the best price
 
 Job = Callable[[], Report]
 # A plan of work: it yields each round's jobs, and is sent their reports.
@@ -112,15 +113,18 @@ class SequenceAttack(Attack):
         if not done():
             self._drive((tuple(budgets), run.gap), self._close(budgets, done), run, work, report)
 
-    def tighten_duals(self, least: float, most: float, run: Run, work: float = math.inf) -> None:
+    def tighten_duals(self, prices: Floats, budget: float, run: Run, work: float) -> None:
         def settle() -> Rounds:
-            yield from self._open()
-            for slack in self._schedule(self._scale / 4):
-                yield from self._pass(least, most, slack)
-                if slack == 0:
-                    return
+            yield from self._open(steps=3)
+            # A high price confines the proof to the samples' neighbourhoods, so those come first.
+            best = 0.0 if self._sweep_work <= _QUICK_WORK else self.plan(budget).price
+            floors = {
+                prices[prices >= best * factor].min(initial=prices.max()) for factor in _DESCENT
+            }
+            for floor in sorted(floors, reverse=True):
+                yield from self._pass(float(floor), math.inf, 0.0)
 
-        self._drive(("duals", least, most), settle(), run, work, lambda: run.report("attacking"))
+        self._drive("duals", settle(), run, work, lambda: run.report("attacking"))
 
     def steepest(self, run: Run) -> tuple[float, bool]:
         def settle() -> Rounds:
@@ -180,7 +184,7 @@ class SequenceAttack(Attack):
                 raised = [price + gap / 2 / budget for budget, price in prices.items()]
                 yield from self._pass(min(raised), max(raised), gap / 2)
 
-    def _schedule(self, gap: float, rise: float = math.inf) -> Iterator[float]:
+    def _schedule(self, gap: float, rise: float) -> Iterator[float]:
         """Yield a gap for each pass, so that each takes about four times the work of the last.
 
         A gap saves little work once it is small beside both what one level does to the loss and
@@ -203,7 +207,7 @@ class SequenceAttack(Attack):
     def _sweep_work(self) -> float:
         return sum(group.region.sweep_work() for group in self._groups)
 
-    def _open(self) -> Rounds:
+    def _open(self, steps: int = 24) -> Rounds:
         """Group the samples, and find their first harmful moves."""
         if self._groups:
             return
@@ -220,7 +224,7 @@ class SequenceAttack(Attack):
             )
             for rows in _groups(own.atoms[:, 0][..., ~setting.movable])
         ]
-        for step in range(24):
+        for step in range(steps):
             work, before = self._work, self.envelopes.dual(0.0).sum()
             for start in range(0, len(self._groups), _JOBS):
                 groups = self._groups[start : start + _JOBS]
