@@ -89,7 +89,7 @@ def draw(rows: list[dict], tasks: dict):
 def main() -> None:
     run = start(__file__, __doc__)
     tiny, seed = run.options.tiny, run.options.seed
-    tasks = {name: (3, (4,)) for name in ("denoise", "sunspots")} if tiny else TASKS
+    tasks = dict.fromkeys(("denoise", "sunspots"), (3, (4,))) if tiny else TASKS
     sizes = {"actions": 2, "layers": 1} if tiny else {}
     seeds = range(seed, seed + (2 if tiny else REPEATS))
     rows = [

@@ -12,7 +12,7 @@ from dro_transformer._files import to_json, write_text
 from dro_transformer.cli import _options as shared
 from dro_transformer.cli._console import Json, Overwrite, note, print_table, progress_bar
 from dro_transformer.cli._options import TableOptions, grouped
-from dro_transformer.cli._output import prepare_folder, print_text
+from dro_transformer.cli._output import prepare_files, print_text
 from dro_transformer.cli._problem_options import BallOptions, parse_radii, radius_option
 from dro_transformer.cli._search_options import Threads, TimeLimit
 from dro_transformer.data._dataset import Dataset
@@ -31,6 +31,7 @@ from dro_transformer.training._scores import Scores, score_model, warn_of_clippi
 from dro_transformer.training._tasks import make_task
 
 _RESULTS = "evaluation.json"
+_LAW_FILES = (".npz", ".csv", "-moves.csv", ".png", ".pdf")
 
 
 @grouped
@@ -58,18 +59,28 @@ def evaluate(
     training.
     """
     shared.require_one_source(task, data)
+    radii, auto = parse_radii(radius)
+    if auto:
+        raise InputError("--radius auto is for training. Give a number such as 0.03.")
     model = Transformer.load(file)
+    usual = WassersteinBall(0.0)
+    if (training := model.provenance.training) is not None:
+        usual = replace(usual, label_weight=training.label_weight, order=training.order)
     if data is not None:
         datasets = {"data": table.read(data, model)}
     else:
         drawn = make_task(str(task), seed)
         datasets = {"train": drawn.problem.data, **drawn.test_sets}
         shared.require_shape(drawn.problem.data, f"The task {task}", model)
+        if training is None or not training.radius:
+            usual = drawn.balls[0]
     centre = next(iter(datasets.values()))
-    balls = _balls(radius, adversary, table, model)
+    scenarios = adversary.scenario_file
+    ball = adversary.ball(usual, None if scenarios is None else table.read(scenarios, model))
+    balls = [replace(ball, radius=each) for each in dict.fromkeys(radii)]
     if out is not None:
-        earlier = [out / _RESULTS, *(p for b in balls for p in out.glob(f"{_stem(b)}[.-]*[vzgf]"))]
-        prepare_folder(out, earlier, overwrite)
+        names = [_RESULTS, *(_stem(ball) + end for ball in balls for end in _LAW_FILES)]
+        prepare_files([out / name for name in names], overwrite, [file, data])
     # An attack warns about its own centre.
     warn_of_clipping(model._setting, dict(list(datasets.items())[bool(balls) :]))
     scores = score_model(model, datasets)
@@ -102,20 +113,6 @@ def print_scores(scores: Scores) -> None:
     columns = ["data", "risk in the box", f"RMSE in the data's units{rmse_remark(scores)}"]
     cells = zip(scores.risk.items(), rmse_cells(scores), strict=True)
     print_table(columns, [[name, words.number(risk), rmse] for (name, risk), rmse in cells])
-
-
-def _balls(
-    texts: list[str] | None, adversary: BallOptions, table: TableOptions, model: Transformer
-) -> list[WassersteinBall]:
-    radii, auto = parse_radii(texts)
-    if auto:
-        raise InputError("--radius auto is for training. Give a number such as 0.03.")
-    default = WassersteinBall(0.0)
-    if (training := model.provenance.training) is not None:
-        default = replace(default, label_weight=training.label_weight, order=training.order)
-    file = adversary.scenario_file
-    ball = adversary.ball(default, None if file is None else table.read(file, model))
-    return [replace(ball, radius=radius) for radius in dict.fromkeys(radii)]
 
 
 def _stem(ball: WassersteinBall) -> str:

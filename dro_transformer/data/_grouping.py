@@ -47,6 +47,11 @@ def group_sequences(
 def order_series(table: Table, time_columns: Sequence[int], decimal: str) -> Ints:
     """Return the rows in the order of time."""
     if not time_columns:
+        if len(table.names) == 1 and len(gaps := np.flatnonzero(np.diff(table.row_numbers) > 1)):
+            warn(
+                f"{table.path}, row {table.row_numbers[gaps[0]] + 1} is blank, and was skipped. If "
+                "a value of the series is missing there, fill it in."
+            )
         return np.arange(len(table.cells))
     times = [read_order(table, column, decimal) for column in time_columns]
     order = _sorted_rows(table, times, time_columns)
@@ -80,6 +85,7 @@ def _sorted_rows(table: Table, keys: list[Floats], time_columns: Sequence[int]) 
             int(second),
             column,
             f"the position {table.cells[second, column]!r} repeats that of row "
-            f"{table.row_numbers[first]} in the same sequence. Remove or correct one of the two.",
+            f"{table.row_numbers[first]} in the same sequence. Correct one of the two, or name "
+            "another --position-column.",
         )
     return order

@@ -15,6 +15,7 @@ TIME_NAMES = (
     "year", "quarter", "month", "week", "day", "date", "datetime", "timestamp", "hour", "minute",
     "time", "t", "step", POSITION,
 )  # fmt: skip
+_DATE = re.compile(r"\d{4}[-/]\d\d|\d\d?([-/.])\d\d?\1\d{4}")
 
 Names = str | Sequence[str] | None
 
@@ -39,11 +40,10 @@ class Layout:
     @property
     def expected(self) -> list[str]:
         """The names by which the header row is known."""
-        named = [part for name in _listed(self.columns, self.targets) for part in _parts(name)]
         keys = [self.sequence_column, self.position_column]
         if self.window is None:
             keys += [SEQUENCE, POSITION, "x1", "y1"]
-        return [name for name in (*named, *keys) if name]
+        return [name for name in (*self._value_names, *keys) if name]
 
     def input_columns(self, table: Table) -> list[int]:
         if self.columns or self.window is None:
@@ -86,8 +86,14 @@ class Layout:
         remedy = "Name the one that orders the rows with --position-column ('' for none)."
         if self.position_column or self.window is None:
             return [table.column(self.position_column or POSITION, remedy)]
-        values = {plain(part) for name in _listed(self.columns) for part in _parts(name)}
-        return [table.column(n, remedy) for n in TIME_NAMES if table.has(n) and n not in values]
+        values = set(map(plain, self._value_names))
+        named = [table.column(n, remedy) for n in TIME_NAMES if table.has(n) and n not in values]
+        return named or [c for c, cell in enumerate(table.cells[0]) if _DATE.match(cell)][:1]
+
+    @property
+    def _value_names(self) -> list[str]:
+        names = _listed(self.columns, self.targets)
+        return [*names, *(part for name in names for part in name.split(","))]
 
 
 def names_or_numbers(names: Sequence[str] | None, prefix: str, count: int) -> tuple[str, ...]:
@@ -97,10 +103,6 @@ def names_or_numbers(names: Sequence[str] | None, prefix: str, count: int) -> tu
 
 def _listed(*values: Names) -> list[str]:
     return [n for value in values for n in ([value] if isinstance(value, str) else value or ())]
-
-
-def _parts(name: str) -> list[str]:
-    return [name, *name.split(",")]
 
 
 def _chosen(table: Table, names: Names, letter: str, option: str) -> list[int]:

@@ -17,7 +17,7 @@ def split(data: Dataset, share: float, rng: Generator, gap: int = 0) -> tuple[Da
     aside = max(1, round(probability(share, "holdout") * count))
     if (kept := count - aside - (gap if data.windows else 0)) < 1:
         raise InputError(
-            f"{count:,} samples are too few to set {share:.0%} aside and train on the rest. Give "
+            f"Setting {share:.0%} of the {count:,} samples aside leaves none to train on. Give "
             "more data, or a smaller --holdout."
         )
     if data.windows:

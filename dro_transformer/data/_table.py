@@ -88,20 +88,22 @@ def read_table(path: PathLike, expected: Collection[str] = ()) -> Table:
     content = file.read_bytes()
     encoding = _encoding(content, file)
 
-    def rows(separator: str) -> Iterator[Row]:
-        text = io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
-        return _filled_rows(text, separator, file)
+    def reopened() -> io.TextIOWrapper:
+        return io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
 
     wanted = {plain(name) for name in expected}
-    guesses = {mark: _find_header(_head(rows(mark)), wanted) for mark in _SEPARATORS}
+    heads = {mark: _head(_filled_rows(reopened(), mark, file)) for mark in _SEPARATORS}
+    guesses = {mark: _find_header(head, wanted) for mark, head in heads.items()}
     separator = max(guesses, key=lambda mark: guesses[mark][0])
     if (place := guesses[separator][1]) is None:
         raise InputError(
             f"{file} has no header above rows of numbers. Give a table whose first row names the "
             "columns, with the data below it."
         )
-    body = islice(rows(separator), place, None)
-    names = tuple(name.strip() for name in _trimmed(next(body)[1]))
+    text = reopened()
+    number, header = next(islice(_filled_rows(text, separator, file), place, None))
+    names = tuple(name.strip() for name in _trimmed(header))
+    body = _filled_rows(text, separator, file, number)
     return Table(file, separator, names, *_read_body(body, names, file))
 
 
@@ -126,12 +128,14 @@ def _encoding(content: bytes, file: Path) -> str:
     raise InputError(f"{file} is damaged, or its text encoding is unknown. Save it as UTF-8 CSV.")
 
 
-def _filled_rows(text: io.TextIOWrapper, separator: str, file: Path) -> Iterator[Row]:
-    number = 0
+def _filled_rows(
+    text: io.TextIOWrapper, separator: str, file: Path, header_row: int = 0
+) -> Iterator[Row]:
+    """Yield the rows that are not blank. Below a header, no stray quote may swallow some."""
+    number = header_row
+    reader = csv.reader(text, delimiter=separator, skipinitialspace=True, strict=header_row > 0)
     try:
-        for number, cells in enumerate(
-            csv.reader(text, delimiter=separator, skipinitialspace=True), start=1
-        ):
+        for number, cells in enumerate(reader, start=header_row + 1):
             if any(map(str.strip, cells)):
                 yield number, cells
     except csv.Error as error:

@@ -20,9 +20,8 @@ _SUPPORTS = {
 _NAMES_SHOWN = 6
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
+def number(value: float) -> str:
+    value = float(f"{value:.12g}")  # so that two sums of the same terms print alike
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 10 else f"{value:.4g}"
 
 
@@ -51,8 +50,10 @@ def describe_class(model: Transformer) -> str:
     """Name the set of policies that a status is about."""
     sizes = [len(actions) for actions in model.provenance.action_sets]
     levels = "x".join(map(str, model.grid.levels))
+    count = math.prod(sizes)
+    policies = "one policy" if count == 1 else f"{format_count(count)} policies"
     return (
-        f"the {format_count(math.prod(sizes))} policies ({'x'.join(map(format_count, sizes))} "
+        f"the {policies} ({'x'.join(map(format_count, sizes))} "
         f"actions, {_ORIGINS[model.provenance.actions]}) on the grid of {levels} levels"
     )
 

@@ -59,7 +59,7 @@ SAME = {
     "minus sign": CLEAN.replace("-1.5", "−1.5"),
     "header case and spaces": lines(" Sequence , POSITION,X1,X 2,Y1 ", *ROWS),
     "blank rows": lines("", HEADER, "", *ROWS[:3], "   ", ",,,,", *ROWS[3:], ",,", ""),
-    "title": lines("Sequence data; 2024, final", "Rows,6", "", HEADER, *ROWS),
+    "title": lines('"Sequence" data; 2024, final', "Rows,6", "", HEADER, *ROWS),
     "Excel's separator line": "sep=;\n" + EUROPEAN,
     "shuffled rows": lines(HEADER, *(ROWS[i] for i in (5, 0, 3, 1, 4, 2))),
     "reversed columns": lines(*(",".join(r.split(",")[::-1]) for r in (HEADER, *ROWS))),
@@ -98,6 +98,9 @@ FAULTS = {
     "no columns y1.*--targets": CLEAN.replace("y1", "target"),
     "skip or repeat": CLEAN.replace("x2", "x3"),
     "2 columns named 'x1'": CLEAN.replace("x2", "X1"),
+    "row 2 cannot be read.*quotes": lines(
+        f"{HEADER},note", *(f'{r},"' for r in ROWS[:1]), *ROWS[1:]
+    ),
     "no rows below": HEADER,
     "no header": "",
     "no header above": "1,2\n3,4",
@@ -157,6 +160,7 @@ def test_a_series_is_ordered_by_its_time(read, style):
 
 def test_a_series_of_one_column_or_with_several_time_columns(read):
     assert read("value\n1,5\n2,5\n", window=1).y.ravel().tolist() == [2.5]
+    assert read("Tag;Wert\n14.01.2024;2\n13.01.2024;1", window=1).y.ravel().tolist() == [2]
     quarters = "quarter,year,gdp,jobs\n1,2001,3,30\n3,2000,1,10\n4,2000,2,20"
     data = read(quarters, window=1, columns="gdp", targets="jobs")
     assert (data.x.ravel().tolist(), data.y.ravel().tolist()) == ([1, 2], [20, 30])
@@ -165,6 +169,8 @@ def test_a_series_of_one_column_or_with_several_time_columns(read):
 def test_nothing_in_a_series_is_passed_over_in_silence(read):
     with pytest.warns(dt.DROWarning, match=r"\['note'\].*left out"):
         assert read("t,a,note\n1,5,x\n2,6,y", window=1).input_names == ("a",)
+    with pytest.warns(dt.DROWarning, match="row 3 is blank"):
+        read("a\n1\n\n2", window=1)
     with pytest.warns(dt.DROWarning, match="row 5 is 7 times"):
         read("t,a\n1,5\n2,6\n3,7\n10,8", window=1)
 

@@ -46,5 +46,5 @@ def test_other_samples_are_split_at_random():
     for kept, aside in parts:
         assert (len(aside), sorted([*kept.x.ravel(), *aside.x.ravel()])) == (5, list(range(20)))
     assert set(parts[0][1].x.ravel()) != set(parts[1][1].x.ravel())
-    with pytest.raises(dt.InputError, match="too few"):
+    with pytest.raises(dt.InputError, match="none to train on"):
         split(dt.Dataset(x[:1], x[:1]), 0.25, np.random.default_rng(0))
