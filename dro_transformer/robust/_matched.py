@@ -21,6 +21,10 @@ _FOUND_ENTRIES = 2**16
 class MatchedRegion(Region):
     """Only inputs are searched: for each, the best targets are read off an envelope."""
 
+    @property
+    def sample_work(self) -> float:
+        return 1 + self._walk_steps / 100  # few inputs need their targets walked
+
     def root(self) -> Floats:
         return self.input_box()
 
@@ -65,18 +69,23 @@ class MatchedRegion(Region):
             return np.array(list(itertools.permutations(range(tokens))))
         return np.arange(tokens)[None]
 
+    @property
+    def _walk_steps(self) -> float:
+        return float(self.setting.tokens * self.top @ self.free_targets)
+
     @cached_property
     def _terms(self) -> kernels.Terms:
         setting, rows = self.setting, len(self.weights)
         view_work = 1 + rows / 4
-        walk = view_work * setting.tokens * self.top.sum() if self.ball._moves_targets else 0.0
         return kernels.Terms(
             label_weight=self.ball.label_weight,
             squared=self.ball.order == 2,
             least_move=math.sqrt(self.weights.min()),
             dim=setting.dim,
             symmetric=len(self._orders) > 1,
-            leaf=float(np.clip(JOB_WORK / (self.input_work + walk / 4), 1, _LEAF)),
+            leaf=float(
+                np.clip(JOB_WORK / (self.input_work + view_work * self._walk_steps / 4), 1, _LEAF)
+            ),
             input_work=self.input_work + rows / 16,
             box_work=80 * self.input_work,
             view_work=view_work,

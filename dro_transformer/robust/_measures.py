@@ -59,8 +59,8 @@ class MeasureTable(Table):
         if transports * setting.resolution**2 > MAX_MEASURE_WORK:
             raise LimitError(
                 f"support='measures' needs {format_count(transports)} distances between measures "
-                f"or more, above the limit of {MAX_MEASURE_WORK // setting.resolution**2:,} at "
-                f"resolution {setting.resolution:,}. {_REMEDY}"
+                f"or more. The limit is {MAX_MEASURE_WORK:,} over the square of the resolution, "
+                f"which is {setting.resolution:,}. {_REMEDY}"
             )
         require_table(count, inputs * targets, "pairs of measures", _REMEDY)
 

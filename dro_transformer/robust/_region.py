@@ -53,7 +53,12 @@ class Region(ABC):
         """Return about what `explore` would spend on the root if it could prune nothing."""
         low, high = self.root()
         places = 2.0 ** min(np.log2(high - low + 1).sum(), 200)
-        return float(places * (self.input_work + len(self.atoms)))
+        return float(places * (self.input_work + len(self.atoms) * self.sample_work))
+
+    @property
+    @abstractmethod
+    def sample_work(self) -> float:
+        """The work of comparing one point of a box with one sample."""
 
     @abstractmethod
     def explore(self, bar: Bar, boxes: Floats) -> Report:

@@ -31,7 +31,8 @@ from dro_transformer.robust._unmatched import UnmatchedRegion
 _GROUP = 128  # samples that are attacked together
 _JOBS = 32  # in one round
 _TRIES = 64  # random moves in one job of local search, for each sample and four more
-_ROUND_WORK = 3e4  # what Python spends on a round
+_PYTHON_WORK = 1e4  # spent on a job outside its kernel
+_OPENING_WORK = 5e7  # after this, local search goes on only beside the passes
 _QUICK_WORK = 3e7  # a pass that cannot cost more is made exact at once
 _PRICE_ROOM = 1.05  # an exact pass covers prices this far around the best, which it may move
 _DESCENT = (8, 4, 2.5, 1.7, 1.3, 1, 0.5, 0)  # multiples of the best price
@@ -156,7 +157,7 @@ class SequenceAttack(Attack):
                 found = pool.map(lambda job: job() if run.seconds_left > 0 else None, self._jobs)
                 reports = [one for one in found if one is not None]
                 if len(reports) == len(self._jobs):  # else the time ran out within the round
-                    spent = _ROUND_WORK + sum(one.work for one in reports)
+                    spent = sum(_PYTHON_WORK + one.work for one in reports)
                     self._work, run.work = self._work + spent, run.work + spent
                     try:
                         self._jobs = rounds.send(reports)
@@ -225,14 +226,14 @@ class SequenceAttack(Attack):
             for rows in _groups(own.atoms[:, 0][..., ~setting.movable])
         ]
         for step in range(steps):
-            work, before = self._work, self.envelopes.dual(0.0).sum()
+            before = self.envelopes.dual(0.0).sum()
             for start in range(0, len(self._groups), _JOBS):
                 groups = self._groups[start : start + _JOBS]
                 reports = yield [self._climb(group) for group in groups]
                 for group, report in zip(groups, reports, strict=True):
                     self._merge(group, [report])
             stalled = step >= 5 and self.envelopes.dual(0.0).sum() <= before * 1.001
-            if stalled or 4 * (step + 1) * (self._work - work) > self._sweep_work:
+            if stalled or self._work > min(self._sweep_work / 4, _OPENING_WORK):
                 return
 
     def _climb(self, group: _Group) -> Job:

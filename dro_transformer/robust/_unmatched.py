@@ -15,6 +15,10 @@ _BOX_WORK = 1e4  # what Python spends on one box
 class UnmatchedRegion(Region):
     """Every distance is a transport problem, and a box holds targets as well as inputs."""
 
+    @property
+    def sample_work(self) -> float:
+        return 2 if self.ball._moves_targets else 2 * self._transport_work
+
     def root(self) -> Floats:
         highest = np.tile(self.top * self.free_targets, self.setting.tokens)
         return np.hstack([self.input_box(), [0 * highest, highest]])

@@ -141,3 +141,19 @@ def test_lists_and_radii_that_are_cut_short_say_so(solved):
     assert dt.stable_radius(tied) == math.inf
     with pytest.warns(dt.DROWarning, match="valid but may be too small"):
         assert dt.stable_radius(problem, ball, time_limit=0) <= dt.stable_radius(problem, ball)
+
+
+def test_a_search_that_cannot_finish_still_gives_true_bounds():
+    problem = dt.make_task("attention", levels=3, samples=5, layers=8).problem
+    ball, start = dt.WassersteinBall(0.3), (1,) * 8
+    solution = dt.solve(problem, ball, time_limit=0.6, start=start)
+    assert solution.status == "time_limit"
+    assert solution.lower_bound <= dt.worst_case(problem.model(start), problem.data, ball).upper
+    assert dt.worst_case(solution.model, problem.data, ball).lower <= solution.value + 1e-12
+
+
+def test_forgetting_attacks_changes_no_answer(solved, monkeypatch):
+    problem, ball, solution = solved
+    monkeypatch.setattr(_minimax, "_MOST_KEPT", 1)
+    again = dt.solve(problem, ball)
+    assert (again.policy, again.value) == (solution.policy, solution.value)

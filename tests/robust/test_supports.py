@@ -88,6 +88,9 @@ def test_measures_agree_with_enumeration(seed):
     assert (solution.policy, solution.status) == (policy, "optimal")
     assert solution.value == pytest.approx(value, abs=1e-9)
     assert solution.model.provenance.training.support == "measures"
+    hurried = dt.solve(problem, ball, time_limit=0)
+    assert hurried.status == "time_limit"
+    assert hurried.lower_bound - 1e-9 <= value <= values[hurried.policy] <= hurried.value + 1e-9
     assert dt.worst_case(solution.model, problem.data, ball, solver="lp").lower == pytest.approx(
         value
     )
