@@ -1,5 +1,6 @@
 """Atomic writes, strict JSON, and versioned archives of arrays."""
 
+import codecs
 import json
 import math
 import os
@@ -43,6 +44,17 @@ def readable_file(path: PathLike, *, limit: int = MAX_FILE_BYTES) -> Path:
             "Give a smaller file."
         )
     return file
+
+
+def wide_encoding(content: bytes) -> str | None:
+    """Return the encoding of text in UTF-16 or UTF-32, and None for one that extends ASCII."""
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if (start := content[:64]).count(0) > len(start) // 3:
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return None
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """How large are the ECCT bounds at the paper's setting, and how do they grow with m, T and L?"""
 
 from dro_transformer import ecct
-from dro_transformer.report._ecct_figures import plot_bounds, plot_mask
+from dro_transformer.report import plot_bounds, plot_mask
 from experiments._harness import start
 
 

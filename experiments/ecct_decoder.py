@@ -3,7 +3,7 @@
 import math
 
 from dro_transformer import ecct
-from dro_transformer.report._ecct_figures import plot_error_rates
+from dro_transformer.report import plot_error_rates
 from experiments._harness import start
 
 # -ln(BER) of the same architecture after 1.28e8 words (Choukroun and Wolf, ICLR 2023, Table 1).

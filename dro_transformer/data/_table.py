@@ -1,6 +1,5 @@
 """A text table as people save it: finding its encoding, its separator and its header."""
 
-import codecs
 import csv
 import io
 import re
@@ -15,7 +14,7 @@ import numpy as np
 
 from dro_transformer._arrays import Array, Ints
 from dro_transformer._errors import InputError, warn
-from dro_transformer._files import PathLike, readable_file
+from dro_transformer._files import PathLike, readable_file, wide_encoding
 from dro_transformer._limits import require_memory
 from dro_transformer.data._spreadsheet import unguarded
 
@@ -25,12 +24,6 @@ _SEPARATORS = "\t;|, "  # of two that fit equally well, the first is taken
 _HEAD_ROWS = 200
 _ROWS_AT_ONCE = 2**12
 _BYTES_PER_CELL = 32  # NumPy's string, held twice while the pieces are joined
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _BINARY = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"\x93NUMPY", b"PAR1", b"\x89")
 _NUMBER_LIKE = re.compile(r"[-+−]?[.,]?\d[\d.,\s]*([eE][-+]?\d+)?")
 
@@ -113,10 +106,7 @@ def _encoding(content: bytes, file: Path) -> str:
             f"{file} is a workbook, an archive or another binary file. Save it as CSV, or as an "
             ".npz file with the arrays x and y."
         )
-    encoding = next((name for mark, name in _MARKS.items() if content.startswith(mark)), None)
-    start = content[:64]
-    if encoding is None and start.count(0) > len(start) // 3:
-        encoding = "utf-16-le" if start[0] else "utf-16-be"
+    encoding = wide_encoding(content)
     for candidate in [encoding] if encoding else ["utf-8-sig", "cp1252"]:
         try:
             content.decode(candidate)

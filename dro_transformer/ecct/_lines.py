@@ -1,11 +1,11 @@
 """A text file of numbers, however it was saved, as numbered lines of cells."""
 
-import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from dro_transformer._errors import InputError
+from dro_transformer._files import wide_encoding
 
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|%|//")  # but not a spreadsheet's #REF! or #N/A
 _NUMBER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE][+-]?\d{1,2})?")
@@ -63,15 +63,8 @@ def _is_title(cells: list[str]) -> bool:
 
 def _decode(file: Path) -> str:
     data = file.read_bytes()
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        encoding = "utf-8"  # other encodings differ from it only in comments
-    text = data.decode(encoding, errors="replace")
+    # Encodings that extend ASCII differ from UTF-8 only in comments.
+    text = data.decode(wide_encoding(data) or "utf-8", errors="replace")
     if "\0" in text:
         raise InputError(f"{file} is not text, .npy, .npz or .mat. Save the matrix as one of them.")
     return text
