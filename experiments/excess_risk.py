@@ -39,7 +39,11 @@ def measure(law: dt.Problem, best: float, train, holdout, ball=None) -> dict[str
     solution = dt.solve(problem)
     certificate = dt.certify(solution, holdout=holdout, ball=ball)
     risk = dt.risk(solution.model, law.data)
-    found = {"true risk": risk, "true excess": risk - best, "largest": certificate.largest_loss}
+    found = {
+        "true risk": risk,
+        "true excess": round(risk - best, 12),
+        "largest": certificate.largest_loss,
+    }
     found |= {name: route.bound for name, route in certificate.routes.items() if not route.withheld}
     delta = certificate.routes["theorem_3.5"].terms["delta"]
     for quantized in (True, False):
@@ -66,7 +70,7 @@ def draw_panel(ax, rows: list[dict], names: tuple[str, ...]) -> None:
 
 def main() -> None:
     run = start(__file__, __doc__)
-    tiny, rng = run.options.tiny, np.random.default_rng(run.options.seed)
+    tiny, rng = run.options.tiny, np.random.default_rng([run.options.seed, 1])
     sizes = (30, 100) if tiny else (30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000)
     actions = 5 if tiny else 100
     small = small_grid(rng)

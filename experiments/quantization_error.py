@@ -7,9 +7,9 @@ PANELS = {
     "state": ("State: a token's move", "levels per coordinate"),
     "measure": ("Measure: a sequence's move", "resolution ℓ (never a multiple of N)"),
     "action": ("Action: the weights' move", "levels per weight"),
-    "loss": ("The loss, under the state quantizer", "levels per coordinate"),
-    "measure_loss": ("The loss, under the measure quantizer", "resolution ℓ, on the finest grid"),
-    "action_loss": ("The loss, under the action quantizer", "levels per weight"),
+    "loss": ("State: the loss's move", "levels per coordinate"),
+    "measure_loss": ("Measure: the loss's move", "resolution ℓ, on the finest grid"),
+    "action_loss": ("Action: the loss's move", "levels per weight"),
 }
 FINEST = 2**16
 
@@ -32,8 +32,9 @@ def main() -> None:
     figure, axes = new_figure(2, 3, panel=(3.9, 3.0))
     for ax, (name, (title, label)) in zip(axes, PANELS.items(), strict=True):
         own = [row for row in rows if row["error"] == name]
-        for column, legend in (("measured", "largest on the test data"), ("bound", "bound")):
-            ax.loglog([row["level"] for row in own], [row[column] for row in own], label=legend)
+        levels = [row["level"] for row in own]
+        ax.loglog(levels, [row["measured"] for row in own], label="largest on the test data")
+        ax.loglog(levels, [row["bound"] for row in own], "--", marker="", label="bound")
         ax.set(title=title, xlabel=label, ylabel="error")
     axes[0].legend()
     run.save_figure(figure)
