@@ -74,7 +74,7 @@ def race_solvers(solution, count, rng):
 
 
 def gradient_ascent(model, data, ball, prices, steps, rng):
-    """Return where projected Adam takes each sample in the base model, once for each price.
+    """Return where projected ascent takes each sample in the base model, once for each price.
 
     At a positive price it climbs ``loss - price * distance`` in the box, from a random start. At
     price 0 it climbs the loss, and is projected to within the radius of its sample.
@@ -90,9 +90,9 @@ def gradient_ascent(model, data, ball, prices, steps, rng):
     spread = 2 * rng.random(len(price)) ** 2 * np.where(price > 0, 1, ball.radius)
     noise = torch.tensor(spread[:, None, None] * rng.standard_normal(own.shape))
     moved, price = (own + free * noise).clamp(-1, 1).requires_grad_(), torch.tensor(price)
-    optimizer = torch.optim.Adam(
-        [moved], lr=0.1 if prices.any() else ball.radius / 2, maximize=True
-    )
+    # Adam would even out the coordinates, which wastes a small round ball.
+    method, rate = (torch.optim.Adam, 0.1) if prices.any() else (torch.optim.SGD, ball.radius)
+    optimizer = method([moved], lr=rate, maximize=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     def distance():
@@ -102,6 +102,9 @@ def gradient_ascent(model, data, ball, prices, steps, rng):
         loss = (network(moved[0]) - moved[1]).square().sum(-1).mean(-1)
         optimizer.zero_grad()
         (loss - price * distance()).sum().backward()
+        if method is torch.optim.SGD:
+            moved.grad *= free
+            moved.grad /= moved.grad.square().sum((0, 2, 3), keepdim=True).sqrt() + 1e-30
         optimizer.step()
         schedule.step()
         with torch.no_grad():

@@ -91,10 +91,10 @@ class WassersteinBall:
     def _cost(self, inputs: Floats, targets: Floats) -> Floats:
         """Return ``d^p`` from the squared distances of inputs and of targets."""
         if self._moves_targets:
-            labels = self.label_weight * np.sqrt(targets)
+            distance = np.sqrt(inputs) + self.label_weight * np.sqrt(targets)
         else:
-            labels = np.where(targets > 0, np.inf, 0.0)
-        return np.asarray((np.sqrt(inputs) + labels) ** self.order)
+            distance = np.where(targets > 0, np.inf, np.sqrt(inputs))
+        return np.asarray(distance if self.order == 1 else distance**2)
 
 
 def checked_balls(balls: object) -> list[WassersteinBall]:

@@ -1,5 +1,7 @@
 """Building and reading envelopes, compiled."""
 
+import math
+
 from dro_transformer._arrays import Floats, Ints
 from dro_transformer._jit import helper, inner
 
@@ -24,6 +26,22 @@ def upper_hulls(samples: Ints, costs: Floats, losses: Floats, kept: Ints) -> int
             count -= 1
         kept[count] = point
         count += 1
+    return count
+
+
+@inner
+def undominated(costs: Floats, order: Ints, kept: Ints) -> int:
+    """List the flat indices of the `costs` below all before them in their row, taken in `order`.
+
+    With places in order of falling loss, only those can be vertices. Return their number.
+    """
+    count = 0
+    for sample in range(len(costs)):
+        cheapest = math.inf
+        for place in order:
+            if costs[sample, place] < cheapest:
+                cheapest, kept[count] = costs[sample, place], sample * len(order) + place
+                count += 1
     return count
 
 

@@ -6,6 +6,7 @@ from dro_transformer._arrays import Floats, Ints, Levels
 from dro_transformer._errors import InputError
 from dro_transformer.control._problem import Law
 from dro_transformer.data._dataset import Dataset
+from dro_transformer.layers._layer import Weights
 from dro_transformer.model._setting import Setting
 from dro_transformer.model._transformer import Transformer
 from dro_transformer.robust._ball import WassersteinBall
@@ -36,8 +37,12 @@ class ScenarioTable(Table):
             self.costs[kinds[:count, None] != kinds] = np.inf
 
     def losses(self, model: Transformer) -> Floats:
-        x, y = (model.grid._value(self._atoms[:, side]) for side in range(2))
-        return model._setting.loss(model._outputs(x), y)
+        from dro_transformer.layers._kernels import advance
+
+        setting, states = model._setting, self._atoms[:, 0]
+        for weights in model.weights:
+            (states,) = advance(setting.pack(Weights._make(w[None] for w in weights)), states)
+        return setting.loss(model.grid._value(states), model.grid._value(self._atoms[:, 1]))
 
     def atoms(self, places: Ints) -> Levels:
         return self._atoms[places]

@@ -26,14 +26,10 @@ class Table(ABC):
         """Return the levels of some places, with shape (places, 2, tokens, dim)."""
 
     def envelopes(self, model: Transformer) -> Envelopes:
-        losses = self.losses(model)
-        order = np.argsort(-losses, kind="stable")
-        # Only a place that is cheaper than all with a greater loss can be a vertex.
-        kept = []
-        for costs in self.costs:
-            cheapest = np.minimum.accumulate(costs[order])
-            kept.append(order[cheapest < np.append(np.inf, cheapest[:-1])])
-        samples = np.repeat(np.arange(len(kept)), [len(places) for places in kept])
-        places = np.concatenate(kept)
+        from dro_transformer.robust._envelope_kernels import undominated
+
+        losses, kept = self.losses(model), np.empty(self.costs.size, np.int64)
+        count = undominated(self.costs, np.argsort(-losses, kind="stable"), kept)
+        samples, places = np.divmod(np.sort(kept[:count]), len(losses))
         points = Points(samples, self.costs[samples, places], losses[places], self.atoms(places))
         return Envelopes.of(points)

@@ -9,6 +9,14 @@ from dro_transformer.robust._envelopes import Plan, Points
 from dro_transformer.robust._limits import MAX_LP_VARIABLES
 from dro_transformer.robust._tables import Table
 
+# With few rows and many columns, the primal simplex method is tens of times faster than the default.
+_HIGHS = {
+    "simplex_strategy": 4,
+    "presolve": "off",
+    "primal_feasibility_tolerance": 1e-10,
+    "dual_feasibility_tolerance": 1e-10,
+}
+
 
 def solve_transport(
     table: Table, model: Transformer, weights: Floats, budget: float
@@ -30,9 +38,7 @@ def solve_transport(
     spending = costs @ flow <= budget
     leaving = csr_array((np.ones(len(moves)), (samples, moves)))
     program = cp.Problem(cp.Maximize(losses @ flow), [spending, leaving @ flow == weights])
-    program.solve(
-        solver="HIGHS", primal_feasibility_tolerance=1e-10, dual_feasibility_tolerance=1e-10
-    )
+    program.solve(solver="HIGHS", highs_options=dict(_HIGHS))
     if program.status != "optimal":
         raise RuntimeError(f"HiGHS could not solve the transport problem: {program.status}")
     price, used = max(float(spending.dual_value), 0.0), np.flatnonzero(flow.value > 0)
