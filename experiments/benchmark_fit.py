@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 import torch
+from matplotlib.ticker import LogLocator
 from threadpoolctl import threadpool_limits
 
 import dro_transformer as dt
@@ -116,6 +117,8 @@ def draw(rows):
             ax.plot(np.median(risks), line, "|", color="black", markersize=18)
         ax.set_yticks(range(len(methods)), methods)
         ax.set(xscale="log", xlabel="quantized test risk (bar: median)", title=task)
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        ax.xaxis.set_major_formatter("{x:g}")
         ax.xaxis.set_minor_formatter("")
     return figure
 

@@ -17,7 +17,13 @@ from experiments._harness import start
 # The file, the window, the bounds, and the steps at which the test era and the shifted one begin.
 SERIES = {
     "El Niño (°C)": ("el_nino.csv", 3, (18, 30), 12 * (1974 - 1950), 12 * (1982 - 1950)),
-    "US unemployment (%)": ("us_economy.csv", 2, (2, 12), 4 * (1991 - 1959), 4 * (2001 - 1959)),
+    "US unemployment (%)": (
+        "us_unemployment.csv",
+        2,
+        (2, 12),
+        4 * (1991 - 1959),
+        4 * (2001 - 1959),
+    ),
 }
 
 
