@@ -15,14 +15,31 @@ from dro_transformer.layers._families import Listed
 
 _CELLS = 2**21  # of one neighbourhood: its policies times the samples
 _STEPS = 6
+_FEW = 256
 _MOST_NOISE = 0.3
 
 
 def first_guess(tree: Tree, incumbent: Incumbent) -> tuple[Incumbent, float]:
-    """Search one neighbourhood, ignoring the clock. Return the new incumbent and the work."""
-    walk = Walk(tree, incumbent, lambda: False)
+    """Do a little work, ignoring the clock. Return the new incumbent, and how much it was.
+
+    With many samples, the guess comes from a search on a few of them.
+    """
+    many = len(tree.objective) > 16 * _FEW
+    small = (
+        Tree(tree.objective.thinned(_FEW), tree.sets, tree.device, tree.memory_limit)
+        if many
+        else tree
+    )
+    walk = Walk(small, Incumbent(incumbent.tolerance) if many else incumbent, lambda: False)
     _descend(walk, np.random.default_rng(0), 1)
-    return walk.incumbent, walk.work
+    if not many:
+        return walk.incumbent, walk.work
+    if small.policy_count * small.cell_work * _FEW <= 4 * _CELLS:
+        walk.explore(small.root())
+    else:
+        improve(walk, 0)
+    policy, _ = walk.incumbent.candidates[-1]
+    return incumbent.offered([(policy, tree.value(policy))]), walk.work
 
 
 def improve(walk: Walk, seed: int) -> None:

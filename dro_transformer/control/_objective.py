@@ -1,6 +1,7 @@
 """What the search minimizes: the largest of the risks under several laws."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from dro_transformer._arrays import Array, Floats, Ids, Ints, Levels, Singles
 from dro_transformer.control._problem import Law
 from dro_transformer.model._setting import Setting
+
+_ARRANGED = 8  # few policies outlast this many samples
 
 
 class Schedule(NamedTuple):
@@ -41,20 +44,20 @@ class Objective:
             np.concatenate([getattr(law, side)[law.weights > 0] for law in laws]) for side in "xy"
         )
         first, sample_of = distinct_rows(np.concatenate([x, y], axis=1))
-        self.setting = setting
-        self.x: Levels = x[first]
-        self.y: Levels = y[first]
-        self.features = self._features()
-
+        self.setting, features = setting, _features(setting, y[first])
         masses = [law.weights[law.weights > 0] for law in laws]
         atoms = np.split(sample_of, np.cumsum([len(mass) for mass in masses[:-1]]))
         # The newest law comes first: in the minimax loop it is the likeliest to refute a policy.
-        entries = [self._hard_first(*law) for law in zip(atoms[::-1], masses[::-1], strict=True)]
+        entries = [_hard_first(features, *law) for law in zip(atoms, masses, strict=True)][::-1]
         samples, weights = (np.concatenate(part) for part in zip(*entries, strict=True))
-        self.schedule = Schedule(
-            samples, weights, np.cumsum([0, *(len(own) for own, _ in entries)])
-        )
-        self.scoring = self._scoring()
+        # The pool is kept in the order of first use, so that kernels read it from end to end.
+        uses, renumbered = distinct_rows(samples)
+        pool = samples[uses]
+        self.x: Levels = x[first[pool]]
+        self.y: Levels = y[first[pool]]
+        self.features = features[pool]
+        starts = np.cumsum([0, *(len(own) for own, _ in entries)])
+        self.schedule, self.scoring = Schedule(renumbered, weights, starts), self._scoring()
 
     def __len__(self) -> int:
         return len(self.x)
@@ -67,34 +70,17 @@ class Objective:
             np.add.reduceat(losses[:, samples] * weights, starts[:-1], axis=1).max(axis=1)
         )
 
-    def _features(self) -> Floats:
-        """Map targets to vectors whose squared distance is at most ``W_λ²``; if matched, equal."""
-        setting = self.setting
-        targets = (self.y * setting.grid.step)[..., setting.scored]
-        if not setting.matched:
-            return np.ascontiguousarray(setting.masses() @ targets)
-        return np.ascontiguousarray(
-            (targets * np.sqrt(setting.masses())[:, None]).reshape(len(self), -1)
-        )
-
-    def _hard_first(self, atoms: Ids, masses: Floats) -> tuple[Ids, Floats]:
-        """Order a law's samples so that a poor policy runs up a large loss early.
-
-        Outlying targets come first, and from opposite sides in turn, since no constant output is
-        near both.
-        """
-        samples, sample_of = np.unique(atoms, return_inverse=True)
-        weights = np.bincount(sample_of, masses).astype(np.float64)
-        offsets = self.features[samples] - weights @ self.features[samples]
-        hardness = weights * (offsets**2).sum(axis=1)
-        order = np.argsort(-hardness, kind="stable")
-        pull = np.zeros(offsets.shape[1])
-        for place in range(min(len(order), _ARRANGED)):
-            rest = order[place : 8 * _ARRANGED]
-            best = place + int(np.argmax(weights[rest] * ((offsets[rest] - pull) ** 2).sum(axis=1)))
-            order[[place, best]] = order[[best, place]]
-            pull = offsets[order[: place + 1]].mean(axis=0)
-        return samples[order], weights[order]
+    def thinned(self, size: int) -> "Objective":
+        """Return the objective with each law replaced by `size` of its evenly spaced quantiles."""
+        samples, weights, starts = self.schedule
+        laws = []
+        for start, end in pairwise(starts):
+            places = np.searchsorted(
+                np.cumsum(weights[start : end - 1]), (np.arange(size) + 0.5) / size
+            )
+            chosen = samples[start + places]
+            laws.append(Law(self.x[chosen], self.y[chosen], np.full(size, 1 / size)))
+        return Objective(self.setting, laws[::-1])
 
     def _scoring(self) -> Scoring:
         setting = self.setting
@@ -109,7 +95,32 @@ class Objective:
         return Scoring._make([*singles, unit * shrink, setting.matched])
 
 
-_ARRANGED = 8  # few policies outlast this many samples
+def _features(setting: Setting, y: Levels) -> Floats:
+    """Map targets to vectors whose squared distance is at most ``W_λ²``; if matched, equal."""
+    targets = (y * setting.grid.step)[..., setting.scored]
+    if not setting.matched:
+        return np.ascontiguousarray(setting.masses() @ targets)
+    return np.ascontiguousarray((targets * np.sqrt(setting.masses())[:, None]).reshape(len(y), -1))
+
+
+def _hard_first(features: Floats, atoms: Ids, masses: Floats) -> tuple[Ids, Floats]:
+    """Order a law's samples so that a poor policy runs up a large loss early.
+
+    Outlying targets come first, and from opposite sides in turn, since no constant output is
+    near both.
+    """
+    samples, sample_of = np.unique(atoms, return_inverse=True)
+    weights = np.bincount(sample_of, masses).astype(np.float64)
+    offsets = features[samples] - weights @ features[samples]
+    hardness = weights * (offsets**2).sum(axis=1)
+    order = np.argsort(-hardness, kind="stable")
+    pull = np.zeros(offsets.shape[1])
+    for place in range(min(len(order), _ARRANGED)):
+        rest = order[place : 8 * _ARRANGED]
+        best = place + int(np.argmax(weights[rest] * ((offsets[rest] - pull) ** 2).sum(axis=1)))
+        order[[place, best]] = order[[best, place]]
+        pull = offsets[order[: place + 1]].mean(axis=0)
+    return samples[order], weights[order]
 
 
 def distinct_rows(array: Array) -> tuple[Ids, Ids]:

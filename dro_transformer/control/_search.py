@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from dro_transformer._errors import warn
+from dro_transformer._interrupts import catching_interrupt
 from dro_transformer._limits import format_count, format_duration
 from dro_transformer.control._checkpoint import digest
 from dro_transformer.control._incumbent import Incumbent
@@ -54,16 +55,13 @@ def search(
     tree = Tree(Objective(problem._setting, laws), problem.actions, run.device, run.memory_limit)
     tried = [(policy, tree.value(policy)) for policy in hints or [(0,) * problem.layers]]
     state = _Search(tree, run, Incumbent(problem._tolerance, above).offered(tried), lower_bound)
-    status: Status
+    state.resume(laws)
+    status: Status = "interrupted"
     try:
-        status = state.finish()
+        with catching_interrupt():
+            status = state.finish()
     except Stopped:
         status = "work_limit" if run.time_limit is None else "time_limit"
-    except (KeyboardInterrupt, SystemError) as error:
-        # numba wraps an interrupt that arrives while a kernel returns.
-        if not isinstance(error.__cause__ or error, KeyboardInterrupt):
-            raise
-        status = "interrupted"
     state.save()
     candidates = state.incumbent.candidates or [(tried[0][0], math.inf)]
     policy, value = candidates[0 if status == "optimal" else -1]
@@ -82,10 +80,14 @@ class _Search:
         self._low_work = 0.0  # of the low sweeps that are complete
         self._started = self._saved = self._reported = time.monotonic()
         self._warned = False
-        if run.checkpoint is not None:
-            objective = tree.objective
-            self._key = digest(objective.x, objective.y, *objective.schedule, incumbent.above)
-            if (section := run.checkpoint.get("search")) and section[0]["objective"] == self._key:
+        self._key = ""
+
+    def resume(self, laws: Sequence[Law]) -> None:
+        """Take up the checkpoint's search, if it was for these laws."""
+        if (checkpoint := self.run.checkpoint) is not None:
+            arrays = (array for law in laws for array in (law.x, law.y, law.weights))
+            self._key = digest(*arrays, self.incumbent.above)
+            if (section := checkpoint.get("search")) and section[0]["objective"] == self._key:
                 self._restore(section[0])
 
     def finish(self) -> Status:

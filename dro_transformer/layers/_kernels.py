@@ -159,7 +159,7 @@ def _exact_column(
         for j in range(tokens):
             work[weight + j] = 0.0
             for c in range(dim):
-                work[weight + j] += work[vector + c] * work[j * dim + c]
+                work[weight + j] += work[vector + c] * (work[j * dim + c] - work[c])
             largest = max(largest, work[weight + j])
         mass = 0.0
         for j in range(tokens):

@@ -49,7 +49,9 @@ def activate(values: Floats, activation: str) -> Floats:
 
 def attend(tokens: Floats, masses: Floats, weights: Weights, beta: float) -> Floats:
     """Return each token's attention mean ``m(x, μ)``, where ``μ`` puts `masses` on `tokens`."""
-    scores = tokens @ (weights.Q.mT @ weights.K) @ tokens.mT
+    # Keys are taken from the first token. That shifts each row of scores alike, and keeps them
+    # accurate in a box far from the origin.
+    scores = tokens @ (weights.Q.mT @ weights.K) @ (tokens - tokens[..., :1, :]).mT
     # Subtracting before multiplying by beta leaves only harmless overflows to -inf.
     with np.errstate(over="ignore", under="ignore"):
         exponents = beta * (scores - scores.max(axis=-1, keepdims=True))

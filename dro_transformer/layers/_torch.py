@@ -12,7 +12,7 @@ def torch_layer(
 ) -> Tensor:
     """Return `apply_layer` before its clipping, for the weights ``(W, A, b, Q, K, V)``."""
     W, A, b, Q, K, V = weights
-    scores = tokens @ (Q.mT @ K) @ tokens.mT
+    scores = tokens @ (Q.mT @ K) @ (tokens - tokens[..., :1, :]).mT
     exponents = beta * (scores - scores.detach().amax(dim=-1, keepdim=True))
     attention = exponents.exp() * masses
     mean = attention @ tokens / attention.sum(dim=-1, keepdim=True)

@@ -92,6 +92,15 @@ def test_a_product_set_gives_the_answer_of_its_list():
     assert_optimal(dt.solve(problem.replace(actions=product)), expected.value, expected.policy)
 
 
+@pytest.mark.parametrize("layers", [2, 5])
+def test_thousands_of_samples_give_the_answer_of_bellman(layers):
+    problem = dt.make_task(
+        "attention", samples=5000, layers=layers, actions=8 // layers + 1
+    ).problem
+    expected = dt.bellman(problem)
+    assert_optimal(dt.solve(problem), expected.value, expected.policy)
+
+
 def test_merged_states_settle_a_tree_far_too_large_to_walk():
     x, y = np.random.default_rng(0).uniform(-1, 1, (2, 3, 2, 1))
     problem = dt.Problem(
