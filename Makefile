@@ -18,8 +18,9 @@ docs: $(VENV)/.full
 	$(BIN)/mkdocs build --strict --quiet
 
 # Run every experiment that has no result in results/ yet.
+# Baselines and torch get one thread, as in the manual. The search has threads of its own.
 reproduce: $(VENV)/.full
-	$(BIN)/python -m experiments
+	OMP_NUM_THREADS=1 $(BIN)/python -m experiments
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import dro_transformer as dt
+import dro_transformer.report
 
 PACKAGE = Path(dt.__file__).parent
 ORDER = ["layers", "measures", "data", "model", "control", "robust", "bounds", "training"]
@@ -67,5 +68,6 @@ def test_the_reference_lists_every_public_name():
     reference = (
         (Path(__file__).parents[1] / "docs" / "reference.md").read_text(encoding="utf-8").split()
     )
-    for module in (dt, dt.ecct):
-        assert not [name for name in module.__all__ if f"{module.__name__}.{name}" not in reference]
+    for module in (dt, dt.ecct, dro_transformer.report):
+        names = set(module.__all__) - {"ecct", "__version__"}
+        assert {f"{module.__name__}.{name}" for name in names} <= set(reference)
