@@ -100,8 +100,8 @@ def make_task(
 
     Examples
     --------
-    >>> make_task("attention", rng=0).problem
-    <Problem with 35 samples, 2 layers and 10,000 policies>
+    >>> make_task("attention", rng=0).problem.policy_count
+    10000
     """
     preset = _PRESETS[one_of(name, "task", _PRESETS)]
     data_rng, action_rng = generator(rng).spawn(2)

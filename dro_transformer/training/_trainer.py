@@ -10,6 +10,7 @@ from numpy.random import Generator
 
 from dro_transformer._checks import real_number
 from dro_transformer._errors import InputError
+from dro_transformer._progress import Progress
 from dro_transformer.control._problem import Problem
 from dro_transformer.control._solution import Interrupted, Solution
 from dro_transformer.data._dataset import Dataset
@@ -89,10 +90,20 @@ class Trainer:
 
     def _refine(self, problem: Problem, ball: WassersteinBall, share: float) -> Solution:
         options = self._with_share(share)
-        shared: dict[str, Any] = {
-            name: options.get(name) for name in ("time_limit", "threads", "progress")
-        }
-        return refine(problem, _robust(ball), effort=self.effort, rng=self.rng, **shared)
+
+        def report(progress: Progress) -> None:
+            if (callback := options.get("progress")) is not None:
+                callback(replace(progress, stage=f"radius {ball.radius:g}: {progress.stage}"))
+
+        return refine(
+            problem,
+            _robust(ball),
+            effort=self.effort,
+            rng=self.rng,
+            time_limit=options.get("time_limit"),
+            threads=options.get("threads"),
+            progress=report,
+        )
 
     def _with_share(self, share: float) -> dict[str, Any]:
         limit = self.options.get("time_limit")
