@@ -9,7 +9,7 @@ from dro_transformer.robust._envelopes import Plan, Points
 from dro_transformer.robust._limits import MAX_LP_VARIABLES
 from dro_transformer.robust._tables import Table
 
-# With few rows and many columns, the primal simplex method is tens of times faster than the default.
+# With few rows and many columns, primal simplex is tens of times faster than the default.
 _HIGHS = {
     "simplex_strategy": 4,
     "presolve": "off",
