@@ -17,6 +17,11 @@ Seed = int | np.random.Generator | None
 _A = TypeVar("_A", bound=Array)
 
 
+def collapsed(vector: Floats) -> Floats:
+    """Return one number for a vector of equal ones: NumPy broadcasts a short last axis slowly."""
+    return np.asarray(vector.flat[0]) if np.all(vector == vector.flat[0]) else vector
+
+
 def read_only(array: _A) -> _A:
     """Lock an array that the caller owns, and return it."""
     array.setflags(write=False)

@@ -6,13 +6,15 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-import dro_transformer as dt
 from dro_transformer._checks import probability
 from dro_transformer._errors import InputError
 from dro_transformer._progress import ProgressCallback
 from dro_transformer.bounds._case import training_ball
 from dro_transformer.bounds._certificate import Certificate
+from dro_transformer.bounds._certify import certify as make_certificate
+from dro_transformer.bounds._lipschitz import lipschitz_constants
 from dro_transformer.bounds._overlap import are_same
+from dro_transformer.bounds._quantization import quantization_errors
 from dro_transformer.cli import _options as shared
 from dro_transformer.cli._console import Json, print_json, print_table, progress_bar
 from dro_transformer.cli._options import TableOptions, data_option, grouped, panel
@@ -25,6 +27,7 @@ from dro_transformer.model._provenance import fingerprints
 from dro_transformer.model._transformer import Transformer
 from dro_transformer.report import _certificate as report
 from dro_transformer.robust._ball import WassersteinBall
+from dro_transformer.training._solve import solve
 
 _DEFAULT_HOLDOUT = 0.25
 
@@ -105,7 +108,7 @@ def certify(
             source = _with_holdout(samples.source, options)
             study = Study(source, table, options, adversary, [radius or 0.0], auto=False)
             subject = _trained(study, time_limit, threads, progress)
-        certificate = dt.certify(
+        certificate = make_certificate(
             **subject,
             delta=delta,
             assume_fixed=assume_fixed,
@@ -133,9 +136,9 @@ def _trained(
     task = study.task(study.source.seed)
     limits = {"time_limit": time_limit, "threads": threads, "progress": progress}
     with saving_on_interrupt(Path("interrupted.npz")):
-        solution = empirical = dt.solve(task.problem, **limits)
+        solution = empirical = solve(task.problem, **limits)
         if (ball := task.balls[0]).radius > 0:
-            solution = dt.solve(task.problem, ball, start=empirical.policy, **limits)
+            solution = solve(task.problem, ball, start=empirical.policy, **limits)
     data = task.problem.data
     return {"subject": solution.model, "data": data, "holdout": task.test, "empirical": empirical}
 
@@ -179,12 +182,12 @@ def _ball(model: Transformer, radius: float | None, options: BallOptions) -> Was
 
 
 def _print(certificate: Certificate, model: Transformer, data: Dataset | None, json: bool) -> None:
-    errors = {} if data is None else dt.quantization_errors(model, data)
+    errors = {} if data is None else quantization_errors(model, data)
     if json:
         print_json(
             certificate.to_dict()
             | {
-                "lipschitz_constants": asdict(dt.lipschitz_constants(model)),
+                "lipschitz_constants": asdict(lipschitz_constants(model)),
                 "quantization_errors": {name: asdict(error) for name, error in errors.items()},
             }
         )

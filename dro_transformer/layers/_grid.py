@@ -1,11 +1,12 @@
 """The state quantizer."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._arrays import Array, Floats, Ints, Levels, read_only
+from dro_transformer._arrays import Array, Floats, Ints, Levels, collapsed, read_only
 from dro_transformer._checks import finite_array, per_coordinate
 from dro_transformer._errors import InputError
 
@@ -71,12 +72,18 @@ class Grid:
         """Move values, of shape (..., dim), to their nearest grid points."""
         return self._value(self._level(finite_array(values, "values")))
 
+    @cached_property
+    def _ends_and_step(self) -> tuple[Floats, Floats, Floats]:
+        return collapsed(self.low), collapsed(self.high), collapsed(self.step)
+
     def _level(self, values: Floats) -> Levels:
-        position = (np.clip(values, self.low, self.high) - self.low) / self.step
-        return np.asarray(np.floor(position + 0.5 + TIE_NUDGE), dtype=np.uint16)
+        low, high, step = self._ends_and_step
+        position = (np.clip(values, low, high) - low) / step
+        return np.asarray(position + 0.5 + TIE_NUDGE).astype(np.uint16)  # which rounds down
 
     def _value(self, levels: Array) -> Floats:
-        return np.asarray(self.low + levels * self.step)
+        low, _, step = self._ends_and_step
+        return np.asarray(low + levels * step)
 
     def _with_dim(self, dim: int) -> "Grid":
         if self.low.size not in (1, dim):

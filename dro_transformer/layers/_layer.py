@@ -69,4 +69,4 @@ def apply_layer(
     """
     hidden = activate(tokens @ weights.A.mT + weights.b[..., None, :], activation)
     moved = hidden @ weights.W.mT + attend(tokens, masses, weights, beta) @ weights.V.mT
-    return np.clip(moved, grid.low, grid.high)
+    return np.clip(moved, *grid._ends_and_step[:2])

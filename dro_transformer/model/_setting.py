@@ -163,17 +163,17 @@ class Setting:
 
     def loss(self, outputs: Floats, targets: Floats, quantized: bool = True) -> Floats:
         """Return ``W_λ²`` on the scored coordinates, broadcasting over leading axes."""
-        return self.squared_distance(
-            outputs[..., self.scored], targets[..., self.scored], quantized
-        )
+        if not self.scored.all():
+            outputs, targets = outputs[..., self.scored], targets[..., self.scored]
+        return self.squared_distance(outputs, targets, quantized)
 
     def squared_distance(self, first: Floats, second: Floats, quantized: bool = True) -> Floats:
         """Return ``W_λ²`` between sequences in the box, broadcasting over leading axes."""
         if self.matched:
-            difference = first - second
-            return np.asarray(
-                np.einsum("...ic,...ic,i->...", difference, difference, self.masses(quantized))
-            )
+            squares = (first - second) ** 2
+            masses = np.repeat(self.masses(quantized), squares.shape[-1])
+            flat = squares.reshape(*squares.shape[:-2], len(masses))
+            return np.asarray(np.einsum("...e,e->...", flat, masses))
         from dro_transformer.measures._kernels import squared_distances
 
         shape = np.broadcast_shapes(first.shape, second.shape)

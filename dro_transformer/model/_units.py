@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dro_transformer._arrays import Floats
+from dro_transformer._arrays import Floats, collapsed
 from dro_transformer._errors import InputError, warn
 from dro_transformer.layers._grid import Grid
 
@@ -36,7 +36,8 @@ class Units:
 
     def count_outside(self, values: Floats) -> int:
         slack = _SLACK * (self.high - self.low)
-        return int(np.count_nonzero((values < self.low - slack) | (values > self.high + slack)))
+        low, high = collapsed(self.low - slack), collapsed(self.high + slack)
+        return int(np.count_nonzero((values < low) | (values > high)))
 
     def describe_outside(self, values: Floats) -> str | None:
         """Check the shape of `values`, and say how many lie outside the range, if any do."""
@@ -57,11 +58,13 @@ class Units:
         """Map sequences into the box. Values outside are clipped, with a warning unless `quiet`."""
         if (outside := self.describe_outside(values)) and not quiet:
             warn(f"{outside}, and were clipped.")
-        tokens = np.tile(self.filler, (len(values), 1, 1))
-        low, high = self.grid.low[: self.width], self.grid.high[: self.width]
-        inside = np.clip(values, self.low, self.high)
+        inside = np.clip(values, collapsed(self.low), collapsed(self.high))
         if not self._is_identity:
+            low, high = self.grid.low[: self.width], self.grid.high[: self.width]
             inside = np.clip(low + (inside - self.low) / self.scale, low, high)
+        if self.width == self.filler.shape[1]:
+            return inside
+        tokens = np.tile(self.filler, (len(values), 1, 1))
         tokens[..., : self.width] = inside
         return tokens
 

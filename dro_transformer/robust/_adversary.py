@@ -1,9 +1,5 @@
 """The adversary of a ball: it chooses the attack that suits the support."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-
 from dro_transformer.control._problem import Law
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.model._setting import Setting
@@ -35,21 +31,3 @@ class Adversary:
         from dro_transformer.robust._sequences import SequenceAttack
 
         return SequenceAttack(model, self.centre, self._ball)
-
-
-@dataclass
-class Interruption:
-    happened: bool = False
-
-
-@contextmanager
-def catching_interrupt() -> Iterator[Interruption]:
-    """End the ``with`` block quietly on Ctrl-C, and note that it happened."""
-    interruption = Interruption()
-    try:
-        yield interruption
-    except (KeyboardInterrupt, SystemError) as error:
-        # numba wraps an interrupt that arrives while a kernel returns.
-        if not isinstance(error.__cause__ or error, KeyboardInterrupt):
-            raise
-        interruption.happened = True

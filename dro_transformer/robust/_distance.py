@@ -90,21 +90,25 @@ def dataset_distance(
 
 def move_costs(setting: Setting, ball: WassersteinBall, first: Levels, second: Levels) -> Floats:
     """Tabulate ``d^p`` between two lists of samples, each of shape (samples, 2, tokens, dim)."""
-    inputs = _squared_distances(setting, first[:, 0], second[:, 0], np.ones(setting.dim, bool))
-    return ball._cost(
-        inputs, _squared_distances(setting, first[:, 1], second[:, 1], setting.scored)
+    counted = np.stack([np.ones(setting.dim, bool), setting.scored])
+    if not setting.matched:
+        sides = (_squared_distances(setting, first[:, s], second[:, s], counted[s]) for s in (0, 1))
+        return ball._cost(*sides)
+    from dro_transformer.robust._distance_kernels import matched_costs
+
+    here, there = (
+        np.array(levels.reshape(len(levels), 2, -1).transpose(1, 2, 0), np.float64, order="C")
+        for levels in (first, second)
     )
+    prices = (setting.masses()[:, None] * (setting.grid.step**2 * counted)[:, None]).reshape(2, -1)
+    costs = np.empty((len(first), len(second)))
+    matched_costs(here, there, prices, ball.label_weight, ball.order, costs)
+    return costs
 
 
 def _squared_distances(setting: Setting, first: Levels, second: Levels, counted: Bools) -> Floats:
-    from scipy.spatial.distance import cdist
-
     here, there = (setting.grid._value(levels)[..., counted] for levels in (first, second))
-    if not setting.matched:
-        return np.stack([setting.squared_distance(sequence, there) for sequence in here])
-    shares = np.sqrt(setting.masses())[:, None]
-    flat = ((side * shares).reshape(len(side), -1) for side in (here, there))
-    return np.asarray(cdist(*flat, "sqeuclidean"))
+    return np.stack([setting.squared_distance(sequence, there) for sequence in here])
 
 
 def _setting_of(model: Transformer | Problem) -> Setting:

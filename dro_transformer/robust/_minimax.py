@@ -16,6 +16,7 @@ import numpy as np
 
 from dro_transformer._arrays import Array
 from dro_transformer._errors import warn
+from dro_transformer._interrupts import catching_interrupt
 from dro_transformer._progress import Progress, ProgressCallback
 from dro_transformer.control._enumerate import policies_below
 from dro_transformer.control._problem import Law, Policy, Problem
@@ -23,7 +24,7 @@ from dro_transformer.control._run import WORK_LIMIT, Run
 from dro_transformer.control._search import search
 from dro_transformer.control._solution import Outcome
 from dro_transformer.model._provenance import Status
-from dro_transformer.robust._adversary import Adversary, catching_interrupt
+from dro_transformer.robust._adversary import Adversary
 from dro_transformer.robust._attack import Attack
 from dro_transformer.robust._ball import WassersteinBall
 from dro_transformer.robust._limits import QUICK_INPUTS

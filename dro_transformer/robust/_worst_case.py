@@ -8,13 +8,14 @@ import numpy as np
 from dro_transformer._arrays import Floats, Ints, read_only
 from dro_transformer._checks import instance_of, one_of
 from dro_transformer._errors import InputError, warn
+from dro_transformer._interrupts import catching_interrupt
 from dro_transformer._progress import ProgressCallback
 from dro_transformer.control._problem import Law
 from dro_transformer.control._run import Run
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.model._provenance import Status
 from dro_transformer.model._transformer import Transformer
-from dro_transformer.robust._adversary import Adversary, catching_interrupt
+from dro_transformer.robust._adversary import Adversary
 from dro_transformer.robust._attack import Attack
 from dro_transformer.robust._ball import WassersteinBall, checked_balls
 from dro_transformer.robust._envelopes import Plan

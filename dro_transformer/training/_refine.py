@@ -10,6 +10,7 @@ from dro_transformer._arrays import Floats, Seed
 from dro_transformer._checks import generator, instance_of, real_number
 from dro_transformer._errors import InputError
 from dro_transformer._extras import require_extra
+from dro_transformer._interrupts import catching_interrupt
 from dro_transformer._progress import ProgressCallback
 from dro_transformer.control._problem import Problem
 from dro_transformer.control._run import Run
@@ -17,7 +18,6 @@ from dro_transformer.control._solution import Solution
 from dro_transformer.layers._actions import ActionSet
 from dro_transformer.model._provenance import Status
 from dro_transformer.model._transformer import Transformer
-from dro_transformer.robust._adversary import catching_interrupt
 from dro_transformer.robust._ball import WassersteinBall
 from dro_transformer.training._gradient import STEPS, train_by_gradient
 from dro_transformer.training._ladder import Ladder, OutOfTime
