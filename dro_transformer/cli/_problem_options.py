@@ -1,5 +1,6 @@
 """The options from which `train` and `compare` build their problem."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -78,13 +79,13 @@ class ModelOptions:
             position=position,
             **options,
         )
-        return self._with_levels(problem, next((ball for ball in balls if ball.radius), None))
+        return self._with_levels(problem, balls)
 
-    def for_task(self, problem: Problem, ball: WassersteinBall) -> Problem:
+    def for_task(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
         """Return a task's problem with the options that were given."""
         if self.position not in (None, problem._setting.position):
             raise InputError("A task has its own coordinates. Leave out --position/--no-position.")
-        return self._with_levels(problem.replace(**self._changes(problem.data)), ball)
+        return self._with_levels(problem.replace(**self._changes(problem.data)), balls)
 
     def _changes(self, data: Dataset) -> dict[str, Any]:
         changes = {
@@ -113,9 +114,9 @@ class ModelOptions:
             )
         return Scaling(*inputs, target_low=low, target_high=high)
 
-    def _with_levels(self, problem: Problem, ball: WassersteinBall | None) -> Problem:
-        """Set the grid. By default it is the finest on which the adversary of `ball` is quick."""
-        setting = problem._setting
+    def _with_levels(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
+        """Set the grid. By default it is the finest on which an adversary, if any, is quick."""
+        setting, ball = problem._setting, next((ball for ball in balls if ball.radius), None)
         if self.levels is not None:
             return problem.replace(grid=Grid(levels=_numbers(self.levels, "--levels").tolist()))
         if ball is None or isinstance(ball.support, Dataset):

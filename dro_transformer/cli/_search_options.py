@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 from typer import Exit
 
-import dro_transformer as dt
 from dro_transformer._errors import InputError
 from dro_transformer._limits import format_bytes
 from dro_transformer.cli._console import note, print_json
 from dro_transformer.cli._options import panel
+from dro_transformer.control._estimate import estimate as estimate_search
 from dro_transformer.control._problem import Problem
 from dro_transformer.control._run import LEAST_MEMORY
 from dro_transformer.control._solution import Interrupted
@@ -62,7 +62,7 @@ class SearchOptions:
         return given | {"client": self.scheduler, "memory_limit": _parse_size(self.memory_limit)}
 
     def print_estimate(self, problem: Problem, description: str, json: bool) -> None:
-        estimate = dt.estimate(problem, threads=self.threads)
+        estimate = estimate_search(problem, threads=self.threads)
         if json:
             print_json({n: getattr(estimate, n) for n in ("policies", "samples", "seconds")})
             return

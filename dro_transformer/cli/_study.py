@@ -101,7 +101,7 @@ class Study:
             name, seed, samples=self.source.samples, layers=model.layers, actions=model.actions
         )
         balls = self._balls(task.balls[0])
-        return replace(task, problem=model.for_task(task.problem, balls[0]), balls=tuple(balls))
+        return replace(task, problem=model.for_task(task.problem, balls), balls=tuple(balls))
 
     def _from_file(self, seed: int) -> Task:
         train, test = self._whole, None
