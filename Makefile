@@ -15,7 +15,7 @@ test: $(VENV)/.full docs
 	$(BIN)/pytest
 
 docs: $(VENV)/.full
-	$(BIN)/mkdocs build --strict --quiet
+	$(BIN)/mkdocs build --strict
 
 # Run every experiment that has no result in results/ yet.
 # Baselines and torch get one thread, as in the manual. The search has threads of its own.

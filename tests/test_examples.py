@@ -49,6 +49,7 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", experiment_names())
 def test_an_experiment_runs_at_a_tiny_size(name, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, "--tiny", "--out", str(tmp_path)])
+    monkeypatch.delitem(sys.modules, f"experiments.{name}", raising=False)  # or runpy warns
     runpy.run_module(f"experiments.{name}", run_name="__main__", alter_sys=True)
     tables = json.loads((tmp_path / f"{name}.json").read_text())["tables"]
     assert tables

@@ -134,7 +134,7 @@ def _trained(
     study: Study, time_limit: float | None, threads: int | None, progress: ProgressCallback
 ) -> dict[str, Any]:
     task = study.task(study.source.seed)
-    limits = {"time_limit": time_limit, "threads": threads, "progress": progress}
+    limits: dict[str, Any] = {"time_limit": time_limit, "threads": threads, "progress": progress}
     with saving_on_interrupt(Path("interrupted.npz")):
         solution = empirical = solve(task.problem, **limits)
         if (ball := task.balls[0]).radius > 0:

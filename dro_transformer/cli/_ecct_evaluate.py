@@ -53,12 +53,12 @@ def evaluate(
     ]
     with progress_bar() as progress:
         common: dict[str, Any] = {"words": words, "delta": delta, "rng": seed, "progress": progress}
-        own = common | {"word_errors": word_errors, "max_words": max_words, "codewords": codewords}
+        own = dict(common, word_errors=word_errors, max_words=max_words, codewords=codewords)
         rates = {
             each.name: [ecct.error_rate(each, level, **own) for level in ebn0 or _DEFAULT_EBN0]
             for each in decoders
         }
-        certificate = trained and ecct.certify(trained, **common)
+        certificate = ecct.certify(trained, **common) if trained else None
     if json:
         print_json(_as_json(subject, rates, certificate))
     else:

@@ -151,8 +151,9 @@ def test_default_levels_keep_the_adversary_quick(run):
         line = f"train {options} --layers 1 --actions 2 --effort 0 --overwrite --json"
         return run(line)["problem"]["grid"]["levels"]
 
-    assert levels("--task attention") == [7, 7]
-    assert levels("--task attention --movable x1") == [21, 21]
+    assert levels("--task attention") == [21, 21]
+    assert levels("--task attention --radius 0.01") == [7, 7]
+    assert levels("--task attention --radius 0.01 --movable x1") == [21, 21]
     assert levels("--task attention --levels 9,4") == [9, 4]
     assert levels("--data load.csv --window 12") == [21, 21]
     assert levels("--data load.csv --window 12 --radius 0.01") == [3, 21]

@@ -84,6 +84,6 @@ def test_a_hopeless_search_says_so_with_an_estimate(eager, monkeypatch):
 
 
 def test_the_dry_run_tells_a_short_search_from_an_endless_one():
-    short, endless = (dt.estimate(dt.make_task("attention", layers=t).problem) for t in (1, 9))
-    assert (short.policies, endless.policies) == (100, 100**9)
+    short, endless = (dt.estimate(dt.make_task("attention", layers=t).problem) for t in (1, 12))
+    assert (short.policies, endless.policies) == (100, 100**12)
     assert "years" in str(endless)
