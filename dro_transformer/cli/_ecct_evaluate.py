@@ -53,7 +53,9 @@ def evaluate(
     ]
     with progress_bar() as progress:
         common: dict[str, Any] = {"words": words, "delta": delta, "rng": seed, "progress": progress}
-        own = dict(common, word_errors=word_errors, max_words=max_words, codewords=codewords)
+        own: dict[str, Any] = dict(
+            common, word_errors=word_errors, max_words=max_words, codewords=codewords
+        )
         rates = {
             each.name: [ecct.error_rate(each, level, **own) for level in ebn0 or _DEFAULT_EBN0]
             for each in decoders
