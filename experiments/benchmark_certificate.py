@@ -1,6 +1,6 @@
 """How tight is the headline bound on the attention task, and how does its cost grow?"""
 
-import time
+import statistics
 
 import dro_transformer as dt
 from experiments._harness import peak_gigabytes, start, timed
@@ -22,9 +22,9 @@ def main() -> None:
             task = dt.make_task(
                 "attention", seed, samples=samples, test_samples=2 * sizes[-1], actions=actions
             )
-            started = time.process_time()
-            (solution, certificate), seconds = timed(train_and_certify, task.problem)
-            processor_seconds = time.process_time() - started
+            runs = [timed(train_and_certify, task.problem) for _ in range(3)]
+            (solution, certificate), _ = runs[0]
+            seconds = statistics.median(seconds for _, seconds in runs)
             risk = dt.risk(solution.model, task.test)
             row = {
                 "seed": seed,
@@ -36,12 +36,10 @@ def main() -> None:
                 "excess_bound": certificate.excess_bound,
                 "largest_loss": certificate.largest_loss,
                 "seconds": seconds,
-                "processor_seconds": processor_seconds,
                 "peak_gigabytes": peak_gigabytes(),
             }
             if samples != sizes[0]:
                 row["time_ratio"] = seconds / rows[-1]["seconds"]
-                row["processor_ratio"] = processor_seconds / rows[-1]["processor_seconds"]
             rows.append(row)
     run.finish(certificates=rows)
 

@@ -16,7 +16,7 @@ from dro_transformer.layers._grid import MAX_LEVELS
 from dro_transformer.layers._layer import Weights, apply_layer
 from dro_transformer.measures._wasserstein import transport_cost
 from dro_transformer.model._setting import Setting
-from dro_transformer.model._transformer import _SCORES_AT_ONCE, Transformer
+from dro_transformer.model._transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,7 @@ def quantization_errors(
     base = model._losses(data, quantized=False, quiet=True)
     loss_error = float(abs(model._losses(data, quiet=True) - base).max())
     measure_error = _mass_error(setting, np.concatenate([x, y])) if constants.measure_error else 0.0
-    batch = max(_SCORES_AT_ONCE // setting.tokens**2, 1)
-    state_error = max(
-        _state_error(model, x[start : start + batch], y[start : start + batch])
-        for start in range(0, len(data), batch)
-    )
+    state_error = max(_state_error(model, x[part], y[part]) for part in setting.batches(len(data)))
     return {
         "state": QuantizationError(state_error, constants.state_error),
         "measure": QuantizationError(measure_error, constants.measure_error),

@@ -30,7 +30,7 @@ from dro_transformer.model._provenance import Status
 
 _WINDOW = 32  # jobs handed out ahead of their reports
 _TRIAL_WORK = 2e7  # of the full sweep, before its estimate is trusted and other work begins
-_LARGE = 2**29  # policies times samples: from here on, a local search comes first
+_LARGE = 2**24  # policies: from here on, a local search comes first
 _SIDE_SHARE = 0.04  # of the sweep's work, for each other stream, if the sweep is within reach
 _SAVE_SECONDS = 2.0
 _REPORT_SECONDS = 0.1
@@ -76,7 +76,7 @@ class _Search:
         self.proved = False
         self.sweep = Sweep(tree, run.stop_reason)
         self.low_sweep: Sweep | None = None
-        self.guesses = LocalSearches()
+        self.guesses = LocalSearches(tree)
         self._low_work = 0.0  # of the low sweeps that are complete
         self._started = self._saved = self._reported = time.monotonic()
         self._warned = False
@@ -148,7 +148,7 @@ class _Search:
         """Return the stream that is furthest behind its share of the work."""
         if self.sweep.exhausted:
             return None
-        if self.guesses.seed == 0 and self.tree.policy_count * len(self.tree.objective) > _LARGE:
+        if self.guesses.seed == 0 and self.tree.policy_count > _LARGE:
             return self.guesses
         if self.sweep.work < _TRIAL_WORK:
             return self.sweep
@@ -230,7 +230,7 @@ class _Search:
         policies = map(tuple, record["candidates"])
         self.incumbent = self.incumbent.offered((p, self.tree.value(p)) for p in policies)
         self.lower, self.proved = max(self.lower, float(record["lower_bound"])), record["proved"]
-        self.guesses = LocalSearches(record["seed"])
+        self.guesses = LocalSearches(self.tree, record["seed"])
         self.low_sweep = record["low_sweep"] and sweep(record["low_sweep"])
         # A sweep that was content with a wider gap has skipped policies that now matter.
         needed = self.incumbent.value - self.run.gap if self.run.gap > 0 else math.inf

@@ -12,6 +12,7 @@ from dro_transformer.control._walk import Walk
 from dro_transformer.control._workers import Job
 
 _TYPICAL_JOB_WORK = 2.0**21
+_LOCAL_SEARCH_PASSES = 300  # over the samples, at the least
 
 
 class Stream(ABC):
@@ -37,9 +38,11 @@ class Stream(ABC):
 class LocalSearches(Stream):
     """One local search for each seed, from `seed` on."""
 
-    def __init__(self, seed: int = 0):
+    def __init__(self, tree: Tree, seed: int = 0):
         super().__init__()
         self.seed = seed
+        passes = _LOCAL_SEARCH_PASSES * len(tree.objective) * tree.cell_work
+        self._job_work = max(self._job_work, passes)
 
     def next_job(self, incumbent: Incumbent) -> Job:
         self.seed, self.pending = self.seed + 1, self.pending + 1

@@ -130,7 +130,6 @@ class Tree:
 
     def value(self, policy: Policy) -> float:
         setting = self.objective.setting
-        tokens = setting.grid._value(self.objective.x)
-        for actions, index in zip(self.sets, policy, strict=True):
-            tokens = setting.layer(tokens, actions[index])
-        return float(self.objective.values(tokens[None])[0])
+        layers = [actions[index] for actions, index in zip(self.sets, policy, strict=True)]
+        outputs = setting.outputs(setting.grid._value(self.objective.x), layers)
+        return float(self.objective.values(outputs[None])[0])

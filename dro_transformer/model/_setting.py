@@ -1,6 +1,7 @@
 """Everything but the weights that defines a model's predictions and its loss."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,6 +22,7 @@ from dro_transformer.model._units import Units
 
 MAX_TOKENS = 1024
 MAX_RESOLUTION = 10**6
+_SCORES_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -156,6 +158,21 @@ class Setting:
         masses = self.masses(quantized)
         moved = apply_layer(tokens, masses, weights, self.grid, self.beta, self.activation)
         return self.grid._value(self.grid._level(moved)) if quantized else moved
+
+    def batches(self, samples: int) -> Iterator[slice]:
+        """Cut samples into batches whose attention scores stay in the processor's cache."""
+        size = max(_SCORES_AT_ONCE // self.tokens**2, 1)
+        return (slice(start, start + size) for start in range(0, samples, size))
+
+    def outputs(self, tokens: Floats, layers: Sequence[Weights], quantized: bool = True) -> Floats:
+        """Map samples in the box through several layers."""
+        outputs = np.empty_like(tokens)
+        for batch in self.batches(len(tokens)):
+            moved = self.grid.quantize(tokens[batch]) if quantized else tokens[batch]
+            for weights in layers:
+                moved = self.layer(moved, weights, quantized)
+            outputs[batch] = moved
+        return outputs
 
     def pack(self, weights: Weights) -> Layers:
         """Prepare stacked actions for the compiled quantized layer."""

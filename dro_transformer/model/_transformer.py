@@ -1,6 +1,5 @@
 """The trained model and its risk."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,8 +19,6 @@ from dro_transformer.model._setting import HasSetting, Setting
 
 if TYPE_CHECKING:
     import torch
-
-_SCORES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,9 +62,11 @@ class Transformer(HasSetting):
 
         The result has shape (layers + 1, samples, tokens, dim).
         """
-        return np.stack(
-            list(self._states(self._setting.inputs.to_box(sequences(x, "x")), quantized))
-        )
+        tokens = self._setting.inputs.to_box(sequences(x, "x"))
+        states = [self.grid.quantize(tokens) if quantized else tokens]
+        for weights in self.weights:
+            states.append(self._setting.layer(states[-1], weights, quantized))
+        return np.stack(states)
 
     def save(self, path: PathLike) -> None:
         """Write the model to an ``.npz`` file, which every later release can read."""
@@ -95,22 +94,8 @@ class Transformer(HasSetting):
     def _with_provenance(self, **changes: Any) -> "Transformer":
         return replace(self, provenance=replace(self.provenance, **changes))
 
-    def _states(self, tokens: Floats, quantized: bool) -> Iterator[Floats]:
-        tokens = self.grid.quantize(tokens) if quantized else tokens
-        yield tokens
-        for weights in self.weights:
-            tokens = self._setting.layer(tokens, weights, quantized)
-            yield tokens
-
     def _outputs(self, tokens: Floats, quantized: bool = True) -> Floats:
-        """Map tokens in the box through every layer, a bounded number of samples at a time."""
-        outputs = np.empty_like(tokens)
-        batch = max(_SCORES_AT_ONCE // self._setting.tokens**2, 1)
-        for start in range(0, len(tokens), batch):
-            *_, outputs[start : start + batch] = self._states(
-                tokens[start : start + batch], quantized
-            )
-        return outputs
+        return self._setting.outputs(tokens, self.weights, quantized)
 
     def _losses(self, data: Dataset, quantized: bool = True, *, quiet: bool = False) -> Floats:
         """Return each sample's loss. Clipping warns, unless `quiet`."""
