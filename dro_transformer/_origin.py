@@ -1,7 +1,13 @@
 """Where a choice came from, which decides what may be certified about a model."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Fingerprints = NDArray[np.uint64]
 
 # Fixed without the data, of unknown origin (arrays that the user passed), or chosen from the data.
 Origin = Literal["fixed", "unknown", "chosen"]
@@ -11,3 +17,23 @@ ORIGINS: tuple[Origin, ...] = ("fixed", "unknown", "chosen")
 def combined_origin(origins: Iterable[Origin]) -> Origin:
     """Return the origin of something made from several parts: that of the least independent."""
     return max(origins, key=ORIGINS.index)
+
+
+@dataclass(frozen=True, eq=False)
+class Seen:
+    """The data that steered a choice: a hash of each sample, and of each stretch of a series."""
+
+    samples: Fingerprints = field(default_factory=lambda: np.empty(0, np.uint64))
+    stretches: Fingerprints = field(default_factory=lambda: np.empty(0, np.uint64))
+
+    def __or__(self, other: "Seen") -> "Seen":
+        """Append what is new in `other`. Order and repeats stay, as the hold-out check needs."""
+        if other is self or other is NOTHING:
+            return self
+        if self is NOTHING:
+            return other
+        new = other.samples[~np.isin(other.samples, self.samples)]
+        return Seen(np.append(self.samples, new), np.union1d(self.stretches, other.stretches))
+
+
+NOTHING = Seen()

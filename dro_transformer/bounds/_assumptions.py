@@ -7,8 +7,9 @@ from dro_transformer._errors import InputError
 from dro_transformer._files import to_json
 from dro_transformer.bounds._overlap import are_same, holds_copies
 from dro_transformer.data._dataset import Dataset
+from dro_transformer.data._fingerprints import STRETCH
 from dro_transformer.model._file import describe_action_sets, describe_setting
-from dro_transformer.model._provenance import Provenance, Training, fingerprints
+from dro_transformer.model._provenance import Provenance, Training
 from dro_transformer.model._transformer import Transformer
 
 HOLD_OUT = "Keep samples out of training (train --holdout), and give them as holdout."
@@ -63,7 +64,7 @@ def _problem_of(model: Transformer) -> tuple[object, ...]:
 
 def check_training_data(model: Transformer, data: Dataset) -> None:
     model._setting.inputs.describe_outside(data.x)  # refuses another shape
-    if not are_same(fingerprints(data), model.provenance._trained_on):
+    if not are_same(data._seen.samples, model.provenance._trained_on):
         raise InputError(
             f"The {len(data):,} samples in data are not the {model.provenance.samples:,} that the "
             "model was trained on. Give exactly those, or give new samples as holdout."
@@ -83,10 +84,10 @@ def check_holdout(model: Transformer, holdout: Dataset) -> list[str]:
         for text in outside
         if text
     ]
-    prints = fingerprints(holdout)
+    prints = holdout._seen.samples
     seen = {
         "the model was trained on": provenance._trained_on,
-        "steered a choice in training, such as the radius": provenance._also_saw,
+        "steered a choice of actions, scaling, scenarios or radius": provenance._also_saw,
     }
     for role, known in seen.items():
         if not (count := np.count_nonzero(np.isin(prints, known))):
@@ -99,6 +100,11 @@ def check_holdout(model: Transformer, holdout: Dataset) -> list[str]:
             )
         caveats.append(
             f"{shared}. Fresh draws from a small population do that; copies would void the bounds."
+        )
+    if np.isin(holdout._seen.stretches, provenance._seen.stretches).any():
+        raise InputError(
+            f"The hold-out series repeats {STRETCH} or more steps of a series that training saw, "
+            "so it is no hold-out set. Give a later period."
         )
     return caveats
 

@@ -9,10 +9,11 @@ import math
 import numpy as np
 from scipy.special import bdtrc
 
-from dro_transformer.model._provenance import Fingerprints
+from dro_transformer._origin import Fingerprints
+from dro_transformer.data._fingerprints import run_prints
 
 _CHANCE = 1e-6  # below which a pattern is not put down to luck
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_CHANCE_IF_ALL_SHARED = 1e-2
 
 
 def are_same(first: Fingerprints, second: Fingerprints) -> bool:
@@ -42,7 +43,8 @@ def _twins_are_split(first: Fingerprints, second: Fingerprints) -> bool:
     twins = values[counts == 2]
     split = np.count_nonzero(np.isin(twins, first) & np.isin(twins, second))
     by_chance = len(first) * len(second) / math.comb(len(first) + len(second), 2)
-    return bool(split > 0 and bdtrc(split - 1, len(twins), by_chance) < _CHANCE)
+    level = _CHANCE_IF_ALL_SHARED if np.isin(first, second).all() else _CHANCE
+    return bool(split > 0 and bdtrc(split - 1, len(twins), by_chance) < level)
 
 
 def _share_a_run(first: Fingerprints, second: Fingerprints, collision: float) -> bool:
@@ -52,21 +54,10 @@ def _share_a_run(first: Fingerprints, second: Fingerprints, collision: float) ->
     length = math.ceil(math.log(_CHANCE / (len(first) * len(second))) / math.log(collision))
     if length > min(len(first), len(second)):
         return False
-    return bool(np.isin(_runs(first, length), _runs(second, length)).any())
+    return bool(np.isin(run_prints(first, length), run_prints(second, length)).any())
 
 
 def _is_grouped(prints: Fingerprints) -> bool:
     """Return whether equal samples stand together, as after sorting: the order is then no clue."""
     stretches = 1 + np.count_nonzero(prints[1:] != prints[:-1])
     return stretches == len(np.unique(prints)) < len(prints)
-
-
-def _runs(prints: Fingerprints, length: int) -> Fingerprints:
-    """Return a fingerprint of each stretch of `length` samples, by doubling."""
-    covered = 1
-    while covered < length:
-        step = min(covered, length - covered)
-        heads = prints[:-step] * _MIXER
-        prints = (heads ^ (heads >> np.uint64(29))) + prints[step:]
-        covered += step
-    return prints

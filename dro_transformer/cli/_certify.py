@@ -23,7 +23,6 @@ from dro_transformer.cli._problem_options import BallOptions, ModelOptions, radi
 from dro_transformer.cli._search_options import Threads, TimeLimit, saving_on_interrupt
 from dro_transformer.cli._study import DataOptions, Study
 from dro_transformer.data._dataset import Dataset
-from dro_transformer.model._provenance import fingerprints
 from dro_transformer.model._transformer import Transformer
 from dro_transformer.report import _certificate as report
 from dro_transformer.robust._ball import WassersteinBall
@@ -151,7 +150,7 @@ def _saved(
     model = Transformer.load(path)
 
     def is_training_set(data: Dataset) -> bool:
-        return are_same(fingerprints(data), model.provenance._trained_on)
+        return are_same(data._seen.samples, model.provenance._trained_on)
 
     data = None
     holdout = None if source.test is None else table.read(source.test, model)
@@ -163,6 +162,11 @@ def _saved(
         data, holdout = task.problem.data, task.test
         shared.require_shape(data, source.task or source.data, model)
         if not is_training_set(data):
+            if source.holdout is not None:
+                raise InputError(
+                    f"This split of {source.data} is not the one that {path} was trained on. Give "
+                    "the options and the --seed of train, or its hold-out file as --test."
+                )
             data = None
     elif source.data is not None:
         data = table.read(source.data, model)

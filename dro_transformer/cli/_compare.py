@@ -71,7 +71,8 @@ def compare(
     }
     if out is not None:
         prepare_folder(out, earlier_results(out), overwrite)
-    with saving_on_interrupt((out or Path()) / "interrupted.npz"), progress_bar() as progress:
+    unfinished = (out or Path()) / "interrupted.npz"
+    with saving_on_interrupt(unfinished, every_radius=True), progress_bar() as progress:
         options["progress"] = progress
         if repeats == 1:
             repeated = None

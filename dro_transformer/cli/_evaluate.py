@@ -1,20 +1,22 @@
 """`evaluate`: a saved model's risk, and its worst case."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from typer import Option
+from typer import Exit, Option
 
-from dro_transformer._errors import InputError
+from dro_transformer._errors import InputError, warn
 from dro_transformer._files import to_json, write_text
+from dro_transformer.bounds._overlap import are_same
 from dro_transformer.cli import _options as shared
 from dro_transformer.cli._console import Json, Overwrite, note, print_table, progress_bar
 from dro_transformer.cli._options import TableOptions, grouped
 from dro_transformer.cli._output import prepare_files, print_text
 from dro_transformer.cli._problem_options import BallOptions, parse_radii, radius_option
-from dro_transformer.cli._search_options import Threads, TimeLimit
+from dro_transformer.cli._search_options import INTERRUPTED, Threads, TimeLimit
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.data._layout import names_or_numbers
 from dro_transformer.data._spreadsheet import write_csv
@@ -25,10 +27,10 @@ from dro_transformer.report._law_figure import plot_worst_case
 from dro_transformer.report._style import save_figure
 from dro_transformer.report._tables import rmse_cells, rmse_remark
 from dro_transformer.robust._ball import WassersteinBall
-from dro_transformer.robust._worst_case import WorstCase, worst_case_path
+from dro_transformer.robust._worst_case import AttackInterrupted, WorstCase, worst_case_path
 from dro_transformer.training._comparison import describe_worst_case, stamp
 from dro_transformer.training._scores import Scores, score_model, warn_of_clipping
-from dro_transformer.training._tasks import make_task
+from dro_transformer.training._tasks import Task, make_task
 
 _RESULTS = "evaluation.json"
 _LAW_FILES = (".npz", ".csv", "-moves.csv", ".png", ".pdf")
@@ -55,8 +57,8 @@ def evaluate(
 ) -> None:
     """Report a saved model's risk and, with --radius, its worst case around the data.
 
-    With --task, that is around the task's training data. The ball is by default like that of
-    training.
+    With --task, that is around the task's training data. The label weight and the order are by
+    default those of training.
     """
     shared.require_one_source(task, data)
     radii, auto = parse_radii(radius)
@@ -69,9 +71,8 @@ def evaluate(
     if data is not None:
         datasets = {"data": table.read(data, model)}
     else:
-        drawn = make_task(str(task), seed)
+        drawn = _task_of(model, str(task), seed)
         datasets = {"train": drawn.problem.data, **drawn.test_sets}
-        shared.require_shape(drawn.problem.data, f"The task {task}", model)
         if training is None or not training.radius:
             usual = drawn.balls[0]
     centre = next(iter(datasets.values()))
@@ -84,12 +85,15 @@ def evaluate(
     # An attack warns about its own centre.
     warn_of_clipping(model._setting, dict(list(datasets.items())[bool(balls) :]))
     scores = score_model(model, datasets)
-    attacks = []
+    attacks, interrupted = [], False
     if balls:
         with progress_bar() as progress:
-            attacks = worst_case_path(
-                model, centre, balls, time_limit, threads=threads, progress=progress
-            )
+            try:
+                attacks = worst_case_path(
+                    model, centre, balls, time_limit, threads=threads, progress=progress
+                )
+            except AttackInterrupted as interrupt:
+                attacks, interrupted = interrupt.worst_cases, True
     rows = list(zip(balls, attacks, strict=True))
     first = next(iter(datasets))
     record = stamp("evaluation") | {"risk": scores.risk[first], "rmse": scores.rmse[first]}
@@ -107,6 +111,21 @@ def evaluate(
             _write_law(out / _stem(ball), model, centre, worst)
     elif rows and not json:
         note("Add --out DIR to write each law, and a figure of which samples moved where.")
+    if interrupted:
+        raise Exit(INTERRUPTED)
+
+
+def _task_of(model: Transformer, name: str, seed: int) -> Task:
+    """Draw the task as it was drawn for the model's training, if it was."""
+    for samples in (None, model.provenance.samples):
+        with suppress(InputError):
+            task = make_task(name, seed, samples=samples)
+            if are_same(task.problem.data._seen.samples, model.provenance._trained_on):
+                return task
+    task = make_task(name, seed)
+    shared.require_shape(task.problem.data, f"The task {name}", model)
+    warn(f"'train' is {name} with --seed {seed}, which is not what the model was trained on.")
+    return task
 
 
 def print_scores(scores: Scores) -> None:

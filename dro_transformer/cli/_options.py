@@ -97,7 +97,7 @@ class TableOptions:
         return Layout(**vars(self))
 
     def read(self, path: Path, model: Transformer | None = None) -> Dataset:
-        """Read a dataset. With a model, its column names and window are the defaults."""
+        """Read a dataset. With a model, the options of its training file are the defaults."""
         data = read_samples(path, self.layout, None if model is None else trained_on(model))
         if model is not None:
             require_shape(data, path, model)
@@ -106,7 +106,8 @@ class TableOptions:
 
 def trained_on(model: Transformer) -> Trained:
     window = model._setting.tokens if model.provenance.windows else None
-    return Trained(model.input_names or (), model.target_names or (), window)
+    names = model.input_names or (), model.target_names or ()
+    return Trained(*names, window, model.provenance._arrangement)
 
 
 def require_shape(data: Dataset, source: object, model: Transformer) -> None:

@@ -15,6 +15,7 @@ from dro_transformer.data._reading import Inputs, read_inputs
 from dro_transformer.data._spreadsheet import csv_text
 from dro_transformer.data._writing import prediction_header, token_rows, write_predictions
 from dro_transformer.model._transformer import Transformer
+from dro_transformer.report._words import counted
 from dro_transformer.training._comparison import stamp
 from dro_transformer.training._tasks import make_task
 
@@ -28,7 +29,8 @@ def predict(
     seed: shared.Seed = 0,
     base: Annotated[bool, Option("--base", help="Use the base model: round nothing.")] = False,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="CSV, or .npz.", show_default="standard output")
+        Path | None,
+        Option(metavar="FILE", help="CSV, .xlsx or .npz.", show_default="standard output"),
     ] = None,
     overwrite: Overwrite = False,
     json: Json = False,
@@ -50,7 +52,7 @@ def predict(
     names = model.target_names
     if out is not None:
         write_predictions(out, inputs, outputs, names)
-        note(f"Wrote the predictions for {len(outputs):,} sequences to {out}.")
+        note(f"Wrote the predictions for {counted(len(outputs), 'sequence')} to {out}.")
     if json:
         print_json(stamp("predictions") | {"labels": inputs.labels, "columns": names, "y": outputs})
     elif out is None:

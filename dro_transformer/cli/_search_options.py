@@ -17,6 +17,8 @@ from dro_transformer.control._estimate import estimate as estimate_search
 from dro_transformer.control._problem import Problem
 from dro_transformer.control._run import LEAST_MEMORY
 from dro_transformer.control._solution import Interrupted
+from dro_transformer.data._dataset import Dataset
+from dro_transformer.data._writing import write_dataset
 
 INTERRUPTED = 130
 
@@ -71,21 +73,35 @@ class SearchOptions:
 
 
 @contextmanager
-def saving_on_interrupt(path: Path) -> Iterator[None]:
+def saving_on_interrupt(
+    path: Path, *, holdout: Dataset | None = None, every_radius: bool = False
+) -> Iterator[None]:
     """On Ctrl-C, save the best model so far under a name like `path` that no file has yet."""
     try:
         yield
     except Interrupted as interrupt:
-        solution, file, count = interrupt.solution, path, 1
-        while file.exists():
-            count += 1
-            file = path.with_stem(f"{path.stem}-{count}")
+        solution, file = interrupt.solution, _unused(path)
         solution.model.save(file)
         note(
             f"Interrupted at radius {solution.radius:g}, with the optimum between "
             f"{solution.lower_bound:.4g} and {solution.value:.4g}. Saved the best model as {file}."
         )
+        if holdout is not None:
+            write_dataset(beside := _unused(file.with_suffix(".holdout.npz")), holdout)
+            note(f"Saved the hold-out as {beside}.")
+        finished = {each.radius: each for each in interrupt._finished if every_radius}
+        for radius, each in finished.items():
+            each.model.save(beside := _unused(file.with_stem(f"{file.stem}-radius-{radius:.15g}")))
+            note(f"Saved the model of radius {radius:g} ({each.status}) as {beside}.")
         raise Exit(INTERRUPTED) from None
+
+
+def _unused(path: Path) -> Path:
+    file, count = path, 1
+    while file.exists():
+        count += 1
+        file = path.with_stem(f"{path.stem}-{count}")
+    return file
 
 
 def _parse_size(text: str) -> int:

@@ -67,7 +67,10 @@ def train(
     validation = study.read(source.validation, problem)
     warn_of_clipping(problem._setting, task.test_sets)
     effort = search.effort_for(source.task is not None)
-    with saving_on_interrupt(out), progress_bar() as progress:
+    # With a checkpoint, the same command must be able to run again.
+    unfinished = out.with_stem(f"{out.stem}-interrupted") if search.checkpoint else out
+    holdout = None if holdout_file is None else task.test
+    with saving_on_interrupt(unfinished, holdout=holdout), progress_bar() as progress:
         options = search.solve_options | {"progress": progress}
         trainer = Trainer(effort, generator(source.seed).spawn(1)[0], options)
         if auto:
@@ -77,8 +80,8 @@ def train(
             solution = trainer.train(problem, ball)
     ball = replace(ball, radius=solution.radius)
     solution.model.save(out)
-    if holdout_file is not None and task.test is not None:
-        write_dataset(holdout_file, task.test)
+    if holdout_file is not None and holdout is not None:
+        write_dataset(holdout_file, holdout)
     scores = score_model(solution.model, {"train": problem.data, **task.test_sets})
     (certificate,) = certify_all([solution], task.test, delta)
     if json:

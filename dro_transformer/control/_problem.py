@@ -13,12 +13,12 @@ from dro_transformer._arrays import Floats, Levels
 from dro_transformer._checks import instance_of, whole_number
 from dro_transformer._errors import InputError
 from dro_transformer._limits import format_count
-from dro_transformer._origin import combined_origin
+from dro_transformer._origin import Seen, combined_origin
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.data._scaling import Scaling
 from dro_transformer.layers._actions import ActionSet
 from dro_transformer.layers._grid import Grid
-from dro_transformer.model._provenance import Fingerprints, Provenance, fingerprints
+from dro_transformer.model._provenance import Provenance
 from dro_transformer.model._setting import HasSetting, Setting
 from dro_transformer.model._transformer import Transformer
 
@@ -111,9 +111,10 @@ class Problem(HasSetting):
         )
         for units, values in ((setting.inputs, data.x), (setting.targets, data.y)):
             if outside := units.describe_outside(values):
+                own = "target " if scaling is not None and units is setting.targets else ""
                 raise InputError(
-                    f"{outside}. Training data must lie inside: widen low and high, or fit a "
-                    "Scaling to the data."
+                    f"{outside}. Training data must lie inside: widen the {own}low and high, or "
+                    "fit a Scaling to the data."
                 )
         object.__setattr__(self, "data", data)
         object.__setattr__(self, "actions", _per_layer(actions, layers, setting.dim))
@@ -160,8 +161,8 @@ class Problem(HasSetting):
             equal_weights=bool(np.ptp(self.data.weights) == 0),
             windows=self.data.windows,
             training=None,
-            _trained_on=self._fingerprints,
-            _also_saw=np.empty(0, np.uint64),
+            _arrangement=self.data._arrangement,
+            _seen=self._seen,
         )
         return Transformer(self._setting, provenance, self.data.input_names, self.data.target_names)
 
@@ -180,8 +181,12 @@ class Problem(HasSetting):
         return Law(*self._setting.encode(self.data), self.data.weights)
 
     @cached_property
-    def _fingerprints(self) -> Fingerprints:
-        return fingerprints(self.data)
+    def _seen(self) -> Seen:
+        """The training data, and whatever data chose the actions or the scaling."""
+        seen = self.data._seen if self.scaling is None else self.data._seen | self.scaling._seen
+        for actions in self.actions:
+            seen |= actions._seen
+        return seen
 
 
 def _per_layer(

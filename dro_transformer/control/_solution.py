@@ -1,5 +1,7 @@
 """What training returns."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +71,27 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, solution: Solution):
         super().__init__("Training was interrupted. The best model so far is in .solution.")
         self.solution = solution
+        self._finished: list[Solution] = []  # for the radii that were done before
+
+
+@contextmanager
+def keeping(finished: list[Solution]) -> Iterator[None]:
+    """On Ctrl-C, pass on the solutions that the list holds by then."""
+    try:
+        yield
+    except Interrupted as interrupt:
+        interrupt._finished[:0] = finished
+        raise
+    except KeyboardInterrupt:
+        if not finished:
+            raise
+        raise interrupted_after(finished) from None
+
+
+def interrupted_after(solutions: list[Solution]) -> Interrupted:
+    interrupt = Interrupted(solutions[-1])
+    interrupt._finished = solutions[:-1]
+    return interrupt
 
 
 def make_solution(

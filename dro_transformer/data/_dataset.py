@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +10,18 @@ from numpy.typing import ArrayLike
 from dro_transformer._arrays import Floats
 from dro_transformer._checks import finite_array, normalized_weights
 from dro_transformer._errors import InputError
+from dro_transformer._origin import Seen
+from dro_transformer.data._fingerprints import sample_prints, stretch_prints
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How rows were made into samples, where the user said so. A model reads later files alike."""
+
+    sequence_column: str | None = None
+    position_column: str | None = None
+    horizon: int | None = None
+    stride: int | None = None
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -38,6 +51,7 @@ class Dataset:
     input_names: tuple[str, ...] | None
     target_names: tuple[str, ...] | None
     windows: bool
+    _arrangement: Arrangement
 
     def __init__(
         self,
@@ -64,6 +78,7 @@ class Dataset:
             "input_names": _names(input_names, "input_names", inputs.shape[2]),
             "target_names": _names(target_names, "target_names", targets.shape[2]),
             "windows": bool(windows),
+            "_arrangement": Arrangement(),
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -83,7 +98,18 @@ class Dataset:
             input_names=self.input_names,
             target_names=self.target_names,
             windows=self.windows,
-        )
+        )._arranged(self._arrangement)
+
+    def _arranged(self, arrangement: Arrangement) -> "Dataset":
+        """Set the arrangement of a dataset that has just been made."""
+        object.__setattr__(self, "_arrangement", arrangement)
+        return self
+
+    @cached_property
+    def _seen(self) -> Seen:
+        samples = sample_prints(self.x, self.y)
+        # Only targets count: a hold-out's first inputs are rightly the last targets of training.
+        return Seen(samples, stretch_prints(self.y)) if self.windows else Seen(samples)
 
     def __repr__(self) -> str:
         return f"<Dataset with x of shape {self.x.shape} and y of shape {self.y.shape}>"

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from dro_transformer._arrays import Array, Floats, Ints
-from dro_transformer._errors import InputError
+from dro_transformer._errors import InputError, warn
 from dro_transformer._files import PathLike, read_arrays
-from dro_transformer.data._dataset import Dataset, sequences
+from dro_transformer.data._dataset import Arrangement, Dataset, sequences
 from dro_transformer.data._grouping import group_sequences, natural_order, order_series
 from dro_transformer.data._layout import POSITION, SEQUENCE, WEIGHT, Layout, Names
 from dro_transformer.data._numbers import find_decimal_mark, read_numbers
@@ -28,6 +28,7 @@ class Trained:
     input_names: tuple[str, ...] = ()
     target_names: tuple[str, ...] = ()
     window: int | None = None
+    arrangement: Arrangement = field(default_factory=Arrangement)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,27 +92,34 @@ def read_dataset(
 
 def read_samples(path: PathLike, layout: Layout, trained: Trained | None = None) -> Dataset:
     """Do the work of `read_dataset`."""
+    trained = trained or Trained()
     if is_archive(path):
         arrays = _read_archive(path, layout, ("x", "y"))
         with _blaming(path):
             names = {name: _texts(arrays, name) for name in TEXT_ARRAYS}
             windows = bool(np.any(arrays.get("windows", False)))
-            return Dataset(
+            data = Dataset(
                 arrays["x"], arrays["y"], arrays.get("weights"), windows=windows, **names
             )
-    table, layout = _open_table(path, layout, trained or Trained())
+        return _as_trained(data, trained, path)
+    table, layout = _open_table(path, layout, trained)
     columns = layout.input_columns(table)
-    return _arrange(table, layout, columns, layout.target_columns(table, columns))
+    data = _arrange(table, layout, columns, layout.target_columns(table, columns))
+    keys = layout.sequence_column, layout.position_column
+    return data._arranged(Arrangement(*keys, layout.horizon, layout.stride))
 
 
 def read_inputs(path: PathLike, layout: Layout, trained: Trained | None = None) -> Inputs:
     """Read sequences in the file's order, ignoring any targets. Windows end at a series' end."""
+    trained = trained or Trained()
     if is_archive(path):
         arrays = _read_archive(path, layout, ("x",))
         with _blaming(path):
             x = sequences(arrays["x"], "x")
-            return Inputs(x, Dataset(x, x, labels=_texts(arrays, "labels")).labels)
-    table, layout = _open_table(path, layout, trained or Trained())
+            labels, names = _texts(arrays, "labels"), _texts(arrays, "input_names")
+            data = Dataset(x, x, labels=labels, input_names=names)
+        return Inputs(_as_trained(data, trained, path).x, data.labels)
+    table, layout = _open_table(path, layout, trained)
     columns, times = layout.input_columns(table), layout.time_columns(table)
     if layout.window is not None:
         data = _arrange(table, replace(layout, horizon=0), columns, columns)
@@ -156,11 +164,41 @@ def _texts(arrays: dict[str, Array], name: str) -> list[str] | None:
     return arrays[name].ravel().tolist() if name in arrays else None
 
 
+def _as_trained(data: Dataset, trained: Trained, path: PathLike) -> Dataset:
+    """Put an archive's named coordinates in the model's order."""
+
+    def ordered(
+        values: Floats, names: tuple[str, ...] | None, wanted: tuple[str, ...]
+    ) -> tuple[Floats, tuple[str, ...] | None]:
+        if not names or not wanted or names == wanted:
+            return values, names
+        if sorted(names) == sorted(set(wanted)):
+            return values[..., [names.index(name) for name in wanted]], wanted
+        warn(f"{path} has the coordinates {list(names)}, but the model's are {list(wanted)}.")
+        return values, names
+
+    x, inputs = ordered(data.x, data.input_names, trained.input_names)
+    y, targets = ordered(data.y, data.target_names, trained.target_names)
+    if x is data.x and y is data.y:
+        return data
+    names = {"labels": data.labels, "input_names": inputs, "target_names": targets}
+    return Dataset(x, y, data.weights, windows=data.windows, **names)
+
+
 def _open_table(path: PathLike, layout: Layout, trained: Trained) -> tuple[Table, Layout]:
     """Read a table, and complete the layout with what the model knows and the table has."""
-    table = read_table(path, [*layout.expected, *trained.input_names, *trained.target_names])
+    usual = trained.arrangement
+    keys = filter(None, [usual.sequence_column, usual.position_column])
+    table = read_table(path, [*layout.expected, *keys, *trained.input_names, *trained.target_names])
+    for option in ("sequence_column", "position_column"):
+        name = getattr(usual, option)
+        if getattr(layout, option) is None and name is not None and (not name or table.has(name)):
+            layout = replace(layout, **{option: name})
     if layout.window is None and not table.has(layout.sequence_column or SEQUENCE):
         layout = replace(layout, window=trained.window)
+    for option in ("horizon", "stride") if layout.window is not None else ():
+        if getattr(layout, option) is None:
+            layout = replace(layout, **{option: getattr(usual, option)})
     if layout.window is None:
         layout.label_column(table)  # its absence explains more than that of any other column
         if layout.horizon is not None or layout.stride is not None:

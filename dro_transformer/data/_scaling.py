@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from dro_transformer._arrays import Floats
 from dro_transformer._checks import instance_of, per_coordinate, real_number
 from dro_transformer._errors import InputError
-from dro_transformer._origin import Origin
+from dro_transformer._origin import NOTHING, Origin, Seen
 from dro_transformer.data._dataset import Dataset
 
 
@@ -31,6 +31,7 @@ class Scaling:
     target_low: Floats
     target_high: Floats
     _origin: Origin = field(repr=False)
+    _seen: Seen = field(repr=False)
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class Scaling:
                 )
             object.__setattr__(self, f"{prefix}low", lows)
             object.__setattr__(self, f"{prefix}high", highs)
-        object.__setattr__(self, "_origin", "fixed")
+        self._marked("fixed", NOTHING)
 
     @classmethod
     def fit(cls, data: Dataset, *, margin: float = 0.0) -> "Scaling":
@@ -66,11 +67,13 @@ class Scaling:
         instance_of(data, "data", Dataset)
         margin = real_number(margin, "margin")
         (low, high), (target_low, target_high) = _range(data.x, margin), _range(data.y, margin)
-        return cls(low, high, target_low=target_low, target_high=target_high)._marked("chosen")
+        scaling = cls(low, high, target_low=target_low, target_high=target_high)
+        return scaling._marked("chosen", data._seen)
 
-    def _marked(self, origin: Origin) -> "Scaling":
+    def _marked(self, origin: Origin, seen: Seen) -> "Scaling":
         """Set the origin of a scaling that has just been made."""
         object.__setattr__(self, "_origin", origin)
+        object.__setattr__(self, "_seen", seen)
         return self
 
 

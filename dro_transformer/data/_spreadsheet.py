@@ -1,11 +1,15 @@
-"""CSV files that a spreadsheet opens as they were written."""
+"""Tables that a spreadsheet opens as they were written."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
+from dro_transformer._errors import LimitError
 from dro_transformer._files import PathLike, atomic_write
+
+_SHEET_ROWS, _SHEET_COLUMNS, _CELL_LENGTH = 2**20, 2**14, 2**15 - 1
 
 # A spreadsheet runs text that starts like this as a formula. A leading apostrophe prevents it.
 _FORMULA = re.compile(r"'*(?!-\d+(\.\d*)?\Z)[=+\-@\t\r]")
@@ -34,3 +38,24 @@ def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[obj
     with atomic_write(path) as stream:
         # Without the byte-order mark, Excel takes UTF-8 for the system's old code page.
         stream.write(content.encode("ascii" if content.isascii() else "utf-8-sig"))
+
+
+def write_workbook(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write an ``.xlsx`` file. Unlike CSV it marks cells as text, so ``007`` stays ``007``."""
+    from xlsxwriter import Workbook
+
+    table = [header, *islice(rows, _SHEET_ROWS)]
+    longest = max(len(cell) for row in table for cell in row if isinstance(cell, str))
+    if len(table) > _SHEET_ROWS or len(header) > _SHEET_COLUMNS or longest > _CELL_LENGTH:
+        raise LimitError(
+            f"A sheet holds at most {_SHEET_ROWS:,} rows, {_SHEET_COLUMNS:,} columns and "
+            f"{_CELL_LENGTH:,} characters in a cell. Write CSV instead of {path}."
+        )
+    content = io.BytesIO()
+    with Workbook(content, {"in_memory": True}) as book:
+        sheet = book.add_worksheet()
+        for r, row in enumerate(table):
+            for c, cell in enumerate(row):
+                (sheet.write_string if isinstance(cell, str) else sheet.write_number)(r, c, cell)
+    with atomic_write(path) as stream:
+        stream.write(content.getvalue())

@@ -9,7 +9,7 @@ from dro_transformer._arrays import Floats
 from dro_transformer._checks import finite_array, whole_number
 from dro_transformer._errors import InputError
 from dro_transformer._limits import require_memory
-from dro_transformer.data._dataset import Dataset
+from dro_transformer.data._dataset import Arrangement, Dataset
 
 
 def cut_windows(
@@ -76,7 +76,7 @@ def cut_windows(
         input_names=input_names,
         target_names=input_names if targets is None and target_names is None else target_names,
         windows=True,
-    )
+    )._arranged(Arrangement(horizon=horizon, stride=stride))
 
 
 def _steps(value: ArrayLike, name: str) -> Floats:

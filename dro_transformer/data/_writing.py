@@ -1,6 +1,7 @@
 """Writing datasets and predictions, in the forms that the readers take."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from dro_transformer._files import PathLike, atomic_write
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.data._layout import POSITION, SEQUENCE, WEIGHT, names_or_numbers
 from dro_transformer.data._reading import TEXT_ARRAYS, Inputs, is_archive
-from dro_transformer.data._spreadsheet import write_csv
+from dro_transformer.data._spreadsheet import write_csv, write_workbook
 from dro_transformer.data._table import plain
 
 
@@ -49,7 +50,8 @@ def write_predictions(
     if is_archive(path):
         _write_arrays(path, x=inputs.x, y=outputs, labels=inputs.labels, target_names=names)
     else:
-        write_csv(path, prediction_header(inputs, outputs, names), token_rows(inputs, outputs))
+        write = write_workbook if Path(path).suffix.lower() == ".xlsx" else write_csv
+        write(path, prediction_header(inputs, outputs, names), token_rows(inputs, outputs))
 
 
 def prediction_header(inputs: Inputs, outputs: Floats, names: Sequence[str] | None) -> list[str]:

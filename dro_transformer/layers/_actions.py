@@ -19,7 +19,7 @@ from dro_transformer._checks import (
 )
 from dro_transformer._errors import InputError, LimitError
 from dro_transformer._limits import format_count, require_memory
-from dro_transformer._origin import Origin, combined_origin
+from dro_transformer._origin import NOTHING, Origin, Seen, combined_origin
 from dro_transformer.layers import _families as families
 from dro_transformer.layers._grid import MAX_MAGNITUDE
 from dro_transformer.layers._layer import ACTIVATIONS, Weights, weight_shapes
@@ -57,6 +57,7 @@ class ActionSet:
 
     _family: families.Family
     _origin: Origin
+    _seen: Seen = NOTHING
 
     def __init__(
         self,
@@ -142,21 +143,22 @@ class ActionSet:
         """
         sets = _of_one_dim(feed_forward=feed_forward, scores=scores, values=values)
         family = families.Product(tuple(actions._family for actions in sets))
-        return cls._of(family, combined_origin(actions._origin for actions in sets))
+        origin = combined_origin(actions._origin for actions in sets)
+        return cls._of(family, origin, feed_forward._seen | scores._seen | values._seen)
 
     @classmethod
-    def _of(cls, family: families.Family, origin: Origin) -> "ActionSet":
+    def _of(cls, family: families.Family, origin: Origin, seen: Seen = NOTHING) -> "ActionSet":
         if family.size > MAX_ACTIONS:
             raise LimitError(
                 f"The set would have {format_count(family.size)} actions, above the limit of "
                 f"{format_count(MAX_ACTIONS)}. Combine smaller sets."
             )
         actions = cls.__new__(cls)
-        actions._family, actions._origin = family, origin
+        actions._family, actions._origin, actions._seen = family, origin, seen
         return actions
 
-    def _with_origin(self, origin: Origin) -> "ActionSet":
-        return self._of(self._family, origin)
+    def _with_origin(self, origin: Origin, seen: Seen = NOTHING) -> "ActionSet":
+        return self._of(self._family, origin, self._seen | seen)
 
     def _take(self, indices: ArrayLike) -> Weights:
         """Write out the actions at a vector of valid, nonnegative indices."""
@@ -178,7 +180,9 @@ class ActionSet:
     def __add__(self, other: "ActionSet") -> "ActionSet":
         _of_one_dim(left=self, right=other)
         origin = combined_origin([self._origin, other._origin])
-        return self._of(families.join([self._family, other._family]), origin)
+        return self._of(
+            families.join([self._family, other._family]), origin, self._seen | other._seen
+        )
 
     @overload
     def __getitem__(self, key: SupportsIndex) -> Weights: ...
@@ -193,7 +197,7 @@ class ActionSet:
             raise InputError("The slice leaves an empty action set. Keep at least one action.")
         _require_room(len(chosen), self._family.widths)
         weights = self._take(np.arange(chosen.start, chosen.stop, chosen.step))
-        return self._of(families.Listed(weights), self._origin)
+        return self._of(families.Listed(weights), self._origin, self._seen)
 
     def __iter__(self) -> Iterator[Weights]:
         return (self[index] for index in range(len(self)))

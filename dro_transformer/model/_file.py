@@ -3,10 +3,13 @@
 from dataclasses import asdict, fields
 from typing import Any
 
+import numpy as np
+
 from dro_transformer._arrays import Array
 from dro_transformer._checks import one_of, whole_number
 from dro_transformer._files import PathLike, open_archive, save_archive
-from dro_transformer._origin import ORIGINS
+from dro_transformer._origin import NOTHING, ORIGINS, Origin, Seen
+from dro_transformer.data._dataset import Arrangement
 from dro_transformer.data._scaling import Scaling
 from dro_transformer.layers import _families as families
 from dro_transformer.layers._actions import ActionSet
@@ -22,9 +25,10 @@ Names = tuple[str, ...] | None
 def describe_setting(setting: Setting) -> dict[str, Any]:
     """Return a setting as JSON."""
     record = {field.name: getattr(setting, field.name) for field in fields(setting)}
-    scaling = None if setting.scaling is None else asdict(setting.scaling)
-    if scaling is not None:
-        scaling["origin"] = scaling.pop("_origin")
+    scaling = None
+    if setting.scaling is not None:
+        bounds = {name: v for name, v in vars(setting.scaling).items() if not name.startswith("_")}
+        scaling = bounds | {"origin": setting.scaling._origin}
     return record | {"grid": asdict(setting.grid), "scaling": scaling}
 
 
@@ -47,6 +51,7 @@ def write_model(
     arrays: dict[str, Array] = {
         "trained_on": provenance._trained_on,
         "also_saw": provenance._also_saw,
+        "stretches": provenance._seen.stretches,
     }
     header = {
         "setting": describe_setting(setting),
@@ -58,6 +63,7 @@ def write_model(
         "samples": provenance.samples,
         "equal_weights": provenance.equal_weights,
         "windows": provenance.windows,
+        "arrangement": asdict(provenance._arrangement),
         "training": None if provenance.training is None else asdict(provenance.training),
     }
     save_archive(path, "model", FORMAT_VERSION, header, arrays)
@@ -65,8 +71,12 @@ def write_model(
 
 def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
     with open_archive(path, "model", FORMAT_VERSION) as (header, arrays):
-        setting = _restore_setting(header["setting"])
-        sets = [ActionSet._of(families.restore(s, arrays), s["origin"]) for s in header["sets"]]
+        seen = Seen(np.append(arrays["trained_on"], arrays["also_saw"]), arrays["stretches"])
+        setting = _restore_setting(header["setting"], seen)
+        sets = [
+            ActionSet._of(families.restore(record, arrays), *_origin(record["origin"], seen))
+            for record in header["sets"]
+        ]
         action_sets = tuple(sets[index] for index in header["set_of_layer"])
         policy = tuple(
             whole_number(index, "action", least=0, most=len(actions) - 1)
@@ -86,16 +96,22 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
             equal_weights=header["equal_weights"],
             windows=header["windows"],
             training=training,
-            _trained_on=arrays["trained_on"],
-            _also_saw=arrays["also_saw"],
+            _arrangement=Arrangement(**header["arrangement"]),
+            _seen=seen,
         )
         inputs, targets = header["input_names"], header["target_names"]
         return setting, provenance, inputs and tuple(inputs), targets and tuple(targets)
 
 
-def _restore_setting(record: dict[str, Any]) -> Setting:
+def _origin(name: Origin, seen: Seen) -> tuple[Origin, Seen]:
+    """Whatever the data chose counts as having seen all that the model saw."""
+    origin = one_of(name, "origin", ORIGINS)
+    return origin, seen if origin == "chosen" else NOTHING
+
+
+def _restore_setting(record: dict[str, Any], seen: Seen) -> Setting:
     if (scaling := record["scaling"]) is not None:
-        origin = one_of(scaling.pop("origin"), "origin", ORIGINS)
-        scaling = Scaling(**scaling)._marked(origin)
+        origin = _origin(scaling.pop("origin"), seen)
+        scaling = Scaling(**scaling)._marked(*origin)
     record.update(grid=Grid(**record["grid"]), scaling=scaling)
     return Setting.build(**record)

@@ -1,17 +1,11 @@
 """How a model came about: what a certificate needs to know to be valid."""
 
-import hashlib
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from dro_transformer._origin import Origin
-from dro_transformer.data._dataset import Dataset
+from dro_transformer._origin import Fingerprints, Origin, Seen
+from dro_transformer.data._dataset import Arrangement
 from dro_transformer.layers._actions import ActionSet
-
-Fingerprints = NDArray[np.uint64]
 
 # "optimal" is proved. The others say why a run ended first: the clock, the fixed amount of work,
 # Ctrl-C, the gap that the user accepts, or an adversary whose bounds did not meet.
@@ -72,17 +66,14 @@ class Provenance:
     equal_weights: bool
     windows: bool
     training: Training | None
-    # One fingerprint for each training sample, and for each other one that steered a choice.
-    _trained_on: Fingerprints = field(repr=False)
-    _also_saw: Fingerprints = field(repr=False)
+    _arrangement: Arrangement = field(repr=False)
+    # The training samples come first, and then all others that steered a choice.
+    _seen: Seen = field(repr=False)
 
+    @property
+    def _trained_on(self) -> Fingerprints:
+        return self._seen.samples[: self.samples]
 
-def fingerprints(data: Dataset) -> Fingerprints:
-    """Return a hash of each sample, by which a later hold-out set is checked.
-
-    Values are hashed as float32, so that a sample is still known after a trip through such a file.
-    """
-    with np.errstate(over="ignore"):
-        rows = np.concatenate([data.x, data.y], axis=2).astype("<f4") + np.float32(0)  # no -0.0
-    digests = b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
-    return np.frombuffer(digests, dtype="<u8")
+    @property
+    def _also_saw(self) -> Fingerprints:
+        return self._seen.samples[self.samples :]

@@ -11,6 +11,7 @@ from dro_transformer._arrays import Floats
 from dro_transformer._checks import instance_of
 from dro_transformer._extras import require_extra
 from dro_transformer._files import PathLike
+from dro_transformer._origin import Seen
 from dro_transformer.data._dataset import Dataset, sequences
 from dro_transformer.layers._layer import Weights
 from dro_transformer.model._file import read_model, write_model
@@ -93,6 +94,9 @@ class Transformer(HasSetting):
 
     def _with_provenance(self, **changes: Any) -> "Transformer":
         return replace(self, provenance=replace(self.provenance, **changes))
+
+    def _having_seen(self, seen: Seen) -> "Transformer":
+        return self._with_provenance(_seen=self.provenance._seen | seen)
 
     def _outputs(self, tokens: Floats, quantized: bool = True) -> Floats:
         return self._setting.outputs(tokens, self.weights, quantized)

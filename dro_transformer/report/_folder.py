@@ -1,5 +1,6 @@
 """Everything that `compare --out` writes: models, JSON, tables, figures and the page."""
 
+import json
 import platform
 from collections.abc import Iterator
 from contextlib import suppress
@@ -41,7 +42,7 @@ _LIBRARIES = ("numpy", "scipy", "numba", "pot", "cvxpy", "pandas", "matplotlib",
 
 
 def earlier_results(folder: Path) -> list[Path]:
-    """Return the files that an earlier report left in a folder."""
+    """Return the files in a folder that have the names of a report's."""
     return [path for pattern in _OWN_FILES for path in sorted(folder.glob(pattern))]
 
 
@@ -56,7 +57,8 @@ def write_report(
     folder: Path, name: str, command: str, comparison: Comparison, repeats: Repeats | None
 ) -> None:
     """Write the report, and then remove what is left of an earlier one, lest the two be mixed."""
-    stale = {path: path.stat().st_ino for path in earlier_results(folder)}
+    listed = _listed_files(folder)
+    before = {path: path.stat().st_ino for path in earlier_results(folder)}
     record = results_record(name, command, comparison, repeats)
     write_text(folder / "results.json", to_json(record) + "\n")
     for result in comparison.results:
@@ -72,9 +74,20 @@ def write_report(
         *_settings(record),
     ]
     write_text(folder / "report.html", html.page(f"Robust against empirical: {name}", parts))
-    for path, inode in stale.items():
-        if path.stat().st_ino == inode:
+    # A file that was written anew has replaced the earlier one, and so has another inode.
+    written = [path for path in earlier_results(folder) if path.stat().st_ino != before.get(path)]
+    record["files"] = [path.name for path in written]
+    write_text(folder / "results.json", to_json(record) + "\n")
+    for path in before.keys() - written:
+        if path.name in listed:
             path.unlink()
+
+
+def _listed_files(folder: Path) -> set[str]:
+    """Return the names that an earlier report lists as its own. No other file may be removed."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return set(json.loads((folder / "results.json").read_bytes())["files"])
+    return set()
 
 
 def _results(folder: Path, comparison: Comparison, repeats: Repeats | None) -> Iterator[str]:

@@ -43,7 +43,7 @@ def describe_data(data: Dataset) -> str:
 
 def describe_problem(name: str, problem: Problem, test_sets: dict[str, Dataset]) -> str:
     tests = ", ".join(f"{len(data):,} {name}" for name, data in test_sets.items())
-    return f"{name}: trained on {describe_data(problem.data)}{f'; {tests}' if tests else ''}."
+    return f"{name}: training on {describe_data(problem.data)}{f'; {tests}' if tests else ''}."
 
 
 def describe_class(model: Transformer) -> str:

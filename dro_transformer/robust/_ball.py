@@ -9,6 +9,7 @@ import numpy as np
 from dro_transformer._arrays import Floats
 from dro_transformer._checks import one_of, real_number
 from dro_transformer._errors import InputError
+from dro_transformer._origin import NOTHING, Seen
 from dro_transformer.data._dataset import Dataset
 
 _LABEL_WEIGHTS = (1e-12, 1e12)  # beyond these, costs and their slopes leave the range of floats
@@ -87,6 +88,11 @@ class WassersteinBall:
             "order": self.order,
             "support": self.support if isinstance(self.support, str) else "scenarios",
         }
+
+    @property
+    def _seen(self) -> Seen:
+        """The scenarios, if they steer training."""
+        return self.support._seen if self.radius and isinstance(self.support, Dataset) else NOTHING
 
     def _cost(self, inputs: Floats, targets: Floats) -> Floats:
         """Return ``d^p`` from the squared distances of inputs and of targets."""

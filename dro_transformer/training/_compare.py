@@ -1,6 +1,7 @@
 """Robust against empirical training, in one table."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +12,13 @@ from dro_transformer._extras import require_extra
 from dro_transformer.bounds._certificate import Certificate
 from dro_transformer.bounds._certify import certify
 from dro_transformer.control._problem import Problem
-from dro_transformer.control._solution import Solution
+from dro_transformer.control._solution import Outcome, Solution, interrupted_after, make_solution
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.robust._ball import WassersteinBall, checked_balls
-from dro_transformer.robust._worst_case import worst_case_path
+from dro_transformer.robust._worst_case import WorstCase, worst_case_path
 from dro_transformer.training._comparison import Comparison, Result
 from dro_transformer.training._gradient import train_by_gradient
+from dro_transformer.training._radius_choice import mark_chosen
 from dro_transformer.training._scores import (
     fit_least_squares,
     fit_mean,
@@ -24,7 +26,7 @@ from dro_transformer.training._scores import (
     score_model,
     warn_of_clipping,
 )
-from dro_transformer.training._trainer import Trainer, mark_chosen, with_radius_zero
+from dro_transformer.training._trainer import Trainer, with_radius_zero
 
 TestSets = Mapping[str, Dataset] | Iterable[Dataset] | Dataset | None
 
@@ -88,23 +90,27 @@ def compare(
     limits: dict[str, Any] = {name: options.get(name) for name in ("time_limit", "progress")}
 
     solutions = Trainer(effort, training_rng, options).path(problem, path)
-    chosen = None
-    if validation is not None:
-        risks = [score_model(s.model, {"held": validation}).risk["held"] for s in solutions]
-        chosen = path[risks.index(min(risks))].radius
-    elif choose:
-        chosen = Trainer(effort, choice_rng, options).choose(problem, path, None)
-    solutions = [mark_chosen(s, validation) if s.radius == chosen else s for s in solutions]
-    attacks = worst_case_path(
-        solutions[0].model, problem.data, path, threads=options.get("threads"), **limits
-    )
     baselines = {
         "mean": score(fit_mean(problem.data), setting, datasets),
         "least squares": score(fit_least_squares(problem.data), setting, datasets),
     }
-    if baseline:
-        adam = train_by_gradient(problem, rng=baseline_rng, **limits)
-        baselines["Adam"] = score_model(adam, datasets)
+    chosen, empirical = None, solutions[0]
+    try:
+        attacks = worst_case_path(
+            empirical.model, problem.data, path, threads=options.get("threads"), **limits
+        )
+        solutions = [_no_worse(s, empirical, a) for s, a in zip(solutions, attacks, strict=True)]
+        if validation is not None:
+            risks = [score_model(s.model, {"held": validation}).risk["held"] for s in solutions]
+            chosen = path[risks.index(min(risks))].radius
+        elif choose:
+            chosen = Trainer(effort, choice_rng, options).choose(problem, path, None)
+        if baseline:
+            adam = train_by_gradient(problem, rng=baseline_rng, **limits)
+            baselines["Adam"] = score_model(adam, datasets)
+    except KeyboardInterrupt:
+        raise interrupted_after(solutions) from None
+    solutions = [mark_chosen(s, path, validation) if s.radius == chosen else s for s in solutions]
     certificates = certify_all(solutions, tests.get("test"), delta)
     rows = zip(path, solutions, attacks, certificates, strict=True)
     return Comparison(
@@ -123,6 +129,18 @@ def compare(
         test_sets=tests,
         chosen_radius=chosen,
     )
+
+
+def _no_worse(robust: Solution, empirical: Solution, attack: WorstCase) -> Solution:
+    """Take the empirical policy, which is in the same class, if it is proved to less."""
+    if robust.status == "optimal" or attack.upper >= robust.value:
+        return robust
+    lower = min(robust.lower_bound, attack.upper)
+    outcome = Outcome(empirical.policy, attack.upper, lower, robust.status)
+    better = make_solution(
+        robust.problem, outcome, robust.seconds, robust.attacked, **attack.ball._record
+    )
+    return replace(better, model=better.model._having_seen(attack.ball._seen))
 
 
 def _named(test_sets: TestSets) -> dict[str, Dataset]:

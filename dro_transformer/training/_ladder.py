@@ -121,7 +121,8 @@ class Ladder:
 
     def _over(self, sets: Sequence[ActionSet]) -> Problem:
         # Even a given set counts as chosen: it is kept only if the data prefers it to the others.
-        return self._problem.replace(actions=[actions._with_origin("chosen") for actions in sets])
+        chosen = [actions._with_origin("chosen", self._space.seen) for actions in sets]
+        return self._problem.replace(actions=chosen)
 
     def _rows_of(self, problem: Problem, policy: Policy) -> Floats:
         chosen = zip(problem.actions, policy, strict=True)

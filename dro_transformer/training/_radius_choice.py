@@ -12,7 +12,6 @@ from dro_transformer._errors import InputError
 from dro_transformer.control._problem import Problem
 from dro_transformer.control._solution import Interrupted, Solution
 from dro_transformer.data._dataset import Dataset
-from dro_transformer.model._provenance import fingerprints
 from dro_transformer.robust._ball import WassersteinBall, checked_balls
 from dro_transformer.training._radius_path import radius_path
 
@@ -74,15 +73,8 @@ def choose_radius(
         As in `radius_path`. The time limit applies to each ball in each fold.
     """
     problem, balls = instance_of(problem, "problem", Problem), checked_balls(balls)
-    seen = np.empty(0, np.uint64)
     if validation is not None:
         problem._setting.encode(instance_of(validation, "validation", Dataset))  # checks it early
-        seen = fingerprints(validation)
-
-    def marked(solution: Solution) -> Solution:
-        model = solution.model._with_provenance(radius="chosen", _also_saw=seen)
-        return replace(solution, model=model)
-
     if validation is None:
         scores = _cross_validate(problem, balls, folds, rng, options)
     else:
@@ -93,14 +85,26 @@ def choose_radius(
     try:
         solution = path[best] if validation else radius_path(problem, [balls[best]], **options)[0]
     except Interrupted as interruption:
-        raise Interrupted(marked(interruption.solution)) from None
+        raise Interrupted(mark_chosen(interruption.solution, balls, validation)) from None
     return RadiusChoice(
         ball=balls[best],
-        solution=marked(solution),
+        solution=mark_chosen(solution, balls, validation),
         balls=tuple(balls),
         scores=read_only(scores),
         method="cross-validation" if validation is None else "validation",
     )
+
+
+def mark_chosen(
+    solution: Solution, balls: Iterable[WassersteinBall], validation: Dataset | None
+) -> Solution:
+    """Record in a model that data chose its ball among `balls`."""
+    model = solution.model._with_provenance(radius="chosen")
+    if validation is not None:
+        model = model._having_seen(validation._seen)
+    for ball in balls:
+        model = model._having_seen(ball._seen)
+    return replace(solution, model=model)
 
 
 def _cross_validate(

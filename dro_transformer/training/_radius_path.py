@@ -9,7 +9,7 @@ from dro_transformer._progress import ProgressCallback
 from dro_transformer.control._cluster import connect
 from dro_transformer.control._problem import Problem
 from dro_transformer.control._run import DEFAULT_MEMORY, Run
-from dro_transformer.control._solution import Solution
+from dro_transformer.control._solution import Solution, keeping
 from dro_transformer.robust._ball import WassersteinBall, checked_balls
 from dro_transformer.robust._minimax import Attacks, minimax
 from dro_transformer.training._solve import finish
@@ -44,7 +44,7 @@ def radius_path(
     shapes = {ball._shape: ball for ball in balls}
     attacks = {shape: Attacks(problem, ball) for shape, ball in shapes.items()}
     solutions: list[Solution] = []
-    with nullcontext() if client is None else connect(client) as connection:
+    with keeping(solutions), nullcontext() if client is None else connect(client) as connection:
         for ball in balls:
             run = Run(
                 time_limit=time_limit,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -92,7 +93,9 @@ def refine(
     if use_torch:
         require_extra("torch", "use_torch=True")
     if ball is not None:
-        instance_of(ball, "ball", WassersteinBall)
+        space = replace(space, seen=space.seen | instance_of(ball, "ball", WassersteinBall)._seen)
+    if start is not None:
+        space = replace(space, seen=space.seen | start.provenance._seen)
     run = Run(time_limit=time_limit, threads=threads, progress=progress)
     plan = _Plan(problem, space, effort, random, use_torch)
     if ball is None or ball.radius == 0:

@@ -68,7 +68,8 @@ def warn_of_clipping(setting: Setting, datasets: Mapping[str, Dataset]) -> None:
     for name, data in datasets.items():
         found = setting.inputs.describe_outside(data.x), setting.targets.describe_outside(data.y)
         if any(found):
-            warn(f"In the {name} data, {'; '.join(filter(None, found))}. Risks clip them.")
+            where = "the data" if name == "data" else f"the {name} data"
+            warn(f"In {where}, {'; '.join(filter(None, found))}. Risks clip them.")
 
 
 def fit_mean(data: Dataset) -> Predictor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 from dro_transformer._checks import instance_of
@@ -95,6 +96,8 @@ def finish(
     """Turn an outcome into a solution. Raise if Ctrl-C ended the run, and warn if its work did."""
     record = {} if ball is None else ball._record
     solution = make_solution(problem, outcome, run.seconds, attacked, **record)
+    if ball is not None:
+        solution = replace(solution, model=solution.model._having_seen(ball._seen))
     if solution.status == "interrupted":
         raise Interrupted(solution)
     if solution.status == "work_limit":

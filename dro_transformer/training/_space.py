@@ -7,6 +7,7 @@ import numpy as np
 
 from dro_transformer._arrays import Floats
 from dro_transformer._errors import LimitError
+from dro_transformer._origin import Seen
 from dro_transformer.control._problem import Problem
 from dro_transformer.layers._actions import ActionSet
 from dro_transformer.layers._families import Listed
@@ -26,13 +27,14 @@ class WeightSpace:
     setting: Setting
     hidden: int
     layers: int
+    seen: Seen  # the data that steers the rows
 
     @classmethod
     def of(cls, problem: Problem) -> "WeightSpace":
         """Return the space with two hidden units a coordinate, or as many as the actions have."""
         setting = problem._setting
         hidden = max(2 * setting.dim, *(actions._family.widths[1] for actions in problem.actions))
-        space = cls(setting, hidden, problem.layers)
+        space = cls(setting, hidden, problem.layers, problem._seen)
         if (weights := space.layers * space.size) > MAX_WEIGHTS:
             raise LimitError(
                 f"The model has {weights:,} weights, above the limit of {MAX_WEIGHTS:,} for "
@@ -78,7 +80,8 @@ class WeightSpace:
     def action_set(self, rows: Floats) -> ActionSet:
         """Return rows of shape (actions, size) as a set that was chosen from the data."""
         usable = np.clip(np.nan_to_num(rows), -MAX_MAGNITUDE, MAX_MAGNITUDE)
-        return ActionSet._of(Listed(Weights(*map(np.array, self.weights(usable)))), "chosen")
+        family = Listed(Weights(*map(np.array, self.weights(usable))))
+        return ActionSet._of(family, "chosen", self.seen)
 
     @cached_property
     def units(self) -> Floats:

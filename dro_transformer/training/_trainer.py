@@ -5,19 +5,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.random import Generator
 
 from dro_transformer._checks import real_number
 from dro_transformer._errors import InputError
 from dro_transformer._progress import Progress
 from dro_transformer.control._problem import Problem
-from dro_transformer.control._solution import Interrupted, Solution
+from dro_transformer.control._solution import Interrupted, Solution, keeping
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.data._splitting import split
-from dro_transformer.model._provenance import fingerprints
 from dro_transformer.robust._ball import WassersteinBall
-from dro_transformer.training._radius_choice import choose_radius
+from dro_transformer.training._radius_choice import choose_radius, mark_chosen
 from dro_transformer.training._radius_path import radius_path
 from dro_transformer.training._refine import refine
 from dro_transformer.training._solve import solve
@@ -58,18 +56,21 @@ class Trainer:
         self, problem: Problem, balls: Sequence[WassersteinBall], validation: Dataset | None
     ) -> Solution:
         """Return the best model for the ball that `choose` picks."""
-        radius = self.choose(problem, balls, validation)
+        best = replace(balls[0], radius=self.choose(problem, balls, validation))
         try:
-            return mark_chosen(self.train(problem, replace(balls[0], radius=radius)), validation)
+            return mark_chosen(self.train(problem, best), balls, validation)
         except Interrupted as interrupt:
-            raise Interrupted(mark_chosen(interrupt.solution, validation)) from None
+            raise Interrupted(mark_chosen(interrupt.solution, balls, validation)) from None
 
     def path(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
         """Return the best model for each ball, all from one set of policies."""
         if not self.effort:
             return self._exact_path(problem, balls, self.options)
-        refined = [self._refine(problem, ball, _REFINING_SHARE) for ball in balls]
-        final = self._exact_path(_pooled(refined), balls, self._with_share(1 - _REFINING_SHARE))
+        refined: list[Solution] = []
+        with keeping(refined):
+            for ball in balls:
+                refined.append(self._refine(problem, ball, _REFINING_SHARE))
+            final = self._exact_path(_pooled(refined), balls, self._with_share(1 - _REFINING_SHARE))
         return [
             replace(last, seconds=last.seconds + first.seconds)
             for first, last in zip(refined, final, strict=True)
@@ -120,18 +121,11 @@ class Trainer:
         names = (
             file.with_stem(f"{file.stem}-radius-{b.radius!r}") if b.radius else file for b in balls
         )
-        return [
-            solve(problem, _robust(ball), checkpoint=name, **options)
-            for ball, name in zip(balls, names, strict=True)
-        ]
-
-
-def mark_chosen(solution: Solution, validation: Dataset | None) -> Solution:
-    """Record in a model that data chose its radius."""
-    seen = solution.model.provenance._also_saw
-    if validation is not None:
-        seen = np.concatenate([seen, fingerprints(validation)])
-    return replace(solution, model=solution.model._with_provenance(radius="chosen", _also_saw=seen))
+        solutions: list[Solution] = []
+        with keeping(solutions):
+            for ball, name in zip(balls, names, strict=True):
+                solutions.append(solve(problem, _robust(ball), checkpoint=name, **options))
+        return solutions
 
 
 def with_radius_zero(balls: Sequence[WassersteinBall]) -> list[WassersteinBall]:

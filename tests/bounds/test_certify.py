@@ -184,7 +184,7 @@ def test_scenarios_give_no_result_about_a_ball():
 def test_samples_that_chose_the_radius_are_no_holdout():
     validation = draw(40, 1)
     choice = dt.choose_radius(problem_of(), [Ball(0.01), Ball(0.1)], validation=validation)
-    with pytest.raises(dt.InputError, match="such as the radius"):
+    with pytest.raises(dt.InputError, match="steered a choice"):
         dt.certify(choice.solution, holdout=validation)
     certificate = dt.certify(choice.solution)
     assert not certificate.vacuous

@@ -61,3 +61,75 @@ def test_fresh_draws_from_a_small_population_are_kept_with_a_caveat(population, 
         certificate = certify(order(draw(population, 100, rng)), order(draw(population, 80, rng)))
         assert certificate.routes["holdout"].bound is not None
         assert "small population" in certificate.caveats[0]
+
+
+def test_a_small_shuffled_part_is_refused_though_training_has_a_repeated_row():
+    rng = np.random.default_rng(0)
+    train = rng.uniform(-1, 1, 19)
+    with pytest.raises(dt.InputError, match="no hold-out set"):
+        certify([train[0], *train], rng.permutation(train)[:16])
+
+
+def refined(data, **options):
+    return dt.refine(dt.Problem(data, ACTIONS, 1), effort=0.02, **options)
+
+
+def with_actions(train, actions):
+    return dt.solve(dt.Problem(train, actions, 1))
+
+
+def reloaded(model):
+    model.save("model.npz")
+    return dt.Transformer.load("model.npz")
+
+
+def ball(scenarios):
+    return dt.WassersteinBall(0.1, support=scenarios)
+
+
+STEERED = {
+    "scenarios": lambda train, held: dt.solve(dt.Problem(train, ACTIONS, 1), ball(held)),
+    "refined scenarios": lambda train, held: refined(train, ball=ball(held)),
+    "a rival's scenarios": lambda train, held: (
+        dt.choose_radius(
+            dt.Problem(train, ACTIONS, 1), [dt.WassersteinBall(0), ball(held)]
+        ).solution
+    ),
+    "start": lambda train, held: refined(train, start=refined(held).model),
+    "replaced data": lambda train, held: dt.solve(refined(held).problem.replace(data=train)),
+    "joined actions": lambda train, held: with_actions(
+        train, ACTIONS + refined(held).problem.actions[0][:1]
+    ),
+    "saved actions": lambda train, held: with_actions(
+        train, reloaded(refined(held).model).provenance.action_sets[0]
+    ),
+    "scaling": lambda train, held: dt.solve(
+        dt.Problem(train, ACTIONS, 1, scaling=dt.Scaling.fit(held, margin=9))
+    ),
+}
+
+
+@pytest.mark.parametrize("way", STEERED)
+def test_samples_that_steered_training_are_refused(way, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train, held, fresh = map(samples, np.random.default_rng(0).uniform(-1, 1, (3, 12)))
+    model = reloaded(STEERED[way](train, held).model)
+    assert dt.certify(model, holdout=fresh).routes["holdout"].bound is not None
+    with pytest.raises(dt.InputError, match="steered a choice"):
+        dt.certify(model, holdout=held)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_a_series_is_known_however_it_is_cut(stride):
+    series = np.random.default_rng(0).uniform(-1, 1, 300).round(1)
+    model = dt.Problem(dt.cut_windows(series[:200], 3, stride=stride), ACTIONS, 1).model([0])
+    assert dt.certify(model, holdout=dt.cut_windows(series[197:], 3)).routes["holdout"].bound
+    with pytest.raises(dt.InputError, match="repeats 32 or more steps"):
+        dt.certify(model, holdout=dt.cut_windows(series[150:299], 3, horizon=1))
+
+
+def test_a_long_dry_spell_is_no_copy():
+    rng = np.random.default_rng(0)
+    rain = rng.uniform(0, 1, 2000) * (rng.random(2000) < 0.03)
+    model = dt.Problem(dt.cut_windows(rain[:1000], 3), ACTIONS, 1).model([0])
+    assert dt.certify(model, holdout=dt.cut_windows(rain[1000:], 3)).routes["holdout"].bound

@@ -75,7 +75,7 @@ def test_the_split_of_train_is_found_again(command):
     again = command("certify model.npz --data data.npz --holdout 0.3 --seed 4 --json")
     assert saved["routes"] == again["routes"]
     assert not saved["vacuous"]
-    assert "no hold-out" in command("certify model.npz --data data.npz --holdout 0.3", status=2)
+    assert "not the one" in command("certify model.npz --data data.npz --holdout 0.3", status=2)
 
 
 @pytest.mark.parametrize(

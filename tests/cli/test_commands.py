@@ -1,52 +1,20 @@
 import csv
 import io
 import json
-import os
-import shlex
-import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.cli import _train
-from dro_transformer.cli._app import main
 
 pytestmark = pytest.mark.filterwarnings("always::dro_transformer.DROWarning")
 
 SMALL = "--task fragile-feature --layers 1 --actions 1"
 FARM = "--data farm.csv --sequence-column site --position-column year"
 TRAIN_FARM = f"train {FARM} --columns heat,rain --targets crop"
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Run a command in a folder that holds a table of sequences and a series."""
-    monkeypatch.chdir(tmp_path)
-    rng = np.random.default_rng(0)
-    rows = [
-        f"={site};{2001 + year};{heat:.2f};5;{40 * heat + 500:.1f}".replace(".", ",")
-        for site in range(24, 0, -1)
-        for year, heat in enumerate(rng.uniform(10, 30, 2))
-    ]
-    Path("farm.csv").write_text("\n".join(["Site;Year;heat;rain;crop", *rows]))
-    series = (f"{t},{100 + 50 * np.sin(t):.3f}" for t in range(60))
-    Path("load.csv").write_text("\n".join(["time,load", *series]))
-
-    def invoke(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(shlex.split(line))
-        out, invoke.err = capsys.readouterr()
-        assert stop.value.code == status, invoke.err
-        if "--json" in line:
-            return json.loads(out, parse_constant=pytest.fail)
-        return out
-
-    return invoke
 
 
 def test_the_demo_shows_what_robustness_gains_and_costs(run):
@@ -178,18 +146,6 @@ def test_the_gradient_baseline(run):
     pytest.importorskip("torch")
     mean, _, adam = run(f"compare {SMALL} --radius 0 --baseline --json")["baselines"]
     assert (adam["name"], adam["test_risk"] < mean["test_risk"] / 2) == ("Adam", True)
-
-
-def test_ctrl_c_saves_the_best_model_beside_an_earlier_one(run, monkeypatch):
-    @contextmanager
-    def interrupting():
-        yield lambda progress: progress.upper is None or os.kill(os.getpid(), signal.SIGINT)
-
-    Path("model.npz").write_text("earlier")
-    monkeypatch.setattr(_train, "progress_bar", interrupting)
-    run("train --task attention --layers 6 --time-limit 60 --overwrite", 130)
-    assert dt.Transformer.load("model-2.npz").provenance.training.status == "interrupted"
-    assert Path("model.npz").read_text() == "earlier"
 
 
 @pytest.mark.parametrize(

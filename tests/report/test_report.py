@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.report._folder import earlier_results, write_report
+from dro_transformer.report._folder import write_report
 from dro_transformer.report._tables import TextTable
 from dro_transformer.report._words import bracket
 
@@ -71,9 +71,12 @@ def test_the_files_agree_with_each_other(folder):
     assert attained == pytest.approx(results[1]["empirical_worst_case"]["lower"])
 
 
-def test_only_the_earlier_reports_files_are_removed(folder):
-    assert not (folder / "model-radius-7.npz").exists()
-    assert set(folder.iterdir()) - set(earlier_results(folder)) == {folder / "notes.txt"}
+def test_the_report_lists_its_own_files_and_no_others(folder):
+    listed = json.loads((folder / "results.json").read_text())["files"]
+    assert {path.name for path in folder.iterdir()} - {*listed} == {
+        "notes.txt",
+        "model-radius-7.npz",
+    }
 
 
 def test_latex_is_escaped():

@@ -131,3 +131,12 @@ def test_repeats_on_a_cluster_give_the_same_numbers(repeats):
     ):
         remote = dt.compare_repeats(SMALL, range(2), client=client)
     assert remote.risks("shifted").tolist() == repeats.risks("shifted")[:2].tolist()
+
+
+def test_a_stopped_robust_search_is_never_proved_to_more_than_the_empirical_model():
+    task = dt.make_task("attention", actions=30, levels=5)
+    for result in dt.compare(task.problem, task.balls, gap=0.2).results:
+        solution, ball = result.solution, result.ball
+        assert solution.value <= result.empirical_worst.upper + 1e-12
+        truth = dt.worst_case(solution.model, task.problem.data, ball).lower
+        assert solution.lower_bound <= truth + 1e-12 <= solution.value + 2e-12
