@@ -42,7 +42,7 @@ def best_policy_route(model: Transformer, optimum: float, quantized: bool, delta
         quantity="best_risk",
         quantized=quantized,
         bound=bound,
-        vacuous=bound == 0,
+        vacuous=bound <= 1e-9 * largest,  # a loss is at least 0 anyway
         terms={
             "empirical_optimum": optimum,
             "quantization": error,
