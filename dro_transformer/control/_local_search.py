@@ -15,6 +15,7 @@ from dro_transformer.layers._families import Listed
 
 _CELLS = 2**21  # of one neighbourhood: its policies times the samples
 _STEPS = 6
+_LINES_FROM = 1024  # policies in a neighbourhood; in a smaller tree one search is enough
 _FEW = 256
 _MOST_NOISE = 0.3
 
@@ -31,7 +32,7 @@ def first_guess(tree: Tree, incumbent: Incumbent) -> tuple[Incumbent, float]:
         else tree
     )
     walk = Walk(small, Incumbent(incumbent.tolerance) if many else incumbent, lambda: False)
-    _descend(walk, np.random.default_rng(0), 1)
+    _start(walk, np.random.default_rng(0))
     if not many:
         return walk.incumbent, walk.work
     if small.policy_count * small.cell_work * _FEW <= 4 * _CELLS:
@@ -46,28 +47,54 @@ def improve(walk: Walk, seed: int) -> None:
     """Run a beam search, without noise if the seed is 0, and descend from the best policy known."""
     rng = np.random.default_rng(seed)
     beam_search(walk, rng, noise=rng.uniform(0, _MOST_NOISE) if seed else 0.0)
-    _descend(walk, rng, _STEPS)
+    _descend(walk, rng)
 
 
-def _descend(walk: Walk, rng: np.random.Generator, steps: int) -> None:
-    """Search `steps` random neighbourhoods, each around the best policy so far."""
-    tree, sizes = walk.tree, [len(actions) for actions in walk.tree.sets]
-    budget = max(min(_CELLS / tree.cell_work / len(tree.objective), tree.policy_count / 256), 2)
-    for _ in range(steps):
-        known = walk.incumbent
-        policy = known.candidates[-1][0] if known.candidates else (0,) * len(sizes)
-        choices = _neighbourhood(policy, sizes, budget, rng)
-        pairs = zip(tree.sets, choices, strict=True)
-        sets = [ActionSet._of(Listed(actions._take(own)), "chosen") for actions, own in pairs]
-        part = Tree(tree.objective, sets, tree.device, tree.memory_limit)
-        better = Incumbent(known.tolerance, known.above, known.value - 2 * known.tolerance)
-        local = Walk(part, better, walk.stop)
-        local.explore(part.root())
-        walk.work += local.work
-        walk.incumbent = known.offered(
-            (tuple(int(own[place]) for own, place in zip(choices, places, strict=True)), value)
-            for places, value in local.incumbent.candidates
-        )
+def _start(walk: Walk, rng: np.random.Generator) -> None:
+    """Search one neighbourhood. In a large tree, then vary each of the last two layers alone."""
+    sizes, budget = _sizes(walk.tree), _budget(walk.tree)
+    large = budget >= _LINES_FROM
+    _search_part(walk, _neighbourhood(_best(walk), sizes, budget / 4 if large else budget, rng))
+    for layer in range(len(sizes))[:-3:-1] if large else ():
+        choices = [np.array([action]) for action in _best(walk)]
+        choices[layer] = np.arange(min(sizes[layer], int(budget)))
+        _search_part(walk, choices)
+
+
+def _descend(walk: Walk, rng: np.random.Generator) -> None:
+    """Search random neighbourhoods, each around the best policy so far."""
+    for _ in range(_STEPS):
+        _search_part(walk, _neighbourhood(_best(walk), _sizes(walk.tree), _budget(walk.tree), rng))
+
+
+def _sizes(tree: Tree) -> list[int]:
+    return [len(actions) for actions in tree.sets]
+
+
+def _budget(tree: Tree) -> float:
+    """Return how many policies a neighbourhood may have."""
+    return max(min(_CELLS / tree.cell_work / len(tree.objective), tree.policy_count / 256), 2)
+
+
+def _best(walk: Walk) -> Policy:
+    candidates = walk.incumbent.candidates
+    return candidates[-1][0] if candidates else (0,) * len(walk.tree.sets)
+
+
+def _search_part(walk: Walk, choices: list[Ints]) -> None:
+    """Offer the incumbent what is better among the policies made of each layer's `choices`."""
+    tree, known = walk.tree, walk.incumbent
+    pairs = zip(tree.sets, choices, strict=True)
+    sets = [ActionSet._of(Listed(actions._take(own)), "chosen") for actions, own in pairs]
+    part = Tree(tree.objective, sets, tree.device, tree.memory_limit)
+    better = Incumbent(known.tolerance, known.above, known.value - 2 * known.tolerance)
+    local = Walk(part, better, walk.stop)
+    local.explore(part.root())
+    walk.work += local.work
+    walk.incumbent = known.offered(
+        (tuple(int(own[place]) for own, place in zip(choices, places, strict=True)), value)
+        for places, value in local.incumbent.candidates
+    )
 
 
 def _neighbourhood(

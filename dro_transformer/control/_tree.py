@@ -102,7 +102,7 @@ class Tree:
         """How many pairs of a node and an action make one job."""
         below = len(self.sets[-1]) if len(self.sets) > 1 else 1
         policies = min(
-            max(self.policy_count // 16, 2**12),
+            max(self.policy_count // 8, 2**12),
             int(_JOB_CELLS / max(self.cell_work, 1) / len(self.objective)),
         )
         return max(min(policies // below, 8 * self.pairs_at_once(self.job_depth)), 1)
