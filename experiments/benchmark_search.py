@@ -65,18 +65,24 @@ def measure(variant, layers, actions, threads, seed, tiny):
     )
     for _ in range(2):
         dt.solve(problem, time_limit=0.3, threads=threads)
-    repeats = 5 if problem.policy_count <= 10**6 else 1
-    runs = [timed(dt.solve, problem, time_limit=math.inf, threads=threads) for _ in range(repeats)]
-    solution, seconds = runs[0][0], statistics.median(seconds for _, seconds in runs)
-    memory, baseline = peak_gigabytes(), baseline_seconds(problem, 100 if tiny else 10_000)
+    # The two take turns, so that a machine whose speed drifts slows both alike.
+    rounds = 1 if tiny else 3 if problem.policy_count > 10**8 else 7
+    searches, baselines = [], []
+    for _ in range(rounds):
+        solution, seconds = timed(dt.solve, problem, time_limit=math.inf, threads=threads)
+        searches.append(seconds)
+        baselines.append(baseline_seconds(problem, 100 if tiny else 10_000))
+    speedups = np.array(baselines) * problem.policy_count / searches
     return {
         "policies": problem.policy_count,
         "status": solution.status,
         "value": solution.value,
-        "seconds": seconds,
-        "baseline_microseconds": baseline * 1e6,
-        "speedup": baseline * problem.policy_count / seconds,
-        "peak_gigabytes": memory,
+        "seconds": statistics.median(searches),
+        "baseline_microseconds": statistics.median(baselines) * 1e6,
+        "speedup": float(np.median(speedups)),
+        "least_speedup": float(speedups.min()),
+        "greatest_speedup": float(speedups.max()),
+        "peak_gigabytes": peak_gigabytes(),
     }
 
 
