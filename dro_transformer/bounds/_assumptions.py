@@ -62,9 +62,13 @@ def _problem_of(model: Transformer) -> tuple[object, ...]:
     return to_json(header), provenance.equal_weights, contents
 
 
+def is_training_set(model: Transformer, data: Dataset) -> bool:
+    return are_same(data._seen.samples, model.provenance._trained_on)
+
+
 def check_training_data(model: Transformer, data: Dataset) -> None:
     model._setting.inputs.describe_outside(data.x)  # refuses another shape
-    if not are_same(data._seen.samples, model.provenance._trained_on):
+    if not is_training_set(model, data):
         raise InputError(
             f"The {len(data):,} samples in data are not the {model.provenance.samples:,} that the "
             "model was trained on. Give exactly those, or give new samples as holdout."

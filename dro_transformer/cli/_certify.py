@@ -9,11 +9,11 @@ from typer import Argument
 from dro_transformer._checks import probability
 from dro_transformer._errors import InputError
 from dro_transformer._progress import ProgressCallback
+from dro_transformer.bounds._assumptions import is_training_set
 from dro_transformer.bounds._case import training_ball
 from dro_transformer.bounds._certificate import Certificate
 from dro_transformer.bounds._certify import certify as make_certificate
 from dro_transformer.bounds._lipschitz import lipschitz_constants
-from dro_transformer.bounds._overlap import are_same
 from dro_transformer.bounds._quantization import quantization_errors
 from dro_transformer.cli import _options as shared
 from dro_transformer.cli._console import Json, print_json, print_table, progress_bar
@@ -148,10 +148,6 @@ def _saved(
     if given := [name for name, value in vars(options).items() if value is not None]:
         raise InputError(f"{path} is trained already. Leave out --{given[0].replace('_', '-')}.")
     model = Transformer.load(path)
-
-    def is_training_set(data: Dataset) -> bool:
-        return are_same(data._seen.samples, model.provenance._trained_on)
-
     data = None
     holdout = None if source.test is None else table.read(source.test, model)
     if source.task is not None or source.holdout is not None:
@@ -161,7 +157,7 @@ def _saved(
         task = Study(source, table, options, BallOptions(), [0.0], auto=False).task(source.seed)
         data, holdout = task.problem.data, task.test
         shared.require_shape(data, source.task or source.data, model)
-        if not is_training_set(data):
+        if not is_training_set(model, data):
             if source.holdout is not None:
                 raise InputError(
                     f"This split of {source.data} is not the one that {path} was trained on. Give "
@@ -170,7 +166,7 @@ def _saved(
             data = None
     elif source.data is not None:
         data = table.read(source.data, model)
-        if holdout is None and not is_training_set(data):
+        if holdout is None and not is_training_set(model, data):
             data, holdout = None, data
     return {"subject": model, "data": data, "holdout": holdout}
 

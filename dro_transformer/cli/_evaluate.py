@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from dro_transformer._errors import InputError, warn
 from dro_transformer._files import to_json, write_text
-from dro_transformer.bounds._overlap import are_same
+from dro_transformer.bounds._assumptions import is_training_set
 from dro_transformer.cli import _options as shared
 from dro_transformer.cli._console import Json, Overwrite, note, print_table, progress_bar
 from dro_transformer.cli._options import TableOptions, grouped
@@ -117,12 +117,13 @@ def evaluate(
 
 def _task_of(model: Transformer, name: str, seed: int) -> Task:
     """Draw the task as it was drawn for the model's training, if it was."""
-    for samples in (None, model.provenance.samples):
-        with suppress(InputError):
-            task = make_task(name, seed, samples=samples)
-            if are_same(task.problem.data._seen.samples, model.provenance._trained_on):
-                return task
     task = make_task(name, seed)
+    if is_training_set(model, task.problem.data):
+        return task
+    with suppress(InputError):  # a series may have too few windows
+        resized = make_task(name, seed, samples=model.provenance.samples)
+        if is_training_set(model, resized.problem.data):
+            return resized
     shared.require_shape(task.problem.data, f"The task {name}", model)
     warn(f"'train' is {name} with --seed {seed}, which is not what the model was trained on.")
     return task

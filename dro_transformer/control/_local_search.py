@@ -25,16 +25,11 @@ def first_guess(tree: Tree, incumbent: Incumbent) -> tuple[Incumbent, float]:
 
     With many samples, the guess comes from a search on a few of them.
     """
-    many = len(tree.objective) > 16 * _FEW
-    small = (
-        Tree(tree.objective.thinned(_FEW), tree.sets, tree.device, tree.memory_limit)
-        if many
-        else tree
-    )
-    walk = Walk(small, Incumbent(incumbent.tolerance) if many else incumbent, lambda: False)
-    _start(walk, np.random.default_rng(0))
-    if not many:
+    if len(tree.objective) <= 16 * _FEW:
+        walk = _started(tree, incumbent)
         return walk.incumbent, walk.work
+    small = Tree(tree.objective.thinned(_FEW), tree.sets, tree.device, tree.memory_limit)
+    walk = _started(small, Incumbent(incumbent.tolerance))
     if small.policy_count * small.cell_work * _FEW <= 4 * _CELLS:
         walk.explore(small.root())
     else:
@@ -50,15 +45,19 @@ def improve(walk: Walk, seed: int) -> None:
     _descend(walk, rng)
 
 
-def _start(walk: Walk, rng: np.random.Generator) -> None:
+def _started(tree: Tree, incumbent: Incumbent) -> Walk:
     """Search one neighbourhood. In a large tree, then vary each of the last two layers alone."""
-    sizes, budget = _sizes(walk.tree), _budget(walk.tree)
-    large = budget >= _LINES_FROM
-    _search_part(walk, _neighbourhood(_best(walk), sizes, budget / 4 if large else budget, rng))
-    for layer in range(len(sizes))[:-3:-1] if large else ():
+    walk, rng = Walk(tree, incumbent, lambda: False), np.random.default_rng(0)
+    sizes, budget = _sizes(tree), _budget(tree)
+    if budget < _LINES_FROM:
+        _search_part(walk, _neighbourhood(_best(walk), sizes, budget, rng))
+        return walk
+    _search_part(walk, _neighbourhood(_best(walk), sizes, budget / 4, rng))
+    for layer in reversed(range(tree.job_depth, len(sizes))):
         choices = [np.array([action]) for action in _best(walk)]
         choices[layer] = np.arange(min(sizes[layer], int(budget)))
         _search_part(walk, choices)
+    return walk
 
 
 def _descend(walk: Walk, rng: np.random.Generator) -> None:

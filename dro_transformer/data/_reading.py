@@ -196,13 +196,14 @@ def _open_table(path: PathLike, layout: Layout, trained: Trained) -> tuple[Table
             layout = replace(layout, **{option: name})
     if layout.window is None and not table.has(layout.sequence_column or SEQUENCE):
         layout = replace(layout, window=trained.window)
-    for option in ("horizon", "stride") if layout.window is not None else ():
-        if getattr(layout, option) is None:
-            layout = replace(layout, **{option: getattr(usual, option)})
     if layout.window is None:
         layout.label_column(table)  # its absence explains more than that of any other column
         if layout.horizon is not None or layout.stride is not None:
             raise InputError("--horizon and --stride are for a series. Give --window as well.")
+    else:
+        for option in ("horizon", "stride"):
+            if getattr(layout, option) is None:
+                layout = replace(layout, **{option: getattr(usual, option)})
     for option, names, numbered in (
         ("columns", trained.input_names, "x1"),
         ("targets", trained.target_names, "y1"),

@@ -1,7 +1,6 @@
 """Robust against empirical training, in one table."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from dro_transformer._extras import require_extra
 from dro_transformer.bounds._certificate import Certificate
 from dro_transformer.bounds._certify import certify
 from dro_transformer.control._problem import Problem
-from dro_transformer.control._solution import Outcome, Solution, interrupted_after, make_solution
+from dro_transformer.control._solution import Outcome, Solution, interrupted_after
 from dro_transformer.data._dataset import Dataset
 from dro_transformer.robust._ball import WassersteinBall, checked_balls
 from dro_transformer.robust._worst_case import WorstCase, worst_case_path
@@ -26,6 +25,7 @@ from dro_transformer.training._scores import (
     score_model,
     warn_of_clipping,
 )
+from dro_transformer.training._solve import solution_for
 from dro_transformer.training._trainer import Trainer, with_radius_zero
 
 TestSets = Mapping[str, Dataset] | Iterable[Dataset] | Dataset | None
@@ -137,10 +137,7 @@ def _no_worse(robust: Solution, empirical: Solution, attack: WorstCase) -> Solut
         return robust
     lower = min(robust.lower_bound, attack.upper)
     outcome = Outcome(empirical.policy, attack.upper, lower, robust.status)
-    better = make_solution(
-        robust.problem, outcome, robust.seconds, robust.attacked, **attack.ball._record
-    )
-    return replace(better, model=better.model._having_seen(attack.ball._seen))
+    return solution_for(robust.problem, attack.ball, outcome, robust.seconds, robust.attacked)
 
 
 def _named(test_sets: TestSets) -> dict[str, Dataset]:

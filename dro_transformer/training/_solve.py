@@ -94,10 +94,7 @@ def finish(
     problem: Problem, ball: WassersteinBall | None, outcome: Outcome, run: Run, attacked: int = 0
 ) -> Solution:
     """Turn an outcome into a solution. Raise if Ctrl-C ended the run, and warn if its work did."""
-    record = {} if ball is None else ball._record
-    solution = make_solution(problem, outcome, run.seconds, attacked, **record)
-    if ball is not None:
-        solution = replace(solution, model=solution.model._having_seen(ball._seen))
+    solution = solution_for(problem, ball, outcome, run.seconds, attacked)
     if solution.status == "interrupted":
         raise Interrupted(solution)
     if solution.status == "work_limit":
@@ -107,6 +104,16 @@ def finish(
             "further; an infinite one runs to the end."
         )
     return solution
+
+
+def solution_for(
+    problem: Problem, ball: WassersteinBall | None, outcome: Outcome, seconds: float, attacked: int
+) -> Solution:
+    """Return an outcome's solution, whose model records the ball and any scenarios that it saw."""
+    if ball is None:
+        return make_solution(problem, outcome, seconds, attacked)
+    solution = make_solution(problem, outcome, seconds, attacked, **ball._record)
+    return replace(solution, model=solution.model._having_seen(ball._seen))
 
 
 def _identity(ball: WassersteinBall | None) -> list[Any]:
