@@ -3,48 +3,41 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING, Any
 
-from dro_transformer._errors import DROWarning, InputError, LimitError
-from dro_transformer._progress import Progress
+from dro_transformer._support import DROWarning, InputError, LimitError, Progress
 from dro_transformer._version import __version__
-from dro_transformer.bounds._certificate import Certificate
-from dro_transformer.bounds._certify import certify
-from dro_transformer.bounds._lipschitz import lipschitz_constants
-from dro_transformer.bounds._paper import paper_bound
-from dro_transformer.bounds._quantization import quantization_errors
-from dro_transformer.control._bellman import BellmanSolution, bellman
-from dro_transformer.control._estimate import estimate
-from dro_transformer.control._problem import Problem
-from dro_transformer.control._solution import Interrupted, Solution
-from dro_transformer.data._dataset import Dataset
-from dro_transformer.data._reading import read_dataset
-from dro_transformer.data._scaling import Scaling
-from dro_transformer.data._windows import cut_windows
-from dro_transformer.data._writing import write_dataset
-from dro_transformer.layers._actions import ActionSet
-from dro_transformer.layers._grid import Grid
-from dro_transformer.layers._layer import Weights
-from dro_transformer.measures._measure import Measure
-from dro_transformer.measures._wasserstein import wasserstein
-from dro_transformer.model._provenance import Provenance
-from dro_transformer.model._transformer import Transformer, risk
-from dro_transformer.robust._ball import WassersteinBall
-from dro_transformer.robust._distance import dataset_distance, radius_in_units
-from dro_transformer.robust._measures import MeasureLaw
-from dro_transformer.robust._stability import empirical_minimizers, stable_radius
-from dro_transformer.robust._worst_case import WorstCase, worst_case, worst_case_path
-from dro_transformer.training._compare import compare
-from dro_transformer.training._compare_repeats import Repeats, compare_repeats
-from dro_transformer.training._comparison import Comparison
-from dro_transformer.training._gradient import train_by_gradient
-from dro_transformer.training._radius_choice import RadiusChoice, choose_radius
-from dro_transformer.training._radius_path import radius_path
-from dro_transformer.training._refine import refine
-from dro_transformer.training._solve import solve
-from dro_transformer.training._tasks import Task, make_task
+from dro_transformer.bounds.certificates import Certificate, certify
+from dro_transformer.bounds.constants import lipschitz_constants, paper_bound, quantization_errors
+from dro_transformer.control import BellmanSolution, Interrupted, Problem, Solution, bellman
+from dro_transformer.data import Dataset, Scaling, cut_windows
+from dro_transformer.data.tables import read_dataset, write_dataset
+from dro_transformer.layers import ActionSet, Grid, Weights
+from dro_transformer.measures import Measure, wasserstein
+from dro_transformer.model import Provenance, Transformer, risk
+from dro_transformer.robust import (
+    WassersteinBall,
+    WorstCase,
+    dataset_distance,
+    empirical_minimizers,
+    radius_in_units,
+    stable_radius,
+    worst_case,
+    worst_case_path,
+)
+from dro_transformer.robust.adversaries import MeasureLaw
+from dro_transformer.search import estimate
+from dro_transformer.studies import Comparison, Repeats, Task, compare, compare_repeats, make_task
+from dro_transformer.training import (
+    RadiusChoice,
+    choose_radius,
+    radius_path,
+    refine,
+    solve,
+    train_by_gradient,
+)
 
 if TYPE_CHECKING:
     from dro_transformer import ecct
-    from dro_transformer.training._estimator import DPTransformerRegressor
+    from dro_transformer.training.estimator import DPTransformerRegressor
 
 __all__ = [
     "ActionSet",
@@ -107,5 +100,5 @@ def __getattr__(name: str) -> Any:
     if name == "ecct":
         return _importlib.import_module("dro_transformer.ecct")
     if name == "DPTransformerRegressor":
-        return getattr(_importlib.import_module("dro_transformer.training._estimator"), name)
+        return getattr(_importlib.import_module("dro_transformer.training.estimator"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

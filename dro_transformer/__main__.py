@@ -1,4 +1,4 @@
-from dro_transformer.cli._app import main
+from dro_transformer.cli import main
 
 if __name__ == "__main__":
     main()

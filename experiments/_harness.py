@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import dro_transformer as dt
-from dro_transformer._files import to_json, write_text
-from dro_transformer.report._style import COLOURS, new_figure, save_figure
+from dro_transformer._support.files import to_json, write_text
+from dro_transformer.report.figures.style import COLOURS, new_figure, save_figure
 
 __all__ = ["COLOURS", "Experiment", "new_figure", "peak_gigabytes", "start", "timed"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dro_transformer.cli._app import main
+from dro_transformer.cli.app import main
 from experiments._harness import experiment_names
 
 ROOT = Path(__file__).parents[1]

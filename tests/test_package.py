@@ -11,8 +11,8 @@ import dro_transformer as dt
 import dro_transformer.report
 
 PACKAGE = Path(dt.__file__).parent
-ORDER = ["layers", "measures", "data", "model", "control", "robust", "bounds", "training"]
-ORDER += ["ecct", "report", "cli"]
+ORDER = ["_support", "layers", "measures", "data", "model", "control", "search", "robust"]
+ORDER += ["bounds", "refinement", "training", "studies", "ecct", "report", "cli"]
 HEAVY = {"torch", "ot", "cvxpy", "numba", "pandas", "matplotlib", "sklearn", "distributed"}
 
 
@@ -26,25 +26,19 @@ def imported_modules(path):
 
 @pytest.mark.parametrize("folder", ORDER)
 def test_a_folder_imports_only_from_those_before_it(folder):
-    allowed = {"ecct"} if folder == "ecct" else set(ORDER[: ORDER.index(folder) + 1])
+    allowed = {"_support", "ecct"} if folder == "ecct" else set(ORDER[: ORDER.index(folder) + 1])
     for path in (PACKAGE / folder).rglob("*.py"):
         for module in imported_modules(path):
             top, _, rest = module.partition(".")
             assert top != "experiments", path
             if top == "dro_transformer":
-                assert rest.startswith("_") or rest.split(".")[0] in allowed, (path, module)
-
-
-def test_the_shared_modules_import_no_folder():
-    for path in PACKAGE.glob("_[!_]*.py"):
-        ours = [module for module in imported_modules(path) if module.startswith("dro_transformer")]
-        assert all(module.startswith("dro_transformer._") for module in ours), path
+                assert rest.startswith("_version") or rest.split(".")[0] in allowed, (path, module)
 
 
 def test_importing_and_help_load_no_heavy_library():
     script = (
         "import atexit, sys, dro_transformer, dro_transformer.ecct\n"
-        "from dro_transformer.cli._app import main\n"
+        "from dro_transformer.cli.app import main\n"
         "atexit.register(lambda: print(*sys.modules, file=sys.stderr))\n"
         "main(['--help'])"
     )

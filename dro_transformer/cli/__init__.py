@@ -1,1 +1,3 @@
 """The command line, one file per command."""
+
+from dro_transformer.cli.app import main

@@ -4,7 +4,7 @@ from collections import deque
 
 from scipy import sparse
 
-from dro_transformer._errors import warn
+from dro_transformer._support import warn
 from dro_transformer.ecct._lines import Line
 from dro_transformer.ecct._matrix import from_ones, require_size
 

@@ -6,10 +6,14 @@ from typing import Literal
 
 import numpy as np
 
-from dro_transformer._arrays import Singles
-from dro_transformer._checks import instance_of, one_of, whole_number
-from dro_transformer._errors import InputError
-from dro_transformer._limits import require_memory
+from dro_transformer._support import (
+    InputError,
+    Singles,
+    instance_of,
+    one_of,
+    require_memory,
+    whole_number,
+)
 from dro_transformer.ecct._code import Code
 
 # The largest slope of each activation. GELU's is at √2.

@@ -12,7 +12,7 @@ from scipy import sparse
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dro_transformer._arrays import Array
+from dro_transformer._support import Array
 from dro_transformer.ecct import _kernels
 
 _DROPOUT_LEVELS = 2**16

@@ -6,9 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from dro_transformer._arrays import Array, Floats
-from dro_transformer._checks import finite_array, whole_number
-from dro_transformer._errors import InputError
+from dro_transformer._support import Array, Floats, InputError, finite_array, whole_number
 from dro_transformer.ecct._channel import word_array
 from dro_transformer.ecct._code import Code, as_code, syndrome
 

@@ -11,9 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import io, sparse
 
-from dro_transformer._errors import InputError
-from dro_transformer._files import read_arrays
-from dro_transformer._limits import MAX_FILE_BYTES, require_memory
+from dro_transformer._support import MAX_FILE_BYTES, InputError, read_arrays, require_memory
 from dro_transformer.ecct._matrix import require_size
 
 _MAGIC = {b"\x93NUMPY": ".npy", b"PK\x03\x04": ".npz", b"MATLAB ": ".mat"}

@@ -6,9 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._arrays import Array, Floats, Seed, Singles
-from dro_transformer._checks import finite_array, generator
-from dro_transformer._errors import InputError
+from dro_transformer._support import (
+    Array,
+    Floats,
+    InputError,
+    Seed,
+    Singles,
+    finite_array,
+    generator,
+)
 from dro_transformer.ecct._code import Code, syndrome
 
 Decibels = float | Sequence[float]

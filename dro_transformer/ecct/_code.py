@@ -5,8 +5,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from dro_transformer._arrays import Array, read_only
-from dro_transformer._limits import require_memory
+from dro_transformer._support import Array, read_only, require_memory
 from dro_transformer.ecct import _gf2
 from dro_transformer.ecct._matrix import Matrix, binary_matrix
 

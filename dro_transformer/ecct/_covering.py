@@ -8,8 +8,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import integrate, optimize
 
-from dro_transformer._checks import finite_array, one_of, probability, real_number, whole_number
-from dro_transformer._errors import InputError
+from dro_transformer._support import (
+    InputError,
+    finite_array,
+    one_of,
+    probability,
+    real_number,
+    whole_number,
+)
 from dro_transformer.ecct._lipschitz import constants, log_lambda
 from dro_transformer.ecct._settings import MAX_SAMPLES, Settings, check_settings, ln
 

@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._arrays import Array, Singles, read_only
-from dro_transformer._checks import finite_array
-from dro_transformer._errors import InputError
-from dro_transformer._extras import require_extra
-from dro_transformer._files import PathLike, open_archive, save_archive
+from dro_transformer._support import (
+    Array,
+    InputError,
+    PathLike,
+    Singles,
+    finite_array,
+    open_archive,
+    read_only,
+    require_extra,
+    save_archive,
+)
 from dro_transformer.ecct._architecture import ACTIVATION_SLOPES, Architecture, weight_shapes
 from dro_transformer.ecct._channel import decibels, decoder_input, noise_level, word_array
 from dro_transformer.ecct._code import Code

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from dro_transformer._arrays import Array
-from dro_transformer._errors import InputError
+from dro_transformer._support import Array, InputError
 from dro_transformer.ecct._channel import decoder_input
 from dro_transformer.ecct._decoder import Decoder
 from dro_transformer.ecct._networks import Network

@@ -6,10 +6,21 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dro_transformer._arrays import Array, Floats, Ints, Seed, read_only
-from dro_transformer._checks import generator, instance_of, one_of, probability, whole_number
-from dro_transformer._errors import warn
-from dro_transformer._progress import Progress, ProgressCallback
+from dro_transformer._support import (
+    Array,
+    Floats,
+    Ints,
+    Progress,
+    ProgressCallback,
+    Seed,
+    generator,
+    instance_of,
+    one_of,
+    probability,
+    read_only,
+    warn,
+    whole_number,
+)
 from dro_transformer.ecct._channel import Decibels, decibels, transmit
 from dro_transformer.ecct._code import Code
 from dro_transformer.ecct._decoder import Decoder

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy import sparse
 
-from dro_transformer._errors import InputError
+from dro_transformer._support import InputError
 from dro_transformer.ecct._code import Code
 from dro_transformer.ecct._matrix import quasi_cyclic
 

@@ -3,9 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from dro_transformer._arrays import Array, Ints
-from dro_transformer._errors import LimitError
-from dro_transformer._limits import require_memory
+from dro_transformer._support import Array, Ints, LimitError, require_memory
 
 MAX_ELIMINATION_WORK = 2**39  # bits added during one elimination: some tens of seconds
 

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from scipy import optimize, special
 
-from dro_transformer._arrays import Floats, Ints
+from dro_transformer._support import Floats, Ints
 
 _STAKES = np.concatenate([[1.0], 1 - 0.25 ** np.arange(1, 4), 0.5 ** np.arange(1, 21)])
 # Staking everything is best when values are nearly constant, as they are at low error rates.

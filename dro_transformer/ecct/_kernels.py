@@ -7,8 +7,8 @@ Token i attends to ``columns[starts[i]:starts[i + 1]]``.
 
 import numpy as np
 
-from dro_transformer._arrays import Array, Ints, Singles
-from dro_transformer._jit import kernel
+from dro_transformer._support import Array, Ints, Singles
+from dro_transformer._support.compiler import kernel
 
 _f = np.float32
 

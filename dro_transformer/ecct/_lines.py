@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from dro_transformer._errors import InputError
-from dro_transformer._files import wide_encoding
+from dro_transformer._support import InputError, wide_encoding
 
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|%|//")  # but not a spreadsheet's #REF! or #N/A
 _NUMBER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE][+-]?\d{1,2})?")

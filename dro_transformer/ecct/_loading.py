@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dro_transformer._arrays import Array
-from dro_transformer._checks import whole_number
-from dro_transformer._errors import InputError
-from dro_transformer._files import PathLike, readable_file
-from dro_transformer._limits import require_memory
+from dro_transformer._support import (
+    Array,
+    InputError,
+    PathLike,
+    readable_file,
+    require_memory,
+    whole_number,
+)
 from dro_transformer.ecct._binary_files import binary_format, read_binary
 from dro_transformer.ecct._code import Code
 from dro_transformer.ecct._families import named_code

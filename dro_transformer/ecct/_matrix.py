@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from dro_transformer._errors import InputError, LimitError
+from dro_transformer._support import InputError, LimitError
 
 Matrix: TypeAlias = "ArrayLike | sparse.sparray | sparse.spmatrix"
 

@@ -7,10 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dro_transformer._arrays import Array
-from dro_transformer._checks import one_of
-from dro_transformer._errors import InputError
-from dro_transformer._limits import require_memory
+from dro_transformer._support import Array, InputError, one_of, require_memory
 from dro_transformer.ecct._architecture import Architecture
 from dro_transformer.ecct._attention import DenseAttention, PairAttention
 from dro_transformer.ecct._code import Code

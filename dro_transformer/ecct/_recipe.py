@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from dro_transformer._checks import real_number, whole_number
-from dro_transformer._errors import InputError
+from dro_transformer._support import InputError, real_number, whole_number
 from dro_transformer.ecct._channel import Decibels, decibels
 
 _DEFAULT_STEPS = 2000

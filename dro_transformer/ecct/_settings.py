@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from dro_transformer._checks import one_of, probability, real_number, whole_number
-from dro_transformer._errors import InputError
+from dro_transformer._support import InputError, one_of, probability, real_number, whole_number
 from dro_transformer.ecct._architecture import MAX_LAYERS
 from dro_transformer.ecct._channel import noise_level
 from dro_transformer.ecct._code import as_code

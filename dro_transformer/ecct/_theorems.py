@@ -8,8 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from scipy import optimize, special
 
-from dro_transformer._checks import real_number
-from dro_transformer._errors import InputError, LimitError
+from dro_transformer._support import InputError, LimitError, real_number
 from dro_transformer.ecct._covering import deviation, metric_entropy, printed_dimension
 from dro_transformer.ecct._lipschitz import log_lambda
 from dro_transformer.ecct._settings import MAX_SAMPLES, Settings, check_settings, exp, ln

@@ -6,12 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from dro_transformer._arrays import Array, Seed
-from dro_transformer._checks import generator, instance_of, whole_number
-from dro_transformer._errors import InputError
-from dro_transformer._extras import require_extra
-from dro_transformer._files import PathLike
-from dro_transformer._progress import Progress, ProgressCallback
+from dro_transformer._support import (
+    Array,
+    InputError,
+    PathLike,
+    Progress,
+    ProgressCallback,
+    Seed,
+    generator,
+    instance_of,
+    require_extra,
+    whole_number,
+)
 from dro_transformer.ecct._architecture import Architecture, initial_weights
 from dro_transformer.ecct._channel import decoder_input
 from dro_transformer.ecct._code import Code, as_code

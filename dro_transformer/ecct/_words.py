@@ -9,8 +9,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from dro_transformer._arrays import Array
-from dro_transformer._limits import require_memory
+from dro_transformer._support import Array, require_memory
 from dro_transformer.ecct._channel import transmit
 from dro_transformer.ecct._code import Code
 from dro_transformer.ecct._recipe import Training

@@ -1,1 +1,10 @@
 """The Wasserstein ball, its adversaries and the minimax loop."""
+
+from dro_transformer.robust.ball import WassersteinBall, checked_balls
+from dro_transformer.robust.bracket import AttackInterrupted, WorstCase, worst_case, worst_case_path
+from dro_transformer.robust.distance import dataset_distance, radius_in_units
+from dro_transformer.robust.dual import dual_upper_bounds
+from dro_transformer.robust.game import Attacks, minimax
+from dro_transformer.robust.limits import sweepable_levels
+from dro_transformer.robust.solutions import finish, solution_for
+from dro_transformer.robust.stability import empirical_minimizers, stable_radius

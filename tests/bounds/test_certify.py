@@ -8,8 +8,8 @@ import pytest
 from scipy.stats import binom
 
 import dro_transformer as dt
-from dro_transformer._files import to_json
-from dro_transformer.bounds._kl import lower_limit, upper_limit
+from dro_transformer._support.files import to_json
+from dro_transformer.bounds.certificates.kl import lower_limit, upper_limit
 
 Ball = dt.WassersteinBall
 ACTIONS = dt.ActionSet.sample(6, dim=1, rng=1)

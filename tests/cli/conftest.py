@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dro_transformer.cli._app import main
+from dro_transformer.cli.app import main
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.cli._app import main
+from dro_transformer.cli.app import main
 
 SMALL = "--actions 5 --levels 5"
 BOUNDS = "--low -10 --high 10"

@@ -192,7 +192,7 @@ def test_bad_input_gives_one_message(run, line, message):
 def test_help_and_version_load_nothing_heavy():
     script = """
 import sys
-from dro_transformer.cli._app import app
+from dro_transformer.cli.app import app
 for line in ("--version", "--help", "compare --help"):
     app(line.split(), standalone_mode=False)
 assert not {"torch", "numba", "pandas", "matplotlib", "ot", "cvxpy", "sklearn"} & set(sys.modules)

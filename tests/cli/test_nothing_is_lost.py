@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.cli import _compare, _evaluate, _train
-from dro_transformer.control import _search
-from dro_transformer.training import _compare as comparing
-from dro_transformer.training import _radius_path
+from dro_transformer.cli import evaluate, train
+from dro_transformer.cli.compare import compare
+from dro_transformer.search import exact as _search
+from dro_transformer.studies import comparing
+from dro_transformer.training import path as _radius_path
 
 pytestmark = pytest.mark.filterwarnings("always::dro_transformer.DROWarning")
 
@@ -27,7 +28,7 @@ def ctrl_c(monkeypatch):
         yield lambda progress: progress.upper is None or os.kill(os.getpid(), signal.SIGINT)
 
     monkeypatch.setattr(_search, "_REPORT_SECONDS", 0.0)
-    for command in (_train, _evaluate, _compare):
+    for command in (train, evaluate, compare):
         monkeypatch.setattr(command, "progress_bar", interrupting)
 
 

@@ -12,12 +12,12 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.control import _search
+from dro_transformer.search import exact as _search
 
 RESUME = """
 import sys
 import dro_transformer as dt
-from dro_transformer.control import _search
+from dro_transformer.search import exact as _search
 
 _search._SAVE_SECONDS = _search._REPORT_SECONDS = 0.0
 problem = dt.make_task("attention", layers=4, actions=50).problem

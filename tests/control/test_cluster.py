@@ -7,7 +7,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import dro_transformer as dt
-from dro_transformer.control import _cluster, _search
+from dro_transformer._support import cluster as connecting
+from dro_transformer.robust.stability import _search
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def test_losing_a_worker_changes_nothing(client, monkeypatch):
 
 
 def test_an_unreachable_scheduler_is_reported(monkeypatch):
-    monkeypatch.setattr(_cluster, "_CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(connecting, "_CONNECT_SECONDS", 0.3)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(dt.InputError, match="No Dask scheduler answers"):

@@ -7,11 +7,11 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.control import _tree
-from dro_transformer.control._enumerate import policies_below
-from dro_transformer.control._problem import Law
-from dro_transformer.control._run import Run
-from dro_transformer.control._search import search
+from dro_transformer.control.problem import Law
+from dro_transformer.search import tree as _tree
+from dro_transformer.search.exact import search
+from dro_transformer.search.listing import policies_below
+from dro_transformer.search.run import Run
 
 EMPIRICAL = [(problem, *answer) for problem, ball, *answer in oracles.reference_cases() if not ball]
 BACKENDS = [{"threads": 1}, {"threads": 3, "memory_limit": 2**24}, {"device": "cpu"}]

@@ -6,7 +6,8 @@ from itertools import pairwise
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.control import _run, _search
+from dro_transformer.robust.stability import _search
+from dro_transformer.studies.repeats import _run
 
 
 @pytest.fixture(scope="module")

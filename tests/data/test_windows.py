@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.data._splitting import split
+from dro_transformer.data.splitting import split
 
 
 def test_windows_are_disjoint_and_end_with_the_series():

@@ -6,7 +6,7 @@ import pytest
 from scipy import sparse
 
 from dro_transformer import ecct
-from dro_transformer._errors import InputError, LimitError
+from dro_transformer._support.errors import InputError, LimitError
 from dro_transformer.ecct import _gf2
 
 # shape, rank, ones, L, P, allowed pairs; then the sha256 of H

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from dro_transformer import ecct
-from dro_transformer._errors import InputError
-from dro_transformer.cli._ecct import app
+from dro_transformer._support.errors import InputError
+from dro_transformer.cli.ecct import app
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_codes_bounds_and_baselines_load_nothing_heavy():
     script = f"""
 import sys
 from dro_transformer import ecct
-from dro_transformer.cli._ecct import app
+from dro_transformer.cli.ecct import app
 for line in ("--help", "bound --code bch-31-16", "evaluate --code bch-31-16 --words 9"):
     app(line.split(), standalone_mode=False)
 ecct.Decoder.load({str(checkpoint)!r})

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from dro_transformer import ecct
-from dro_transformer._errors import DROWarning, InputError
+from dro_transformer._support.errors import DROWarning, InputError
 
 # -ln(BER) at 4 dB from an independent simulation: 5 iterations, and up to 50 with an early stop.
 SIMULATED = {

@@ -3,7 +3,7 @@ import pytest
 from scipy import io, sparse
 
 from dro_transformer import ecct
-from dro_transformer._errors import DROWarning, InputError
+from dro_transformer._support.errors import DROWarning, InputError
 
 H = np.array([[1, 0, 1, 1, 0], [0, 1, 1, 0, 0], [1, 1, 1, 0, 1]], np.uint8)
 DENSE = "1 0 1 1 0\n0 1 1 0 0\n1 1 1 0 1\n"

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from dro_transformer import ecct
-from dro_transformer._errors import InputError
+from dro_transformer._support.errors import InputError
 
 REFERENCE = json.loads((Path(__file__).parent / "data" / "ecct_bounds.json").read_text())
 TOLERANCE = REFERENCE["about"]["suggested_relative_tolerance"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dro_transformer import ecct
-from dro_transformer._errors import InputError, LimitError
+from dro_transformer._support.errors import InputError, LimitError
 from dro_transformer.ecct import _networks
 from dro_transformer.ecct._words import draw_words
 

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.layers._kernels import advance, enclose_columns, new_table, new_workspace
+from dro_transformer.layers.compiled.kernels import (
+    advance,
+    enclose_columns,
+    new_table,
+    new_workspace,
+)
 
 HARD = {
     "ordinary": {},

@@ -5,7 +5,7 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.measures._quantizer import reznik_counts
+from dro_transformer.measures.quantizer import reznik_counts
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -3,7 +3,11 @@ import math
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.report._certificate import certificate_notes, certificate_table, format_bound
+from dro_transformer.report.text.certificate import (
+    certificate_notes,
+    certificate_table,
+    format_bound,
+)
 
 
 @pytest.mark.parametrize(

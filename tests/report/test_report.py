@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.report._folder import write_report
-from dro_transformer.report._tables import TextTable
-from dro_transformer.report._words import bracket
+from dro_transformer.report.html.folder import write_report
+from dro_transformer.report.text.tables import TextTable
+from dro_transformer.report.text.words import bracket
 
 HOSTILE = '<script>"$\\x$&'
 

@@ -9,8 +9,8 @@ import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
-from dro_transformer.control import _run
-from dro_transformer.robust import _minimax
+from dro_transformer.robust import game as _minimax
+from dro_transformer.search import run as _run
 
 CASES = [case for case in oracles.reference_cases() if case[1]]
 

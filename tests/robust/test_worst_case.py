@@ -9,12 +9,12 @@ import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
-from dro_transformer.control import _run
-from dro_transformer.control._run import Run
-from dro_transformer.layers._kernels import advance
-from dro_transformer.robust import _matched, _sequences, _unmatched
-from dro_transformer.robust._dual import dual_upper_bounds
-from dro_transformer.robust._enclosure import enclose, new_scratch
+from dro_transformer.layers.compiled.intervals import enclose, new_scratch
+from dro_transformer.layers.compiled.kernels import advance
+from dro_transformer.robust.adversaries import matched, sequences, unmatched
+from dro_transformer.robust.dual import dual_upper_bounds
+from dro_transformer.search import run as _run
+from dro_transformer.search.run import Run
 
 
 def first_model(problem):
@@ -29,12 +29,12 @@ def attention(levels, **sizes):
 @pytest.fixture
 def deep_tree(monkeypatch):
     """Treat a tiny problem as a large one: small boxes, short jobs, slack, and no local search."""
-    monkeypatch.setattr(_matched, "_LEAF", 2)
-    monkeypatch.setattr(_matched, "JOB_WORK", 3e3)
-    monkeypatch.setattr(_unmatched, "JOB_WORK", 2e4)
-    monkeypatch.setattr(_sequences, "_QUICK_WORK", 0)
-    monkeypatch.setattr(_sequences, "_GROUP", 2)
-    monkeypatch.setattr(_sequences, "_TRIES", 0)
+    monkeypatch.setattr(matched, "_LEAF", 2)
+    monkeypatch.setattr(matched, "JOB_WORK", 3e3)
+    monkeypatch.setattr(unmatched, "JOB_WORK", 2e4)
+    monkeypatch.setattr(sequences, "_QUICK_WORK", 0)
+    monkeypatch.setattr(sequences, "_GROUP", 2)
+    monkeypatch.setattr(sequences, "_TRIES", 0)
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -65,7 +65,7 @@ def test_every_bracket_holds_the_truth_however_early_it_stops(seed, deep_tree):
     table, losses = oracle.moves(problem, model.provenance.policy, ball)
     truth = oracle.value(table, losses, problem.data.weights, ball)
     duals = {price: oracle.duals(table, losses, price) for price in (0.0, 0.7, 3.0, 20.0)}
-    attack = _sequences.SequenceAttack(model, problem._law, ball)
+    attack = sequences.SequenceAttack(model, problem._law, ball)
     while True:
         assert attack.plan(budget).value - 1e-9 <= truth <= attack.upper(budget) + 1e-9
         assert all((attack.dual(price) >= duals[price] - 1e-9).all() for price in duals)

@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 
 @pytest.mark.parametrize("seed", range(16))
 def test_the_twin_has_the_base_models_risk(seed):
-    from dro_transformer.training._twin import twin_risks
+    from dro_transformer.training.adam import twin_risks
 
     problem = oracles.random_problem(seed)
     problem, data = problem.replace(resolution=None), problem.data

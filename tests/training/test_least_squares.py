@@ -3,9 +3,9 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.training._least_squares import Batch, Fit, Samples
-from dro_transformer.training._smooth import backward, forward
-from dro_transformer.training._space import WeightSpace
+from dro_transformer.refinement.jacobian import backward, forward
+from dro_transformer.refinement.least_squares import Batch, Fit, Samples
+from dro_transformer.refinement.space import WeightSpace
 
 
 def as_problem(problem, space, rows):

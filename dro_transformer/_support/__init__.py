@@ -1,0 +1,62 @@
+"""What every folder needs: errors, checks, limits, files, options, progress and interrupts."""
+
+from dro_transformer._support.arrays import (
+    Array,
+    Bools,
+    Floats,
+    Ids,
+    Ints,
+    Levels,
+    Seed,
+    Singles,
+    collapsed,
+    read_only,
+)
+from dro_transformer._support.checks import (
+    finite_array,
+    generator,
+    instance_of,
+    normalized_weights,
+    one_of,
+    per_coordinate,
+    probability,
+    real_number,
+    whole_number,
+)
+from dro_transformer._support.cluster import connect
+from dro_transformer._support.errors import (
+    DROWarning,
+    InputError,
+    LimitError,
+    MissingExtraError,
+    warn,
+)
+from dro_transformer._support.extras import require_extra
+from dro_transformer._support.files import (
+    PathLike,
+    atomic_write,
+    open_archive,
+    read_arrays,
+    readable_file,
+    save_archive,
+    to_json,
+    wide_encoding,
+    write_text,
+)
+from dro_transformer._support.interrupts import catching_interrupt
+from dro_transformer._support.limits import (
+    MAX_FILE_BYTES,
+    format_bytes,
+    format_count,
+    format_duration,
+    require_memory,
+)
+from dro_transformer._support.origin import (
+    NOTHING,
+    ORIGINS,
+    Fingerprints,
+    Origin,
+    Seen,
+    combined_origin,
+)
+from dro_transformer._support.progress import Progress, ProgressCallback

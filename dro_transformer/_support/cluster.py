@@ -1,0 +1,40 @@
+"""Reaching a Dask cluster."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dro_transformer._support.errors import InputError
+from dro_transformer._support.extras import require_extra
+
+_CONNECT_SECONDS = 5
+
+
+@contextmanager
+def connect(target: Any) -> Iterator[Any]:
+    """Yield a client that has workers, given one or a scheduler's address."""
+    require_extra("cluster", "A search on a cluster")
+    from distributed import Client
+
+    if isinstance(target, str):
+        try:
+            client = Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"No Dask scheduler answers at {target!r} ({error}). Check the address, or start "
+                "one with `dask scheduler`."
+            ) from None
+        with client, connect(client):
+            yield client
+        return
+    if not isinstance(target, Client):
+        raise TypeError(f"client must be a Dask Client or an address, but it is {target!r}.")
+    if target.status != "running":
+        raise InputError(f"The Dask client is {target.status}. Give one that is running.")
+    try:
+        target.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+    except TimeoutError:
+        raise InputError(
+            "The Dask cluster has no workers. Start some with `dask worker`."
+        ) from None
+    yield target

@@ -1,0 +1,174 @@
+"""Lipschitz constants of a layer, of the flow, of the loss and in the weights."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dro_transformer._support import one_of, real_number
+from dro_transformer.bounds.constants.geometry import Geometry
+from dro_transformer.bounds.constants.norms import box_norms, layer_norms
+from dro_transformer.bounds.constants.overflow import log_product, product
+from dro_transformer.control import Problem
+from dro_transformer.layers import Family, Lattice, Listed
+from dro_transformer.model import Transformer
+
+
+@dataclass(frozen=True, kw_only=True)
+class LipschitzConstants:
+    """The constants of a policy or of a class. One that is too large for a float is infinite.
+
+    Attributes
+    ----------
+    layers : tuple of float
+        ``L`` of each layer, in ``W_λ``.
+    flow, log10_flow : float
+        Their product, and its logarithm.
+    accumulation : float
+        ``Σ_T``: an error of 1 after every layer moves the output by at most this much.
+    loss, quantized_loss : float
+        ``L_c`` and ``L̂_c``: of the base and of the quantized loss, in the distance between samples.
+    weights : float or None
+        ``L_U``, of a layer in the Frobenius norm of its weights. Only for a class of lattices,
+        where it holds over the whole box of weights.
+    diameter, least_distance : float
+        ``D_X`` and ``t_min``: the largest distance between measures, and the least nonzero one
+        between quantized measures.
+    state_error, measure_error : float
+        ``ε_s`` and ``ε_m``: how far rounding the tokens and the masses moves a sequence.
+    quantization_error : float
+        ``η``: how far the quantized loss can be from the base loss.
+    action_error : float or None
+        ``η_a``: how far rounding all weights to the lattices moves the base loss. Only for a class
+        of lattices.
+    """
+
+    layers: tuple[float, ...]
+    flow: float
+    log10_flow: float
+    accumulation: float
+    loss: float
+    quantized_loss: float
+    weights: float | None
+    diameter: float
+    least_distance: float
+    state_error: float
+    measure_error: float
+    quantization_error: float
+    action_error: float | None
+
+
+def lipschitz_constants(
+    subject: Transformer | Problem, *, label_weight: float = 1.0, support: str = "sequences"
+) -> LipschitzConstants:
+    """Return the constants of one model, or the largest over all policies of a problem.
+
+    With spectral norms, ``g = β ‖QᵀK‖`` and ``ω = min(N', exp(g R D))``, a layer has
+
+    ``L = ‖W‖‖A‖ + ‖V‖ (r² g + √ω (1 + r R g))``.
+
+    These stand for Lemmas 2.4 and 4.1 of the second paper. Lattices and products of actions are
+    not written out.
+
+    Parameters
+    ----------
+    subject : Transformer or Problem
+    label_weight : float
+        ``κ`` in the distance between samples. If it is infinite, targets do not move.
+    support : {"sequences", "measures"}
+        What a sample may be.
+
+    Examples
+    --------
+    >>> from dro_transformer import ActionSet, Dataset
+    >>> halving = ActionSet(W=[[[0.5]]], A=[[[1.0]]])
+    >>> problem = Problem(Dataset([[[0.4]]], [[[0.1]]]), halving, layers=2)
+    >>> round(lipschitz_constants(problem).flow, 9)
+    0.25
+    """
+    sets = own_actions(subject) if isinstance(subject, Transformer) else policy_class(subject)
+    measures = one_of(support, "support", ("sequences", "measures")) == "measures"
+    label_weight = real_number(label_weight, "label_weight", positive=True, infinite=True)
+    return constants_of(Geometry(subject._setting, measures), sets, label_weight)
+
+
+def policy_class(subject: Transformer | Problem) -> list[Family]:
+    """Return the sets of a problem, or those that a model was chosen from."""
+    if isinstance(subject, Transformer):
+        return [actions._family for actions in subject.provenance.action_sets]
+    if isinstance(subject, Problem):
+        return [actions._family for actions in subject.actions]
+    raise TypeError(
+        f"subject must be a Transformer or a Problem, but it is a {type(subject).__name__}."
+    )
+
+
+def own_actions(model: Transformer) -> list[Family]:
+    """Return the class that holds only the model's policy."""
+    chosen = zip(model.provenance.action_sets, model.provenance.policy, strict=True)
+    return [Listed(actions._take([index])) for actions, index in chosen]
+
+
+def constants_of(
+    geometry: Geometry, sets: Sequence[Family], label_weight: float = 1.0
+) -> LipschitzConstants:
+    """Return the constants of the policies that take one action from each set."""
+    of_set = {actions: _layer_constant(geometry, actions) for actions in set(sets)}
+    layers = tuple(of_set[actions] for actions in sets)
+    flow = product(*layers)
+    accumulation = sum(product(*layers[start:]) for start in range(1, len(layers) + 1))
+    diameter, least, state_error = geometry.diameter, geometry.least_distance, geometry.state_error
+    largest_loss = product(diameter, diameter)
+    rounding = state_error * accumulation
+    stretch = max(flow + 2 * rounding / least, 1 / label_weight)
+    drift = (flow + 1) * (state_error + geometry.measure_error) + rounding
+
+    weights = action_error = None
+    lattices = [actions for actions in sets if isinstance(actions, Lattice)]
+    if len(lattices) == len(sets):
+        weights = max(_weight_constant(geometry, lattice) for lattice in lattices)
+        covering_radius = max(lattice.covering_radius for lattice in lattices)
+        action_error = product(2 * diameter, weights, covering_radius, accumulation)
+
+    return LipschitzConstants(
+        layers=layers,
+        flow=flow,
+        log10_flow=log_product(*layers) / math.log(10),
+        accumulation=accumulation,
+        loss=2 * diameter * max(flow, 1 / label_weight),
+        quantized_loss=min(2 * diameter * stretch, largest_loss / least / min(1.0, label_weight)),
+        weights=weights,
+        diameter=diameter,
+        least_distance=least,
+        state_error=state_error,
+        measure_error=geometry.measure_error,
+        quantization_error=2 * diameter * drift,
+        action_error=action_error,
+    )
+
+
+def _layer_constant(geometry: Geometry, family: Family) -> float:
+    """Return the largest ``L`` in a set."""
+    feed_forward, scores, values = layer_norms(family)
+    radius, reach = geometry.setting.diameter / 2, geometry.reach
+    with np.errstate(over="ignore"):
+        # Where V is zero the scores do not matter, even if they overflow.
+        sharpness = geometry.setting.beta * np.where(values > 0, scores, 0.0)
+        reweighting = np.minimum(geometry.atoms, np.exp(sharpness * reach * 2 * radius))
+        attention = radius**2 * sharpness + np.sqrt(reweighting) * (1 + radius * reach * sharpness)
+        largest = float(np.max(feed_forward + values * attention))
+    # Mass that changes position pays for that after the layer as it did before.
+    return largest if geometry.keeps_positions else max(1.0, largest)
+
+
+def _weight_constant(geometry: Geometry, lattice: Lattice) -> float:
+    """Return ``L_U`` over a lattice's box. Both activations have ``σ(0) = 0``."""
+    norms, reach, setting = box_norms(lattice), geometry.reach, geometry.setting
+    keys = math.hypot(norms["Q"], norms["K"])
+    return math.hypot(
+        norms["A"] * reach + norms["b"],
+        norms["W"] * math.hypot(reach, 1.0),
+        reach,
+        product(norms["V"], setting.diameter**2 / 4, reach, setting.beta, keys),
+    )

@@ -1,0 +1,96 @@
+"""The error of each quantizer on some data, beside its bound."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from dro_transformer._support import Floats, instance_of, whole_number
+from dro_transformer.bounds.constants.geometry import Geometry
+from dro_transformer.bounds.constants.lipschitz import constants_of, own_actions
+from dro_transformer.data import Dataset
+from dro_transformer.layers import MAX_LEVELS, ActionSet, Lattice, Weights, apply_layer
+from dro_transformer.measures import transport_cost
+from dro_transformer.model import Setting, Transformer
+
+
+@dataclass(frozen=True)
+class QuantizationError:
+    """The largest error that was `measured` on the data, and the `bound` that holds on all data."""
+
+    measured: float
+    bound: float
+
+
+def quantization_errors(
+    model: Transformer, data: Dataset, *, action_levels: int = 21
+) -> dict[str, QuantizationError]:
+    """Measure what each quantizer does to a model on some data.
+
+    Parameters
+    ----------
+    model : Transformer
+    data : Dataset
+    action_levels : int
+        The action quantizer rounds each entry of the model's weights to this many evenly spaced
+        values, between plus and minus the largest entry of its layer.
+
+    Returns
+    -------
+    dict of str to QuantizationError
+        ``"state"``: how far the grid moves a token of the inputs, the targets or any layer
+        (``ε_s``). ``"measure"``: how far rounding the masses moves a sequence (``ε_m``).
+        ``"loss"``: how far both move the loss (``η``). ``"action"``: how far the lattice moves a
+        layer's weights (``ε_a``). ``"action_loss"``: how far that moves the base loss (``η_a``).
+    """
+    model, data = instance_of(model, "model", Transformer), instance_of(data, "data", Dataset)
+    action_levels = whole_number(action_levels, "action_levels", least=2, most=MAX_LEVELS)
+    setting = model._setting
+    constants = constants_of(Geometry(setting), own_actions(model))
+    x, y = setting.inputs.to_box(data.x), setting.targets.to_box(data.y)
+    base = model._losses(data, quantized=False, quiet=True)
+    loss_error = float(abs(model._losses(data, quiet=True) - base).max())
+    measure_error = _mass_error(setting, np.concatenate([x, y])) if constants.measure_error else 0.0
+    state_error = max(_state_error(model, x[part], y[part]) for part in setting.batches(len(data)))
+    return {
+        "state": QuantizationError(state_error, constants.state_error),
+        "measure": QuantizationError(measure_error, constants.measure_error),
+        "loss": QuantizationError(loss_error, constants.quantization_error),
+        **_action_errors(model, data, base, action_levels),
+    }
+
+
+def _state_error(model: Transformer, x: Floats, y: Floats) -> float:
+    setting, grid = model._setting, model.grid
+    masses, unrounded = setting.masses(), [y, x]
+    for weights in model.weights:
+        tokens = grid.quantize(unrounded[-1])
+        unrounded.append(apply_layer(tokens, masses, weights, grid, model.beta, model.activation))
+    return max(float(np.linalg.norm(t - grid.quantize(t), axis=-1).max()) for t in unrounded)
+
+
+def _mass_error(setting: Setting, sequences: Floats) -> float:
+    equal, rounded = setting.masses(quantized=False), setting.masses()
+    costs = (((s[:, None] - s) ** 2).sum(axis=-1) + setting.travel for s in sequences)
+    return math.sqrt(max(transport_cost(equal, rounded, cost) for cost in costs))
+
+
+def _action_errors(
+    model: Transformer, data: Dataset, base_losses: Floats, levels: int
+) -> dict[str, QuantizationError]:
+    lattices, rounded, distances = [], [], []
+    for family, weights in zip(own_actions(model), model.weights, strict=True):
+        scale = max(float(abs(weight).max()) for weight in weights)
+        step = 2 * scale / (levels - 1) or 1.0
+        nearest = Weights(*(np.round((weight + scale) / step) * step - scale for weight in weights))
+        lattices.append(Lattice(family.widths, levels, scale))
+        rounded.append(ActionSet(*(weight[None] for weight in nearest)))
+        distances.append(math.hypot(*map(np.linalg.norm, map(np.subtract, nearest, weights))))
+    moved = model._with_provenance(action_sets=tuple(rounded), policy=(0,) * len(rounded))
+    loss_error = abs(moved._losses(data, quantized=False, quiet=True) - base_losses).max()
+    loss_bound = constants_of(Geometry(model._setting), lattices).action_error
+    assert loss_bound is not None
+    return {
+        "action": QuantizationError(max(distances), max(one.covering_radius for one in lattices)),
+        "action_loss": QuantizationError(float(loss_error), loss_bound),
+    }

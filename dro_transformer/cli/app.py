@@ -1,0 +1,66 @@
+"""The `dro-transformer` command, and how errors and warnings reach the terminal."""
+
+import io
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from dro_transformer._support import InputError, MissingExtraError
+from dro_transformer._version import __version__
+from dro_transformer.cli import ecct as _ecct
+from dro_transformer.cli.certify import certify
+from dro_transformer.cli.compare import compare
+from dro_transformer.cli.console import note
+from dro_transformer.cli.evaluate import evaluate
+from dro_transformer.cli.predict import predict
+from dro_transformer.cli.train import train
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (compare, train, predict, evaluate, certify):
+    app.command()(command)
+app.add_typer(_ecct.app, name="ecct")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"dro-transformer {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Globally optimal and Wasserstein-robust training of small Transformers.
+
+    Start with: dro-transformer compare
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input exits with status 2 and one message."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for labels that the terminal lacks
+    shown: set[str] = set()
+
+    def show_once(message: Warning | str, *_: object) -> None:
+        text = str(message)
+        if text.startswith("Glyph "):  # Matplotlib warns of each character in turn
+            text = "The figures' font lacks some characters of your labels, and shows boxes."
+        if text not in shown:
+            shown.add(text)
+            note(f"warning: {text}")
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show_once  # type: ignore[assignment]
+        try:
+            app(arguments, prog_name="dro-transformer", obj=arguments)
+        except (InputError, MissingExtraError) as error:
+            note(f"error: {error}")
+            sys.exit(2)

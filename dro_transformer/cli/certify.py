@@ -1,0 +1,198 @@
+"""`certify`: proved bounds on the risk of a saved model, or of one that is trained first."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument
+
+from dro_transformer._support import InputError, ProgressCallback, probability
+from dro_transformer.bounds.certificates import Certificate, is_training_set, training_ball
+from dro_transformer.bounds.certificates import certify as make_certificate
+from dro_transformer.bounds.constants import lipschitz_constants, quantization_errors
+from dro_transformer.cli import options as shared
+from dro_transformer.cli.console import Json, print_json, print_table, progress_bar
+from dro_transformer.cli.options import TableOptions, data_option, grouped, panel
+from dro_transformer.cli.output import print_text
+from dro_transformer.cli.problem_options import BallOptions, ModelOptions, radius_option
+from dro_transformer.cli.search_options import Threads, TimeLimit, saving_on_interrupt
+from dro_transformer.cli.study import DataOptions, Study
+from dro_transformer.data import Dataset
+from dro_transformer.model import Transformer
+from dro_transformer.report.text import certificate as report
+from dro_transformer.robust import WassersteinBall
+from dro_transformer.training import solve
+
+_DEFAULT_HOLDOUT = 0.25
+
+_option = panel("Certificate")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Where the training samples and the hold-out set come from."""
+
+    task: shared.TaskName = None
+    data: shared.DataFile = None
+    samples: Annotated[int | None, data_option("A task's number of training samples.")] = None
+    holdout: Annotated[
+        str | None,
+        data_option(
+            "Samples that training never saw, or the share of --data to keep from it.",
+            "--holdout",
+            "--test",
+            metavar="FILE|SHARE",
+            show_default="a task's test set; 0.25 of a file without --low and --high",
+        ),
+    ] = None
+    seed: shared.Seed = 0
+
+    @property
+    def source(self) -> DataOptions:
+        source = DataOptions(task=self.task, data=self.data, samples=self.samples, seed=self.seed)
+        if self.holdout is None:
+            return source
+        try:
+            return replace(source, holdout=float(self.holdout))
+        except ValueError:
+            return replace(source, test=Path(self.holdout))
+
+
+@grouped
+def certify(
+    samples: Samples,
+    table: TableOptions,
+    options: ModelOptions,
+    adversary: BallOptions,
+    model: Annotated[
+        Path | None, Argument(metavar="[MODEL]", help="A saved model. Without one, train first.")
+    ] = None,
+    radius: Annotated[
+        float | None,
+        radius_option("The shift to certify, and to train against.", "0, or the model's"),
+    ] = None,
+    delta: Annotated[float, _option("The probability that some bound fails.")] = 0.05,
+    assume_fixed: Annotated[
+        bool, _option("Vouch that actions given as arrays ignore the data.", "--assume-fixed")
+    ] = False,
+    empirical: Annotated[
+        Path | None, _option("The model at radius 0, for a robust MODEL's excess.", metavar="FILE")
+    ] = None,
+    accuracy: Annotated[
+        float | None,
+        _option("The theorems say how many samples reach this.", show_default="the largest loss"),
+    ] = None,
+    time_limit: TimeLimit = None,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Bound a model's risk on new data by every route that is valid for it.
+
+    With a MODEL, --data is either exactly its training samples, or a hold-out set.
+    """
+    probability(delta, "--delta")
+    with progress_bar() as progress:
+        if model is not None:
+            subject = _saved(model, samples.source, table, options)
+            subject["ball"] = _ball(subject["subject"], radius, adversary)
+            subject["empirical"] = empirical and Transformer.load(empirical)
+        elif empirical is not None:
+            raise InputError("--empirical goes with a saved MODEL. Give one, or leave it out.")
+        else:
+            source = _with_holdout(samples.source, options)
+            study = Study(source, table, options, adversary, [radius or 0.0], auto=False)
+            subject = _trained(study, time_limit, threads, progress)
+        certificate = make_certificate(
+            **subject,
+            delta=delta,
+            assume_fixed=assume_fixed,
+            accuracy=accuracy,
+            time_limit=time_limit,
+            progress=progress,
+        )
+    _print(certificate, subject["subject"], subject["data"] or subject["holdout"], json)
+
+
+def _with_holdout(source: DataOptions, options: ModelOptions) -> DataOptions:
+    """Set samples aside if the range will be fitted to the data, which closes every other route."""
+    if source.task is None and source.data is None:
+        raise InputError(
+            f"Give a saved MODEL, --data FILE or --task NAME. The tasks are {shared.TASK_HELP}"
+        )
+    if source.task or options.low or source.test or source.holdout is not None:
+        return source
+    return replace(source, holdout=_DEFAULT_HOLDOUT)
+
+
+def _trained(
+    study: Study, time_limit: float | None, threads: int | None, progress: ProgressCallback
+) -> dict[str, Any]:
+    task = study.task(study.source.seed)
+    limits: dict[str, Any] = {"time_limit": time_limit, "threads": threads, "progress": progress}
+    with saving_on_interrupt(Path("interrupted.npz")):
+        solution = empirical = solve(task.problem, **limits)
+        if (ball := task.balls[0]).radius > 0:
+            solution = solve(task.problem, ball, start=empirical.policy, **limits)
+    data = task.problem.data
+    return {"subject": solution.model, "data": data, "holdout": task.test, "empirical": empirical}
+
+
+def _saved(
+    path: Path, source: DataOptions, table: TableOptions, options: ModelOptions
+) -> dict[str, Any]:
+    if given := [name for name, value in vars(options).items() if value is not None]:
+        raise InputError(f"{path} is trained already. Leave out --{given[0].replace('_', '-')}.")
+    model = Transformer.load(path)
+    data = None
+    holdout = None if source.test is None else table.read(source.test, model)
+    if source.task is not None or source.holdout is not None:
+        # The task or the split is made again, as train made it from the same options.
+        if source.task is not None and source.samples is None:
+            source = replace(source, samples=model.provenance.samples)
+        task = Study(source, table, options, BallOptions(), [0.0], auto=False).task(source.seed)
+        data, holdout = task.problem.data, task.test
+        shared.require_shape(data, source.task or source.data, model)
+        if not is_training_set(model, data):
+            if source.holdout is not None:
+                raise InputError(
+                    f"This split of {source.data} is not the one that {path} was trained on. Give "
+                    "the options and the --seed of train, or its hold-out file as --test."
+                )
+            data = None
+    elif source.data is not None:
+        data = table.read(source.data, model)
+        if holdout is None and not is_training_set(model, data):
+            data, holdout = None, data
+    return {"subject": model, "data": data, "holdout": holdout}
+
+
+def _ball(model: Transformer, radius: float | None, options: BallOptions) -> WassersteinBall | None:
+    """Return the ball of training with the options that were given, or None if none were."""
+    if radius is None and options == BallOptions():
+        return None
+    if options.scenario_file is not None:
+        raise InputError("A list of scenarios certifies no shift. Give sequences or measures.")
+    ball = options.ball(training_ball(model) or WassersteinBall(0.0), None)
+    return ball if radius is None else replace(ball, radius=radius)
+
+
+def _print(certificate: Certificate, model: Transformer, data: Dataset | None, json: bool) -> None:
+    errors = {} if data is None else quantization_errors(model, data)
+    if json:
+        print_json(
+            certificate.to_dict()
+            | {
+                "lipschitz_constants": asdict(lipschitz_constants(model)),
+                "quantization_errors": {name: asdict(error) for name, error in errors.items()},
+            }
+        )
+        return
+    print_text(report.certificate_headline(certificate), "")
+    print_table(*report.certificate_table(certificate))
+    print_text("", *report.certificate_notes(certificate))
+    if terms := report.certificate_terms(certificate):
+        print_text("", *(f"{name}: {line}" for name, line in terms.items()))
+    if errors:
+        rows = [[n, f"{e.measured:.4g}", report.format_bound(e.bound)] for n, e in errors.items()]
+        print()
+        print_table(["quantization error", "measured", "bound"], rows)

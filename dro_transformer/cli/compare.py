@@ -1,0 +1,102 @@
+"""`compare`: robust against empirical training."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from dro_transformer._support import to_json, whole_number
+from dro_transformer.cli.console import Json, Overwrite, note, print_table, progress_bar
+from dro_transformer.cli.options import TableOptions, grouped
+from dro_transformer.cli.output import prepare_folder, print_text
+from dro_transformer.cli.problem_options import (
+    BallOptions,
+    ModelOptions,
+    parse_radii,
+    radius_option,
+)
+from dro_transformer.cli.search_options import SearchOptions, saving_on_interrupt
+from dro_transformer.cli.study import DataOptions, Study
+from dro_transformer.report.html import earlier_results, results_record, write_report
+from dro_transformer.report.text import comparison_notes, comparison_tables, describe_problem
+from dro_transformer.studies import TASKS, Task, compare_repeats
+from dro_transformer.studies import compare as compare_once
+
+_HOLDOUT = 0.25
+
+
+@grouped
+def compare(
+    context: Context,
+    source: DataOptions,
+    table: TableOptions,
+    model: ModelOptions,
+    adversary: BallOptions,
+    search: SearchOptions,
+    radius: Annotated[
+        list[str] | None, radius_option("Repeatable. auto also marks the best.", "0.01 0.03 0.1")
+    ] = None,
+    baseline: Annotated[bool, Option("--baseline", help="Add Adam's row. Needs torch.")] = False,
+    repeats: Annotated[int, Option(help="Seeds or resplits, for paired intervals.")] = 1,
+    delta: Annotated[float, Option(help="The probability that a certificate fails.")] = 0.05,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the report, models, tables and figures.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Train empirical and robust models, and compare them. Runs a demo if given no data."""
+    if source.task is None and source.data is None:
+        source = replace(source, task=TASKS[0])
+    if source.data is not None and source.test is None and source.holdout is None:
+        source = replace(source, holdout=_HOLDOUT)
+    study = Study(source, table, model, adversary, *parse_radii(radius))
+    seeds = range(source.seed, source.seed + whole_number(repeats, "--repeats", most=10_000))
+    task = study.task(source.seed)
+    description = describe_problem(study.name, task.problem, task.test_sets)
+    if search.dry_run:
+        search.print_estimate(task.problem, description, json)
+        return
+    options: dict[str, Any] = search.solve_options | {
+        "effort": search.effort_for(source.task is not None),
+        "baseline": baseline,
+        "choose": study.auto,
+        "validation": study.read(source.validation, task.problem),
+        "delta": delta,
+    }
+    if out is not None:
+        prepare_folder(out, earlier_results(out), overwrite)
+    unfinished = (out or Path()) / "interrupted.npz"
+    with saving_on_interrupt(unfinished, every_radius=True), progress_bar() as progress:
+        options["progress"] = progress
+        if repeats == 1:
+            repeated = None
+            comparison = compare_once(
+                task.problem, task.balls, task.test_sets, rng=source.seed, **options
+            )
+        else:
+            repeated = compare_repeats(study.task, seeds, overlap=_overlap(source, task), **options)
+            comparison = repeated.comparisons[0]
+    command = shlex.join(["dro-transformer", *(context.obj or ["compare"])])
+    if json:
+        print(to_json(results_record(study.name, command, comparison, repeated)))
+    else:
+        print_text(description, "")
+        for each in comparison_tables(comparison, repeated):
+            print_table(each.columns, each.rows, each.title)
+            print()
+        print_text(*comparison_notes(comparison, repeated))
+    if out is not None:
+        write_report(out, study.name, command, comparison, repeated)
+        note(f"Wrote {out / 'report.html'}, with the models, tables and figures beside it.")
+
+
+def _overlap(source: DataOptions, task: Task) -> float:
+    """Return the correction that the intervals need if repeats split the same data anew."""
+    if source.holdout is not None and task.test is not None:
+        return len(task.test) / len(task.problem.data)
+    if source.data is not None or task.problem.data.windows:
+        note("Every repeat has the same data, so the intervals show only the effect of the seed.")
+    return 0.0

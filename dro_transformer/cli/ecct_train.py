@@ -1,0 +1,114 @@
+"""`ecct train`: train a decoder for a code."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from dro_transformer import ecct
+from dro_transformer._support import InputError
+from dro_transformer.cli import ecct_options as shared
+from dro_transformer.cli.console import Json, Overwrite, note, print_json, progress_bar
+
+_SHAPE, _RECIPE = ecct.Architecture(), ecct.Recipe()
+_INTERRUPTED = 130
+
+
+def _shape(text: str, **options: Any) -> Any:
+    return Option(help=text, rich_help_panel="Decoder", **options)
+
+
+def _recipe(text: str, **options: Any) -> Any:
+    return Option(help=text, rich_help_panel="Training", **options)
+
+
+def train(
+    code: Annotated[str, Option(metavar="NAME_OR_FILE", help=shared.CODE_HELP)],
+    block_size: shared.BlockSize = None,
+    out: Annotated[Path, Option(help="The decoder's file and checkpoint.")] = Path("decoder.npz"),
+    kind: Annotated[str, _shape("practical, or analysed for the theorems' decoder.")] = _SHAPE.kind,
+    layers: Annotated[int, _shape("T.")] = _SHAPE.layers,
+    width: Annotated[int, _shape("d.")] = _SHAPE.width,
+    expansion: Annotated[int, _shape("u: feed-forward units per unit of d.")] = _SHAPE.expansion,
+    heads: Annotated[int | None, _shape("8 if practical, 1 if analysed.")] = None,
+    activation: Annotated[str | None, _shape("gelu, relu, tanh or sigmoid.")] = None,
+    dense: shared.Dense = False,
+    steps: Annotated[int | None, _recipe("Updates: 2000, unless there is a budget.")] = None,
+    cpu_seconds: Annotated[float, _recipe("A budget of process CPU time.")] = math.inf,
+    samples: Annotated[
+        int | None, _recipe("A fixed set of so many words, not fresh noise.")
+    ] = None,
+    ebn0: Annotated[list[float] | None, _recipe("dB. Repeatable.", show_default="2 to 7")] = None,
+    batch_size: Annotated[int, _recipe("Words per update.")] = _RECIPE.batch_size,
+    learning_rate: Annotated[float, _recipe("Adam's peak rate.")] = _RECIPE.learning_rate,
+    warmup: Annotated[float, _recipe("The share of the run before the peak.")] = _RECIPE.warmup,
+    clip_norm: Annotated[float, _recipe("The longest gradient.")] = _RECIPE.clip_norm,
+    dropout: Annotated[float, _recipe("On the attention probabilities.")] = _RECIPE.dropout,
+    attention: Annotated[str, _recipe("auto, sparse, fused or dense: speed only.")] = "auto",
+    device: shared.Device = "cpu",
+    seed: shared.Seed = 0,
+    resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint --out.")] = False,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Train a Transformer decoder on the AWGN channel. Needs the torch extra."""
+    if out.exists() and not (resume or overwrite):
+        raise InputError(f"{out} exists. Choose another --out, or add --resume or --overwrite.")
+    subject = ecct.load_code(code, block_size=block_size)
+    architecture = ecct.Architecture(
+        kind=kind,  # type: ignore[arg-type]
+        layers=layers,
+        width=width,
+        expansion=expansion,
+        heads=heads,
+        activation=activation,
+        masked=not dense,
+    )
+    recipe = ecct.Recipe(
+        steps=steps,
+        cpu_seconds=cpu_seconds,
+        samples=samples,
+        ebn0=ebn0 or _RECIPE.ebn0,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        warmup=warmup,
+        clip_norm=clip_norm,
+        dropout=dropout,
+    )
+    try:
+        with progress_bar() as progress:
+            decoder = ecct.train(
+                subject,
+                architecture,
+                recipe,
+                rng=seed,
+                attention=attention,
+                device=device,
+                checkpoint=out,
+                resume=resume,
+                progress=progress,
+            )
+    except KeyboardInterrupt as interrupt:
+        if hasattr(interrupt, "decoder"):
+            note(f"Stopped, and saved {out}. Repeat the command with --resume to go on.")
+        raise Exit(_INTERRUPTED) from None
+    _report(decoder, out, json)
+
+
+def _report(decoder: ecct.Decoder, out: Path, json: bool) -> None:
+    training = decoder.training
+    parameters = sum(weight.size for weight in decoder.weights.values())
+    if json:
+        result = {"file": str(out), "code": shared.code_summary(decoder.code)}
+        record = {"architecture": asdict(decoder.architecture), "training": asdict(training)}
+        print_json(result | record | {"parameters": parameters})
+        return
+    source = "fixed" if training.recipe.samples else "fresh"
+    print(f"Trained the {decoder.name} for {decoder.code.name}: {parameters:,} parameters.")
+    print(
+        f"{training.steps:,} steps on {training.words:,} {source} words took "
+        f"{training.cpu_seconds:,.0f} CPU seconds."
+    )
+    print(f"Next: dro-transformer ecct evaluate --decoder {out}")

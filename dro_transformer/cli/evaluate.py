@@ -1,0 +1,174 @@
+"""`evaluate`: a saved model's risk, and its worst case."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Exit, Option
+
+from dro_transformer._support import InputError, to_json, warn, write_text
+from dro_transformer.bounds.certificates import is_training_set
+from dro_transformer.cli import options as shared
+from dro_transformer.cli.console import Json, Overwrite, note, print_table, progress_bar
+from dro_transformer.cli.options import TableOptions, grouped
+from dro_transformer.cli.output import prepare_files, print_text
+from dro_transformer.cli.problem_options import BallOptions, parse_radii, radius_option
+from dro_transformer.cli.search_options import INTERRUPTED, Threads, TimeLimit
+from dro_transformer.data import Dataset
+from dro_transformer.data.tables import names_or_numbers, write_csv, write_dataset
+from dro_transformer.model import Transformer
+from dro_transformer.report.figures import plot_worst_case, save_figure
+from dro_transformer.report.text import rmse_cells, rmse_remark, words
+from dro_transformer.robust import AttackInterrupted, WassersteinBall, WorstCase, worst_case_path
+from dro_transformer.studies import (
+    Scores,
+    Task,
+    describe_worst_case,
+    make_task,
+    score_model,
+    stamp,
+    warn_of_clipping,
+)
+
+_RESULTS = "evaluation.json"
+_LAW_FILES = (".npz", ".csv", "-moves.csv", ".png", ".pdf")
+
+
+@grouped
+def evaluate(
+    file: shared.ModelFile,
+    table: TableOptions,
+    adversary: BallOptions,
+    data: shared.DataFile = None,
+    task: shared.TaskName = None,
+    seed: shared.Seed = 0,
+    radius: Annotated[
+        list[str] | None, radius_option("Find the worst case within it. Repeatable.", "none")
+    ] = None,
+    time_limit: TimeLimit = None,
+    threads: Threads = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the worst-case laws and their figures.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Report a saved model's risk and, with --radius, its worst case around the data.
+
+    With --task, that is around the task's training data. The label weight and the order are by
+    default those of training.
+    """
+    shared.require_one_source(task, data)
+    radii, auto = parse_radii(radius)
+    if auto:
+        raise InputError("--radius auto is for training. Give a number such as 0.03.")
+    model = Transformer.load(file)
+    usual = WassersteinBall(0.0)
+    if (training := model.provenance.training) is not None:
+        usual = replace(usual, label_weight=training.label_weight, order=training.order)
+    if data is not None:
+        datasets = {"data": table.read(data, model)}
+    else:
+        drawn = _task_of(model, str(task), seed)
+        datasets = {"train": drawn.problem.data, **drawn.test_sets}
+        if training is None or not training.radius:
+            usual = drawn.balls[0]
+    centre = next(iter(datasets.values()))
+    scenarios = adversary.scenario_file
+    ball = adversary.ball(usual, None if scenarios is None else table.read(scenarios, model))
+    balls = [replace(ball, radius=each) for each in dict.fromkeys(radii)]
+    if out is not None:
+        names = [_RESULTS, *(_stem(ball) + end for ball in balls for end in _LAW_FILES)]
+        prepare_files([out / name for name in names], overwrite, [file, data])
+    # An attack warns about its own centre.
+    warn_of_clipping(model._setting, dict(list(datasets.items())[bool(balls) :]))
+    scores = score_model(model, datasets)
+    attacks, interrupted = [], False
+    if balls:
+        with progress_bar() as progress:
+            try:
+                attacks = worst_case_path(
+                    model, centre, balls, time_limit, threads=threads, progress=progress
+                )
+            except AttackInterrupted as interrupt:
+                attacks, interrupted = interrupt.worst_cases, True
+    rows = list(zip(balls, attacks, strict=True))
+    first = next(iter(datasets))
+    record = stamp("evaluation") | {"risk": scores.risk[first], "rmse": scores.rmse[first]}
+    record |= scores.to_dict() if data is None else {}
+    record["worst_cases"] = [ball._record | describe_worst_case(worst) for ball, worst in rows]
+    if json:
+        print(to_json(record))
+    else:
+        print_text(f"{file} on {data or task}: {words.describe_data(centre)}.", "")
+        print_scores(scores)
+        _print_worst_cases(model, first, rows)
+    if out is not None:
+        write_text(out / _RESULTS, to_json(record) + "\n")
+        for ball, worst in rows:
+            _write_law(out / _stem(ball), model, centre, worst)
+    elif rows and not json:
+        note("Add --out DIR to write each law, and a figure of which samples moved where.")
+    if interrupted:
+        raise Exit(INTERRUPTED)
+
+
+def _task_of(model: Transformer, name: str, seed: int) -> Task:
+    """Draw the task as it was drawn for the model's training, if it was."""
+    task = make_task(name, seed)
+    if is_training_set(model, task.problem.data):
+        return task
+    with suppress(InputError):  # a series may have too few windows
+        resized = make_task(name, seed, samples=model.provenance.samples)
+        if is_training_set(model, resized.problem.data):
+            return resized
+    shared.require_shape(task.problem.data, f"The task {name}", model)
+    warn(f"'train' is {name} with --seed {seed}, which is not what the model was trained on.")
+    return task
+
+
+def print_scores(scores: Scores) -> None:
+    columns = ["data", "risk in the box", f"RMSE in the data's units{rmse_remark(scores)}"]
+    cells = zip(scores.risk.items(), rmse_cells(scores), strict=True)
+    print_table(columns, [[name, words.number(risk), rmse] for (name, risk), rmse in cells])
+
+
+def _stem(ball: WassersteinBall) -> str:
+    return f"worst-case-{ball.radius:.15g}"
+
+
+def _print_worst_cases(
+    model: Transformer, centre: str, rows: list[tuple[WassersteinBall, WorstCase]]
+) -> None:
+    if not rows:
+        return
+    cells = [
+        [
+            f"{ball.radius:g}",
+            words.bracket(worst.lower, worst.upper, worst.status == "optimal"),
+            "exact" if worst.status == "optimal" else worst.status,
+            f"{len(np.unique(worst.origins[worst.distances > 0])):,}",
+        ]
+        for ball, worst in rows
+    ]
+    print()
+    print_table(["radius", f"worst case around '{centre}'", "status", "samples moved"], cells)
+    print_text("", f"Worst case: {words.describe_ball(rows[0][0])}. {words.describe_units(model)}")
+
+
+def _write_law(stem: Path, model: Transformer, data: Dataset, worst: WorstCase) -> None:
+    if not isinstance(law := worst.law, Dataset):
+        note("A law of measures fits no data file. In Python, dt.worst_case returns it.")
+        return
+    labels = names_or_numbers(data.labels, "", len(data))
+    origins = [labels[origin] for origin in worst.origins]
+    moves = zip(
+        range(1, len(law) + 1), origins, law.weights.tolist(), worst.distances.tolist(), strict=True
+    )
+    for suffix in (".npz", ".csv"):
+        write_dataset(f"{stem}{suffix}", law)
+    write_csv(f"{stem}-moves.csv", ["sequence", "origin", "weight", "distance"], moves)
+    save_figure(plot_worst_case(model, data, worst), stem)
+    note(f"Wrote the law as {stem}.npz and .csv, and its moves as .png, .pdf and -moves.csv.")

@@ -1,0 +1,65 @@
+"""`predict`: a saved model's outputs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from dro_transformer._support import InputError
+from dro_transformer.cli import options as shared
+from dro_transformer.cli.console import Json, Overwrite, note, print_json
+from dro_transformer.cli.options import TableOptions, grouped
+from dro_transformer.cli.output import prepare_files
+from dro_transformer.data.tables import (
+    Inputs,
+    csv_text,
+    prediction_header,
+    read_inputs,
+    token_rows,
+    write_predictions,
+)
+from dro_transformer.model import Transformer
+from dro_transformer.report.text import counted
+from dro_transformer.studies import make_task, stamp
+
+
+@grouped
+def predict(
+    file: shared.ModelFile,
+    table: TableOptions,
+    data: shared.DataFile = None,
+    task: shared.TaskName = None,
+    seed: shared.Seed = 0,
+    base: Annotated[bool, Option("--base", help="Use the base model: round nothing.")] = False,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="CSV, .xlsx or .npz.", show_default="standard output"),
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Predict, in the data's units, for a file of inputs or a task's test data."""
+    shared.require_one_source(task, data)
+    model = Transformer.load(file)
+    if out is not None:
+        prepare_files([out], overwrite, [file, data])
+    if data is not None:
+        inputs = read_inputs(data, table.layout, shared.trained_on(model))
+    else:
+        test = make_task(str(task), seed).test_sets["test"]
+        inputs = Inputs(test.x, test.labels)
+    try:
+        outputs = model.predict(inputs.x, quantized=not base)
+    except InputError as error:
+        raise InputError(f"{data or task} does not fit {file}: {error}") from None
+    names = model.target_names
+    if out is not None:
+        write_predictions(out, inputs, outputs, names)
+        note(f"Wrote the predictions for {counted(len(outputs), 'sequence')} to {out}.")
+    if json:
+        print_json(stamp("predictions") | {"labels": inputs.labels, "columns": names, "y": outputs})
+    elif out is None:
+        sys.stdout.write(
+            csv_text(prediction_header(inputs, outputs, names), token_rows(inputs, outputs))
+        )

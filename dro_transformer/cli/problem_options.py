@@ -1,0 +1,209 @@
+"""The options from which `train` and `compare` build their problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+
+from dro_transformer._support import Floats, InputError, generator, warn
+from dro_transformer.cli.options import panel
+from dro_transformer.control import Problem
+from dro_transformer.data import Dataset, Scaling
+from dro_transformer.data.tables import names_or_numbers, plain
+from dro_transformer.layers import ActionSet, Grid
+from dro_transformer.model import token_dim
+from dro_transformer.robust import WassersteinBall, sweepable_levels
+
+SAMPLED_ACTIONS = 100
+
+_COARSE = 5  # levels
+
+_model, _ball = panel("Model"), panel("Ball")
+
+
+def _bound(text: str) -> Any:
+    return _model(text, metavar="NUMBERS")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The class of models. What is left out comes from the task, or from the data."""
+
+    layers: Annotated[int | None, _model("The depth.", show_default="2")] = None
+    levels: Annotated[
+        str | None,
+        _model("Of the grid.", metavar="NUMBERS", show_default="the most that is quick, to 21"),
+    ] = None
+    actions: Annotated[
+        int | None, _model("Sampled actions per layer.", show_default="100, or the task's")
+    ] = None
+    low: Annotated[str | None, _bound("The data's bounds in its units: one, or a,b,…")] = None
+    high: Annotated[str | None, _bound("Without them, the training data's range.")] = None
+    target_low: Annotated[str | None, _bound("If the targets' bounds differ.")] = None
+    target_high: Annotated[str | None, _bound("If the targets' bounds differ.")] = None
+    position: Annotated[
+        bool | None,
+        _model("Let tokens see their position.", "--position/--no-position", show_default="series"),
+    ] = None
+    scored: Annotated[
+        str | None, _model("The targets in the loss.", metavar="NAMES", show_default="all")
+    ] = None
+    movable: Annotated[
+        str | None, _model("The inputs an adversary moves.", metavar="NAMES", show_default="all")
+    ] = None
+    beta: Annotated[float | None, _model("The factor on scores.", show_default="0.5")] = None
+    activation: Annotated[str | None, _model("relu or tanh.", show_default="relu")] = None
+    position_weight: Annotated[
+        float | None, _model("λ; 0 compares sets.", show_default="tokens match by position")
+    ] = None
+    resolution: Annotated[int | None, _model("ℓ, of masses.", show_default="tokens")] = None
+
+    def for_data(self, data: Dataset, seed: int, balls: list[WassersteinBall]) -> Problem:
+        """Return the problem for a user's training data."""
+        position = data.windows if self.position is None else self.position
+        dim = token_dim(data.x.shape[2], data.y.shape[2], position)
+        count = SAMPLED_ACTIONS if self.actions is None else self.actions
+        options: dict[str, Any] = {"scaling": Scaling.fit(data)} | self._changes(data)
+        problem = Problem(
+            data,
+            ActionSet.sample(count, dim, rng=generator(seed)),
+            self.layers,
+            position=position,
+            **options,
+        )
+        return self._with_levels(problem, balls)
+
+    def for_task(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
+        """Return a task's problem with the options that were given."""
+        if self.position not in (None, problem._setting.position):
+            raise InputError("A task has its own coordinates. Leave out --position/--no-position.")
+        return self._with_levels(problem.replace(**self._changes(problem.data)), balls)
+
+    def _changes(self, data: Dataset) -> dict[str, Any]:
+        changes = {
+            "beta": self.beta,
+            "activation": self.activation,
+            "position_weight": self.position_weight,
+            "resolution": self.resolution,
+            "scored": _mask(self.scored, "--scored", data.target_names, "y", data.y),
+            "movable": _mask(self.movable, "--movable", data.input_names, "x", data.x),
+            "scaling": self._scaling(data),
+        }
+        return {name: value for name, value in changes.items() if value is not None}
+
+    def _scaling(self, data: Dataset) -> Scaling | None:
+        inputs = _bounds(self.low, self.high, "")
+        targets = _bounds(self.target_low, self.target_high, "target-")
+        if inputs is None and targets is None:
+            return None
+        if inputs is None:
+            raise InputError("--target-low and --target-high need --low and --high. Give all four.")
+        low, high = targets or inputs
+        if targets is None and {len(low), len(high)} - {1, data.y.shape[2]}:
+            raise InputError(
+                f"--low and --high do not fit the {data.y.shape[2]} target coordinates. Give "
+                "--target-low and --target-high as well."
+            )
+        return Scaling(*inputs, target_low=low, target_high=high)
+
+    def _with_levels(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
+        """Set the grid. By default it is the finest on which an adversary, if any, is quick."""
+        setting, ball = problem._setting, next((ball for ball in balls if ball.radius), None)
+        if self.levels is not None:
+            return problem.replace(grid=Grid(levels=_numbers(self.levels, "--levels").tolist()))
+        if ball is None or isinstance(ball.support, Dataset):
+            return problem
+        swept = int(setting.movable.sum())
+        if not setting.matched:  # targets are then enumerated too
+            swept += int(setting.scored.sum()) * ball._moves_targets
+        finest = int(problem.grid.levels.max())
+        quick = sweepable_levels(setting.tokens, max(swept, 1), finest)
+        if quick < _COARSE:
+            warn(
+                f"The grid has only {quick} levels, since the exact adversary is slow with more on "
+                "sequences this large. Use fewer tokens or --movable columns, or give --levels 21 "
+                "and a --time-limit to get bounds on the worst case instead of its exact value."
+            )
+        levels = np.full(setting.dim, quick)
+        if setting.position:
+            levels[-1] = max(setting.tokens, finest)  # no adversary moves it, so it costs nothing
+        return problem.replace(grid=Grid(levels=levels))
+
+
+@dataclass(frozen=True)
+class BallOptions:
+    """The adversary, but for its radius."""
+
+    label_weight: Annotated[
+        float | None,
+        _ball("κ, the price of moving targets; inf fixes them.", show_default="1, or the task's"),
+    ] = None
+    order: Annotated[int | None, _ball("Of the Wasserstein distance.", show_default="1")] = None
+    support: Annotated[
+        str | None,
+        _ball("sequences, measures, or a data file of scenarios.", show_default="sequences"),
+    ] = None
+
+    @property
+    def scenario_file(self) -> Path | None:
+        if self.support in (None, "sequences", "measures"):
+            return None
+        if not (file := Path(str(self.support))).exists():
+            raise InputError(
+                f"--support {self.support} is unknown. Give sequences, measures, or a data file."
+            )
+        return file
+
+    def ball(self, default: WassersteinBall, scenarios: Dataset | None) -> WassersteinBall:
+        """Return `default` with the options that were given."""
+        given: dict[str, Any] = dict(vars(self))
+        given |= {"support": self.support if scenarios is None else scenarios}
+        return replace(default, **{name: v for name, v in given.items() if v is not None})
+
+
+def radius_option(text: str, default: str) -> Any:
+    return _ball(text, "--radius", metavar="RADIUS", show_default=default)
+
+
+def parse_radii(texts: list[str] | None) -> tuple[list[float], bool]:
+    """Return the numbers among the values of --radius, and whether "auto" is one of them."""
+    others = [text for text in texts or () if text.lower() != "auto"]
+    try:
+        return [float(text) for text in others], len(others) < len(texts or ())
+    except ValueError:
+        raise InputError(
+            f"--radius {' '.join(others)} is not allowed. Give a number such as 0.03, or auto, and "
+            "repeat the option for more."
+        ) from None
+
+
+def _numbers(text: str, option: str) -> Floats:
+    try:
+        return np.array([float(part) for part in text.split(",")])
+    except ValueError:
+        raise InputError(
+            f"{option} {text} is not allowed. Give one number, or one per coordinate with commas "
+            "between them."
+        ) from None
+
+
+def _bounds(low: str | None, high: str | None, prefix: str) -> tuple[Floats, Floats] | None:
+    if low is None and high is None:
+        return None
+    if low is None or high is None:
+        raise InputError(f"--{prefix}low and --{prefix}high make a range. Give both or neither.")
+    return _numbers(low, f"--{prefix}low"), _numbers(high, f"--{prefix}high")
+
+
+def _mask(
+    text: str | None, option: str, names: tuple[str, ...] | None, letter: str, values: Floats
+) -> list[bool] | None:
+    if text is None:
+        return None
+    names = names_or_numbers(names, letter, values.shape[2])
+    chosen = {plain(name) for name in text.split(",")} - {""}
+    if not chosen <= set(map(plain, names)):
+        raise InputError(f"{option} {text} is not allowed. Choose from {', '.join(names)}.")
+    return [plain(name) in chosen for name in names]

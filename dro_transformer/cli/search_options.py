@@ -1,0 +1,114 @@
+"""The options that say how hard, and where, `train` and `compare` search."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit
+
+from dro_transformer._support import InputError, format_bytes
+from dro_transformer.cli.console import note, print_json
+from dro_transformer.cli.options import panel
+from dro_transformer.control import Interrupted, Problem
+from dro_transformer.data import Dataset
+from dro_transformer.data.tables import write_dataset
+from dro_transformer.search import LEAST_MEMORY
+from dro_transformer.search import estimate as estimate_search
+
+INTERRUPTED = 130
+
+_search = panel("Search")
+
+TimeLimit = Annotated[
+    float | None,
+    _search("Seconds per radius; inf runs to the end.", show_default="a few minutes of work"),
+]
+Threads = Annotated[int | None, _search("Threads.", show_default="one per core")]
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """The options of `solve`, and the effort of `refine`."""
+
+    effort: Annotated[
+        float | None,
+        _search(
+            "Work spent on proposing actions from the data; 0 keeps the sampled ones.",
+            show_default="1 on a file, 0 on a task or with --checkpoint",
+        ),
+    ] = None
+    time_limit: TimeLimit = None
+    gap: Annotated[float, _search("Stop once the bounds are this close.")] = 0.0
+    threads: Threads = None
+    memory_limit: Annotated[str, _search("For states and caches.", metavar="SIZE")] = "1GiB"
+    checkpoint: Annotated[
+        Path | None, _search("Save to this file, and resume from it.", metavar="FILE")
+    ] = None
+    scheduler: Annotated[str | None, _search("Of a Dask cluster.", metavar="ADDRESS")] = None
+    device: Annotated[str | None, _search("Search with torch, such as on cuda.")] = None
+    dry_run: Annotated[bool, _search("Print the size and an estimated time.", "--dry-run")] = False
+
+    def effort_for(self, is_task: bool) -> float:
+        default = 0.0 if is_task or self.checkpoint else 1.0
+        return default if self.effort is None else self.effort
+
+    @property
+    def solve_options(self) -> dict[str, Any]:
+        names = ("time_limit", "gap", "threads", "checkpoint", "device")
+        given = {name: getattr(self, name) for name in names}
+        return given | {"client": self.scheduler, "memory_limit": _parse_size(self.memory_limit)}
+
+    def print_estimate(self, problem: Problem, description: str, json: bool) -> None:
+        estimate = estimate_search(problem, threads=self.threads)
+        if json:
+            print_json({n: getattr(estimate, n) for n in ("policies", "samples", "seconds")})
+            return
+        print(description, estimate, sep="\n")
+        print("That is one search at radius 0. A robust radius and --effort each take several.")
+
+
+@contextmanager
+def saving_on_interrupt(
+    path: Path, *, holdout: Dataset | None = None, every_radius: bool = False
+) -> Iterator[None]:
+    """On Ctrl-C, save the best model so far under a name like `path` that no file has yet."""
+    try:
+        yield
+    except Interrupted as interrupt:
+        solution, file = interrupt.solution, _unused(path)
+        solution.model.save(file)
+        note(
+            f"Interrupted at radius {solution.radius:g}, with the optimum between "
+            f"{solution.lower_bound:.4g} and {solution.value:.4g}. Saved the best model as {file}."
+        )
+        if holdout is not None:
+            write_dataset(beside := _unused(file.with_suffix(".holdout.npz")), holdout)
+            note(f"Saved the hold-out as {beside}.")
+        finished = {each.radius: each for each in interrupt._finished if every_radius}
+        for radius, each in finished.items():
+            each.model.save(beside := _unused(file.with_stem(f"{file.stem}-radius-{radius:.15g}")))
+            note(f"Saved the model of radius {radius:g} ({each.status}) as {beside}.")
+        raise Exit(INTERRUPTED) from None
+
+
+def _unused(path: Path) -> Path:
+    file, count = path, 1
+    while file.exists():
+        count += 1
+        file = path.with_stem(f"{path.stem}-{count}")
+    return file
+
+
+def _parse_size(text: str) -> int:
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", text.lower()):
+        number, prefix, binary = match.groups()
+        unit = (1024 if binary else 1000) ** (" kmgt".index(prefix or " "))
+        if (size := int(float(number) * unit)) >= LEAST_MEMORY:
+            return size
+    raise InputError(
+        f"--memory-limit {text} is not allowed. Give a size such as 500MB or 2GiB, of at least "
+        f"{format_bytes(LEAST_MEMORY)}."
+    )

@@ -1,0 +1,122 @@
+"""`train`: one model, empirical or robust."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from dro_transformer._support import InputError, generator, probability
+from dro_transformer.bounds.certificates import Certificate
+from dro_transformer.cli.console import Json, Overwrite, print_json, progress_bar
+from dro_transformer.cli.evaluate import print_scores
+from dro_transformer.cli.options import TableOptions, grouped
+from dro_transformer.cli.output import prepare_files, print_text
+from dro_transformer.cli.problem_options import (
+    BallOptions,
+    ModelOptions,
+    parse_radii,
+    radius_option,
+)
+from dro_transformer.cli.search_options import SearchOptions, saving_on_interrupt
+from dro_transformer.cli.study import DataOptions, Study
+from dro_transformer.control import Solution
+from dro_transformer.data.tables import write_dataset
+from dro_transformer.report.text import certificate_headline, words
+from dro_transformer.robust import WassersteinBall
+from dro_transformer.studies import (
+    certify_all,
+    describe_problem,
+    describe_solution,
+    score_model,
+    stamp,
+    warn_of_clipping,
+)
+from dro_transformer.training import Trainer, with_radius_zero
+
+
+@grouped
+def train(
+    source: DataOptions,
+    table: TableOptions,
+    model: ModelOptions,
+    adversary: BallOptions,
+    search: SearchOptions,
+    radius: Annotated[
+        list[str] | None,
+        radius_option(
+            "A number, or auto: the best of 0 and 0.01 0.03 0.1, or of those given.", "0"
+        ),
+    ] = None,
+    delta: Annotated[float, Option(help="The probability that the certificate fails.")] = 0.05,
+    out: Annotated[Path, Option(metavar="FILE", help="The model's file.")] = Path("model.npz"),
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Train one model to a proved optimum, and save it."""
+    radii, auto = parse_radii(radius)
+    if len(radii) > 1 and not auto:
+        raise InputError("train makes one model. Give one --radius, add --radius auto, or compare.")
+    study = Study(source, table, model, adversary, radii or ([] if auto else [0.0]), auto)
+    task, delta = study.task(source.seed), probability(delta, "delta")
+    problem, ball = task.problem, task.balls[0]
+    description = words.describe_problem(study.name, problem, task.test_sets)
+    if search.dry_run:
+        search.print_estimate(problem, description, json)
+        return
+    holdout_file = None if source.holdout is None else out.with_suffix(".holdout.npz")
+    inputs = source.data, source.test, source.shifted, source.validation, search.checkpoint
+    prepare_files([out, *filter(None, [holdout_file])], overwrite, inputs)
+    validation = study.read(source.validation, problem)
+    warn_of_clipping(problem._setting, task.test_sets)
+    effort = search.effort_for(source.task is not None)
+    # With a checkpoint, the same command must be able to run again.
+    unfinished = out.with_stem(f"{out.stem}-interrupted") if search.checkpoint else out
+    holdout = None if holdout_file is None else task.test
+    with saving_on_interrupt(unfinished, holdout=holdout), progress_bar() as progress:
+        options = search.solve_options | {"progress": progress}
+        trainer = Trainer(effort, generator(source.seed).spawn(1)[0], options)
+        if auto:
+            balls = with_radius_zero(task.balls)
+            solution = trainer.train_at_best_radius(problem, balls, validation)
+        else:
+            solution = trainer.train(problem, ball)
+    ball = replace(ball, radius=solution.radius)
+    solution.model.save(out)
+    if holdout_file is not None and holdout is not None:
+        write_dataset(holdout_file, holdout)
+    scores = score_model(solution.model, {"train": problem.data, **task.test_sets})
+    (certificate,) = certify_all([solution], task.test, delta)
+    if json:
+        files = {"model": str(out), "holdout": holdout_file and str(holdout_file)}
+        head = stamp("training") | files | {"problem": describe_problem(solution.problem)}
+        bound = {"risk_bound": certificate.risk_bound, "risk_bound_vacuous": certificate.vacuous}
+        print_json(head | ball._record | describe_solution(solution) | scores.to_dict() | bound)
+        return
+    print_text(description, *_outcome(solution, ball, auto), "")
+    print_scores(scores)
+    saved = f"Saved {out}" + (f", and the hold-out as {holdout_file}." if holdout_file else ".")
+    print_text("", *_guarantee(certificate, task.test is not None), saved)
+
+
+def _outcome(solution: Solution, ball: WassersteinBall, auto: bool) -> list[str]:
+    optimal = solution.status == "optimal"
+    objective = f"worst-case risk at radius {ball.radius:g}" if ball.radius else "empirical risk"
+    value = words.bracket(solution.lower_bound, solution.value, optimal)
+    lines = [f"Validation chose the radius {ball.radius:g}."] if auto else []
+    lines.append(
+        f"Status {solution.status} after {solution.seconds:.1f} s: among "
+        f"{words.describe_class(solution.model)}, the least {objective} "
+        f"{'is' if optimal else 'lies in'} {value}."
+    )
+    if ball.radius:
+        lines.append(
+            f"Worst case: {words.describe_ball(ball)}. {words.describe_units(solution.model)}"
+        )
+    return lines
+
+
+def _guarantee(certificate: Certificate, tested: bool) -> list[str]:
+    if certificate.vacuous and not tested:
+        return ["To get a test risk and a certificate, set data aside with --holdout 0.25."]
+    return [certificate_headline(certificate), *certificate.caveats]

@@ -1,0 +1,213 @@
+"""The training problem."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dro_transformer._support import (
+    Floats,
+    InputError,
+    Levels,
+    Seen,
+    combined_origin,
+    format_count,
+    instance_of,
+    whole_number,
+)
+from dro_transformer.data import Dataset, Scaling
+from dro_transformer.layers import ActionSet, Grid
+from dro_transformer.model import HasSetting, Provenance, Setting, Transformer
+
+MAX_LAYERS = 64
+
+Policy = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Law:
+    """Quantized samples, as levels of shape (atoms, tokens, dim), with weights that sum to 1."""
+
+    x: Levels
+    y: Levels
+    weights: Floats
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Problem(HasSetting):
+    """Choose one action per layer so that the quantized flow takes the inputs to their targets.
+
+    Parameters
+    ----------
+    data : Dataset
+        The training samples. They must lie in the box, or within the bounds of `scaling`.
+    actions : ActionSet, or a sequence with one per layer
+        Their `dim` is that of the wider of inputs and targets, plus one if `position` is set.
+    layers : int, optional
+        The depth, up to 64. By default 2, or the number of sets in a sequence.
+    grid : Grid, optional
+        The box and its levels. By default 21 levels on [-1, 1].
+    beta : float
+        The factor on attention scores.
+    activation : {"relu", "tanh"}
+    position_weight : float, optional
+        ``λ``. By default ``N² D²``, the least at which tokens are always matched by position.
+    resolution : int, optional
+        ``ℓ``: masses become multiples of ``1/ℓ``. At least the number of tokens, its default.
+    scaling : Scaling, optional
+        The map from the user's units into the box. By default the data is in the box already.
+    scored : sequence of bool, optional
+        The target coordinates that count in the loss. By default all.
+    movable : sequence of bool, optional
+        The input coordinates that an adversary may change. By default all.
+    position : bool
+        Give each token its position as a last coordinate, neither scored nor movable. Without it
+        the model cannot tell tokens apart by their order.
+
+    Attributes
+    ----------
+    actions : tuple of ActionSet
+        One set per layer. The other parameters are attributes too, with defaults filled in.
+    """
+
+    data: Dataset
+    actions: tuple[ActionSet, ...]
+    _setting: Setting
+    _options: dict[str, Any]
+
+    def __init__(
+        self,
+        data: Dataset,
+        actions: ActionSet | Sequence[ActionSet],
+        layers: int | None = None,
+        *,
+        grid: Grid | None = None,
+        beta: float = 0.5,
+        activation: str = "relu",
+        position_weight: float | None = None,
+        resolution: int | None = None,
+        scaling: Scaling | None = None,
+        scored: ArrayLike | None = None,
+        movable: ArrayLike | None = None,
+        position: bool = False,
+    ):
+        options: dict[str, Any] = {
+            "grid": Grid() if grid is None else grid,
+            "beta": beta,
+            "activation": activation,
+            "position_weight": position_weight,
+            "resolution": resolution,
+            "scaling": scaling,
+            "scored": scored,
+            "movable": movable,
+            "position": position,
+        }
+        _, tokens, input_dim = instance_of(data, "data", Dataset).x.shape
+        setting = Setting.build(
+            tokens=tokens, input_dim=input_dim, target_dim=data.y.shape[2], **options
+        )
+        for units, values in ((setting.inputs, data.x), (setting.targets, data.y)):
+            if outside := units.describe_outside(values):
+                own = "target " if scaling is not None and units is setting.targets else ""
+                raise InputError(
+                    f"{outside}. Training data must lie inside: widen the {own}low and high, or "
+                    "fit a Scaling to the data."
+                )
+        object.__setattr__(self, "data", data)
+        object.__setattr__(self, "actions", _per_layer(actions, layers, setting.dim))
+        object.__setattr__(self, "_setting", setting)
+        object.__setattr__(self, "_options", options)
+
+    @property
+    def layers(self) -> int:
+        return len(self.actions)
+
+    @property
+    def policy_count(self) -> int:
+        """The number of policies."""
+        return math.prod(len(actions) for actions in self.actions)
+
+    def replace(self, **changes: Any) -> "Problem":
+        """Return the problem with some of its arguments changed."""
+        shared = all(actions is self.actions[0] for actions in self.actions)
+        kept: dict[str, Any] = {
+            "data": self.data,
+            "actions": self.actions[0] if shared else self.actions,
+        }
+        if isinstance(changes.get("actions", kept["actions"]), ActionSet):
+            changes.setdefault("layers", self.layers)
+        return Problem(**(kept | self._options | changes))
+
+    def model(self, policy: Sequence[int]) -> Transformer:
+        """Return the Transformer whose layer ``t`` has the weights ``actions[t][policy[t]]``."""
+        if len(policy) != self.layers:
+            raise InputError(
+                f"policy={policy!r} has {len(policy)} actions. Give one for each of the "
+                f"{self.layers} layers."
+            )
+        provenance = Provenance(
+            actions=combined_origin(actions._origin for actions in self.actions),
+            scaling="fixed" if self.scaling is None else self.scaling._origin,
+            radius="fixed",
+            action_sets=self.actions,
+            policy=tuple(
+                whole_number(index, f"policy[{layer}]", least=0, most=len(self.actions[layer]) - 1)
+                for layer, index in enumerate(policy)
+            ),
+            samples=len(self.data),
+            equal_weights=bool(np.ptp(self.data.weights) == 0),
+            windows=self.data.windows,
+            training=None,
+            _arrangement=self.data._arrangement,
+            _seen=self._seen,
+        )
+        return Transformer(self._setting, provenance, self.data.input_names, self.data.target_names)
+
+    def __repr__(self) -> str:
+        policies = format_count(self.policy_count)
+        return f"<Problem of {len(self.data):,} samples, {self.layers} layers, {policies} policies>"
+
+    @property
+    def _tolerance(self) -> float:
+        """Values this close are tied. Of those tied for the optimum, the first policy wins."""
+        return 1e-12 * self._setting.diameter**2
+
+    @cached_property
+    def _law(self) -> Law:
+        """The quantized data."""
+        return Law(*self._setting.encode(self.data), self.data.weights)
+
+    @cached_property
+    def _seen(self) -> Seen:
+        """The training data, and whatever data chose the actions or the scaling."""
+        seen = self.data._seen if self.scaling is None else self.data._seen | self.scaling._seen
+        for actions in self.actions:
+            seen |= actions._seen
+        return seen
+
+
+def _per_layer(
+    actions: ActionSet | Sequence[ActionSet], layers: int | None, dim: int
+) -> tuple[ActionSet, ...]:
+    if layers is not None:
+        layers = whole_number(layers, "layers", most=MAX_LAYERS)
+    if isinstance(actions, list | tuple):
+        sets = tuple(instance_of(one, "Each of actions", ActionSet) for one in actions)
+        if not 1 <= len(sets) <= MAX_LAYERS or layers not in (None, len(sets)):
+            raise InputError(
+                f"actions lists {len(sets)} sets for {layers=}. Give one ActionSet, or one for "
+                f"each of up to {MAX_LAYERS} layers."
+            )
+    else:
+        sets = (instance_of(actions, "actions", ActionSet),) * (layers or 2)
+    for one in sets:
+        if one.dim != dim:
+            raise InputError(
+                f"The actions have dim={one.dim}, but tokens have {dim} coordinates. Make the "
+                f"actions with dim={dim}."
+            )
+    return sets

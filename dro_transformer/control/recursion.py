@@ -1,0 +1,114 @@
+"""The finite MDP and its Bellman recursion, written out.
+
+A state is the tuple of all samples' quantized measures. One action moves them all, and the only
+cost is terminal::
+
+    C_T(s) = Σ_k w_k W_λ(s_k, ν_k)²        C_t(s) = min_U C_(t+1)(Φ(s, U))
+
+This is the readable statement of the method. `solve` finds the same policy far faster.
+"""
+
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dro_transformer._support import Floats, Ints, Levels, format_count, instance_of, require_memory
+from dro_transformer.control.problem import Policy, Problem
+from dro_transformer.control.solution import Outcome, Solution, make_solution
+from dro_transformer.layers import Weights
+
+_MAX_TABLE_BYTES = 2**28
+_NUMBERS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BellmanSolution(Solution):
+    """A `Solution` with the tables of the MDP, over the states reachable from the data.
+
+    Attributes
+    ----------
+    states : tuple of ndarray, each of shape (states, samples, tokens, dim)
+        For ``t = 0 … T``, the distinct states after ``t`` layers, as grid levels. Level ``k`` is
+        the value ``grid.low + k * grid.step``.
+    transitions : tuple of ndarray, each of shape (states, actions)
+        For ``t < T``, the index in ``states[t + 1]`` to which each action leads.
+    values : tuple of ndarray, each of shape (states,)
+        The cost-to-go ``C_t``.
+    closed_loop : tuple of ndarray, each of shape (states,)
+        For ``t < T``, the first optimal action in each state.
+    """
+
+    states: tuple[Levels, ...] = field(repr=False)
+    transitions: tuple[Ints, ...] = field(repr=False)
+    values: tuple[Floats, ...] = field(repr=False)
+    closed_loop: tuple[Ints, ...] = field(repr=False)
+
+
+def bellman(problem: Problem) -> BellmanSolution:
+    """Solve the empirical problem by backward induction, and keep every table.
+
+    A layer whose successors would take more than 256 MiB before merging is refused.
+    """
+    started = time.monotonic()
+    setting, law = instance_of(problem, "problem", Problem)._setting, problem._law
+    states, transitions = [law.x[None]], []
+    for layer in range(problem.layers):
+        successors, transition = _successors(problem, layer, states[-1])
+        states.append(successors)
+        transitions.append(transition)
+
+    targets = setting.grid._value(law.y)
+    batches = np.array_split(states[-1], -(-states[-1].size // _NUMBERS_AT_ONCE))
+    costs = [setting.loss(setting.grid._value(batch), targets) @ law.weights for batch in batches]
+    values: list[Floats] = [np.concatenate(costs)]
+    closed_loop: list[Ints] = []
+    for transition in reversed(transitions):
+        choices = values[0][transition]
+        values.insert(0, choices.min(axis=1))
+        closed_loop.insert(0, np.argmax(choices <= values[0][:, None] + problem._tolerance, axis=1))
+
+    policy, value = _unroll(transitions, values, problem._tolerance)
+    solution = make_solution(
+        problem, Outcome(policy, value, value, "optimal"), time.monotonic() - started
+    )
+    return BellmanSolution(
+        **vars(solution),
+        states=tuple(states),
+        transitions=tuple(transitions),
+        values=tuple(values),
+        closed_loop=tuple(closed_loop),
+    )
+
+
+def _successors(problem: Problem, layer: int, states: Levels) -> tuple[Levels, Ints]:
+    """Apply every action to every state. Return the distinct results, and who leads to which."""
+    setting, actions = problem._setting, problem.actions[layer]
+    pairs = len(states) * len(actions)
+    require_memory(
+        pairs * (states[0].nbytes + 8),
+        f"The {format_count(pairs)} transitions of layer {layer + 1}",
+        "Use fewer actions, layers or samples, or solve(), which keeps no tables.",
+        limit=_MAX_TABLE_BYTES,
+    )
+    moved = np.empty((pairs, *states.shape[1:]), np.uint16)
+    batch = max(_NUMBERS_AT_ONCE // (states[0].size * setting.tokens), 1)
+    for start in range(0, pairs, batch):
+        state, action = np.divmod(np.arange(start, min(start + batch, pairs)), len(actions))
+        weights = Weights(*(weight[:, None] for weight in actions._take(action)))
+        tokens = setting.layer(setting.grid._value(states[state]), weights)
+        moved[start : start + batch] = setting.grid._level(tokens)
+    rows = moved.reshape(pairs, -1).view(np.dtype((np.void, moved[0].nbytes))).ravel()
+    _, first, index = np.unique(rows, return_index=True, return_inverse=True)
+    return moved[first], index.reshape(len(states), len(actions))
+
+
+def _unroll(
+    transitions: list[Ints], values: list[Floats], tolerance: float
+) -> tuple[Policy, float]:
+    """Follow the first optimal actions from the data, which a deterministic flow makes fixed."""
+    state, policy = 0, []
+    for transition, to_go in zip(transitions, values[1:], strict=True):
+        policy.append(int(np.argmax(to_go[transition[state]] <= values[0][0] + tolerance)))
+        state = transition[state, policy[-1]]
+    return tuple(policy), float(values[-1][state])

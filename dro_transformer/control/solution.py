@@ -1,0 +1,116 @@
+"""What training returns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from dro_transformer.control.problem import Policy, Problem
+from dro_transformer.model import Status, Training, Transformer, risk
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The best policy that a search found, with ``lower_bound <= optimum <= value``."""
+
+    policy: Policy
+    value: float
+    lower_bound: float
+    status: Status
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Solution:
+    """A trained model, with bounds on the optimum: ``lower_bound <= optimum <= value``.
+
+    The optimum is that of the quantized model, over the policies of ``problem.actions``.
+
+    Attributes
+    ----------
+    policy : tuple of int
+        One action index per layer. If the status is ``"optimal"``, it is the lexicographically
+        first of the policies within ``1e-12 D²`` of the optimum.
+    value : float
+        The policy's empirical or worst-case risk; a proved upper bound on it if the adversary
+        could only bracket it.
+    lower_bound : float
+        No policy has a smaller objective.
+    status : str
+        ``"optimal"`` only if that is proved. Otherwise why the run ended: ``"time_limit"``,
+        ``"work_limit"``, ``"interrupted"``, ``"gap_reached"`` or ``"bracketed"``.
+    radius : float
+        The radius of the ball; 0 for the empirical problem.
+    attacked : int
+        How many policies the adversary attacked.
+    seconds : float
+        The time taken.
+    model : Transformer
+    problem : Problem
+    """
+
+    policy: Policy
+    value: float
+    lower_bound: float
+    status: Status
+    radius: float
+    attacked: int
+    seconds: float
+    model: Transformer = field(repr=False)
+    problem: Problem = field(repr=False)
+
+    @property
+    def gap(self) -> float:
+        """How far above the optimum `value` can be."""
+        return self.value - self.lower_bound
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended the training. The attribute `solution` holds the best model so far."""
+
+    def __init__(self, solution: Solution):
+        super().__init__("Training was interrupted. The best model so far is in .solution.")
+        self.solution = solution
+        self._finished: list[Solution] = []  # for the radii that were done before
+
+
+@contextmanager
+def keeping(finished: list[Solution]) -> Iterator[None]:
+    """On Ctrl-C, pass on the solutions that the list holds by then."""
+    try:
+        yield
+    except Interrupted as interrupt:
+        interrupt._finished[:0] = finished
+        raise
+    except KeyboardInterrupt:
+        if not finished:
+            raise
+        raise interrupted_after(finished) from None
+
+
+def interrupted_after(solutions: list[Solution]) -> Interrupted:
+    interrupt = Interrupted(solutions[-1])
+    interrupt._finished = solutions[:-1]
+    return interrupt
+
+
+def make_solution(
+    problem: Problem, outcome: Outcome, seconds: float, attacked: int = 0, **ball: Any
+) -> Solution:
+    """Build the model of an outcome, and record its training. `ball` is as in `Training`."""
+    model = problem.model(outcome.policy)
+    training = Training(
+        value=outcome.value,
+        lower_bound=outcome.lower_bound,
+        status=outcome.status,
+        train_risk=risk(model, problem.data),
+        base_train_risk=risk(model, problem.data, quantized=False),
+        **ball,
+    )
+    return Solution(
+        **vars(outcome),
+        radius=training.radius,
+        attacked=attacked,
+        seconds=seconds,
+        model=model._with_provenance(training=training),
+        problem=problem,
+    )

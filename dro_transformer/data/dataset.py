@@ -1,0 +1,134 @@
+"""Samples, each a pair of sequences."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dro_transformer._support import Floats, InputError, Seen, finite_array, normalized_weights
+from dro_transformer.data.fingerprints import sample_prints, stretch_prints
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How rows were made into samples, where the user said so. A model reads later files alike."""
+
+    sequence_column: str | None = None
+    position_column: str | None = None
+    horizon: int | None = None
+    stride: int | None = None
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Dataset:
+    """Weighted samples, each an input and a target sequence, in the user's units.
+
+    The arrays are copied. ``data[indices]`` selects samples by a slice, indices or a mask.
+
+    Parameters
+    ----------
+    x, y : array_like, shape (samples, tokens, dim)
+        Inputs and targets. Their `dim` may differ.
+    weights : array_like, shape (samples,), optional
+        Nonnegative, and normalized to sum to 1. Equal by default.
+    labels : sequence of str, optional
+        A name for each sample.
+    input_names, target_names : sequence of str, optional
+        A name for each coordinate.
+    windows : bool
+        Whether the samples are windows of one series, and so not independent.
+    """
+
+    x: Floats
+    y: Floats
+    weights: Floats
+    labels: tuple[str, ...] | None
+    input_names: tuple[str, ...] | None
+    target_names: tuple[str, ...] | None
+    windows: bool
+    _arrangement: Arrangement
+
+    def __init__(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        labels: Iterable[object] | None = None,
+        input_names: Iterable[object] | None = None,
+        target_names: Iterable[object] | None = None,
+        windows: bool = False,
+    ):
+        inputs, targets = sequences(x, "x"), sequences(y, "y")
+        if inputs.shape[:2] != targets.shape[:2]:
+            raise InputError(
+                f"x has shape {inputs.shape}, but y has shape {targets.shape}. Give both the same "
+                "number of samples and of tokens."
+            )
+        fields = {
+            "x": inputs,
+            "y": targets,
+            "weights": normalized_weights(weights, "weights", len(inputs)),
+            "labels": _names(labels, "labels", len(inputs)),
+            "input_names": _names(input_names, "input_names", inputs.shape[2]),
+            "target_names": _names(target_names, "target_names", targets.shape[2]),
+            "windows": bool(windows),
+            "_arrangement": Arrangement(),
+        }
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, key: slice | ArrayLike) -> "Dataset":
+        rows = np.atleast_1d(
+            np.arange(len(self))[key if isinstance(key, slice) else np.asarray(key)]
+        )
+        return Dataset(
+            self.x[rows],
+            self.y[rows],
+            self.weights[rows],
+            labels=None if self.labels is None else [self.labels[row] for row in rows],
+            input_names=self.input_names,
+            target_names=self.target_names,
+            windows=self.windows,
+        )._arranged(self._arrangement)
+
+    def _arranged(self, arrangement: Arrangement) -> "Dataset":
+        """Set the arrangement of a dataset that has just been made."""
+        object.__setattr__(self, "_arrangement", arrangement)
+        return self
+
+    @cached_property
+    def _seen(self) -> Seen:
+        samples = sample_prints(self.x, self.y)
+        # Only targets count: a hold-out's first inputs are rightly the last targets of training.
+        return Seen(samples, stretch_prints(self.y)) if self.windows else Seen(samples)
+
+    def __repr__(self) -> str:
+        return f"<Dataset with x of shape {self.x.shape} and y of shape {self.y.shape}>"
+
+
+def sequences(value: ArrayLike, name: str) -> Floats:
+    """Return `value` as a checked array of shape (samples, tokens, dim)."""
+    array = finite_array(value, name)
+    if array.shape[:1] == (0,):
+        raise InputError(f"{name} has no samples. Give at least one.")
+    if array.ndim != 3 or array.size == 0:
+        raise InputError(
+            f"{name} has shape {array.shape}. Give it the shape (samples, tokens, dim), with at "
+            f"least one of each; for tokens of one coordinate, use {name}[..., None]."
+        )
+    return array
+
+
+def _names(values: Iterable[object] | None, name: str, count: int) -> tuple[str, ...] | None:
+    if values is None:
+        return None
+    names = tuple(map(str, values))
+    if len(names) != count:
+        raise InputError(f"{name} has {len(names):,} entries. Give {count:,}.")
+    return names

@@ -1,0 +1,73 @@
+"""Writing datasets and predictions, in the forms that the readers take."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dro_transformer._support import Floats, PathLike, atomic_write, instance_of
+from dro_transformer.data.dataset import Dataset
+from dro_transformer.data.tables.layout import POSITION, SEQUENCE, WEIGHT, names_or_numbers
+from dro_transformer.data.tables.reading import TEXT_ARRAYS, Inputs, is_archive
+from dro_transformer.data.tables.spreadsheet import write_csv, write_workbook
+from dro_transformer.data.tables.table import plain
+
+
+def write_dataset(path: PathLike, data: Dataset) -> None:
+    """Write a dataset as ``.npz`` if the path ends so, and otherwise as CSV with a row per token.
+
+    Numbers keep every digit. A table takes the data's own column names if they are distinct, and
+    its labels if those are; otherwise they are numbered. Only ``.npz`` records that the samples are
+    windows of a series.
+    """
+    instance_of(data, "data", Dataset)
+    if is_archive(path):
+        texts = {name: getattr(data, name) for name in TEXT_ARRAYS}
+        _write_arrays(path, x=data.x, y=data.y, weights=data.weights, windows=data.windows, **texts)
+        return
+    numbered = [
+        *names_or_numbers(None, "x", data.x.shape[2]),
+        *names_or_numbers(None, "y", data.y.shape[2]),
+    ]
+    own = [*(data.input_names or ()), *(data.target_names or ())]
+    distinct = {plain(name) for name in own} - {SEQUENCE, POSITION, WEIGHT, ""}
+    names = own if len(distinct) == len(numbered) else numbered
+    parts = [data.x, data.y]
+    if np.ptp(data.weights) > 0:
+        names = [*names, WEIGHT]
+        parts.append(np.broadcast_to(data.weights[:, None, None], (*data.x.shape[:2], 1)))
+    rows = token_rows(Inputs(data.x, data.labels), np.concatenate(parts, axis=2))
+    write_csv(path, [SEQUENCE, POSITION, *names], rows)
+
+
+def write_predictions(
+    path: PathLike, inputs: Inputs, outputs: Floats, names: Sequence[str] | None
+) -> None:
+    """Write outputs under the labels, positions and column names of the user's files."""
+    if is_archive(path):
+        _write_arrays(path, x=inputs.x, y=outputs, labels=inputs.labels, target_names=names)
+    else:
+        write = write_workbook if Path(path).suffix.lower() == ".xlsx" else write_csv
+        write(path, prediction_header(inputs, outputs, names), token_rows(inputs, outputs))
+
+
+def prediction_header(inputs: Inputs, outputs: Floats, names: Sequence[str] | None) -> list[str]:
+    return [*inputs.key_names, *names_or_numbers(names, "y", outputs.shape[2])]
+
+
+def token_rows(inputs: Inputs, values: Floats) -> Iterator[list[object]]:
+    """Yield each token's label, position and values."""
+    count, tokens, _ = values.shape
+    unique = inputs.labels is not None and len(set(inputs.labels) - {""}) == count
+    for index, label in enumerate(
+        inputs.labels if inputs.labels and unique else range(1, count + 1)
+    ):
+        places = range(1, tokens + 1) if inputs.positions is None else inputs.positions[index]
+        for place, token in zip(places, values[index].tolist(), strict=True):
+            yield [label, place, *token]
+
+
+def _write_arrays(path: PathLike, **arrays: Any) -> None:
+    with atomic_write(path) as stream:
+        np.savez(stream, **{name: array for name, array in arrays.items() if array is not None})

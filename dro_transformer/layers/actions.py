@@ -1,0 +1,271 @@
+"""Finite sets of layer weights: the action quantizer."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import SupportsIndex, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dro_transformer._support import (
+    NOTHING,
+    Floats,
+    InputError,
+    LimitError,
+    Origin,
+    Seed,
+    Seen,
+    combined_origin,
+    finite_array,
+    format_count,
+    generator,
+    instance_of,
+    one_of,
+    read_only,
+    real_number,
+    require_memory,
+    whole_number,
+)
+from dro_transformer.layers import families
+from dro_transformer.layers.grid import MAX_MAGNITUDE
+from dro_transformer.layers.layer import ACTIVATIONS, Weights, weight_shapes
+from dro_transformer.layers.structured import structured_layers
+
+MAX_ACTIONS = 2**62
+
+_AXES = {
+    "W": ("dim", "hidden"),
+    "A": ("hidden", "dim"),
+    "b": ("hidden",),
+    "Q": ("key_dim", "dim"),
+    "K": ("key_dim", "dim"),
+    "V": ("dim", "dim"),
+}
+
+
+class ActionSet:
+    """A finite set of actions, each the weights of one layer.
+
+    ``a + b`` joins two sets, ``actions[i]`` gives one action's `Weights`, and ``actions[i:j]`` a
+    smaller set. The attributes ``W``, ``A``, ``b``, ``Q``, ``K`` and ``V`` write the set out.
+
+    Parameters
+    ----------
+    W, A, b, Q, K, V : array_like, optional
+        The `Weights`, with a leading axis over the actions. One that is left out is zero.
+
+    Examples
+    --------
+    >>> averaging = ActionSet(V=[np.eye(2), 0.5 * np.eye(2)])
+    >>> len(averaging + ActionSet.sample(100, dim=2, rng=0))
+    102
+    """
+
+    _family: families.Family
+    _origin: Origin
+    _seen: Seen = NOTHING
+
+    def __init__(
+        self,
+        W: ArrayLike | None = None,
+        A: ArrayLike | None = None,
+        b: ArrayLike | None = None,
+        Q: ArrayLike | None = None,
+        K: ArrayLike | None = None,
+        V: ArrayLike | None = None,
+    ):
+        given = zip(Weights._fields, (W, A, b, Q, K, V), strict=True)
+        arrays = {name: finite_array(value, name) for name, value in given if value is not None}
+        self._family, self._origin = families.Listed(_complete(arrays)), "unknown"
+
+    @classmethod
+    def sample(
+        cls,
+        count: int,
+        dim: int,
+        *,
+        rng: Seed = None,
+        hidden: int | None = None,
+        key_dim: int | None = None,
+        scale: float = 1.0,
+    ) -> "ActionSet":
+        """Draw actions whose entries are independent and uniform on ±`scale`.
+
+        Sets from one seed are nested: the first 10 of 100 are the set of 10. `hidden` defaults to
+        ``2 * dim``, and `key_dim` to `dim`.
+        """
+        count, widths = whole_number(count, "count"), _widths(dim, hidden, key_dim)
+        scale = _scale(scale)
+        _require_room(count, widths)
+        entries = generator(rng).uniform(-scale, scale, (count, families.entry_count(widths)))
+        return cls._of(families.Listed(families.from_entries(entries, widths)), "fixed")
+
+    @classmethod
+    def lattice(
+        cls,
+        levels: int,
+        dim: int,
+        *,
+        hidden: int | None = None,
+        key_dim: int | None = None,
+        scale: float = 1.0,
+    ) -> "ActionSet":
+        """Return all actions whose entries are among `levels` evenly spaced values in ±`scale`.
+
+        The set has a `covering_radius`, and is never written out. Its size is `levels` to the
+        power of the number of entries: 9 at ``dim=1`` and 32 at ``dim=2``, with the default widths.
+        """
+        levels, widths = whole_number(levels, "levels", least=2), _widths(dim, hidden, key_dim)
+        if (entries := families.entry_count(widths)) * math.log2(levels) > math.log2(MAX_ACTIONS):
+            raise LimitError(
+                f"A lattice of {levels} levels on {entries:,} entries has {levels}^{entries} "
+                f"actions, above the limit of {format_count(MAX_ACTIONS)}. Reduce levels, hidden "
+                "or key_dim."
+            )
+        return cls._of(families.Lattice(widths, levels, _scale(scale)), "fixed")
+
+    @classmethod
+    def structured(cls, dim: int, *, activation: str = "relu") -> "ActionSet":
+        """Return the layers ``M x + v m(x)`` that a person would try first. They need no data.
+
+        ``M`` is 1, 0, ½, 2, -½ or -1 times the identity, shifts the coordinates by one, or keeps
+        one coordinate. The share ``v`` is 0, ±½ or ±1, and ``m`` is the plain average, or attention
+        with ``QᵀK`` 1, 4 or -1 times the identity. Action 0 is the identity, so more layers never
+        fit worse. Give the problem's `activation`: with tanh, ``M x`` is off by 4e-7 ``|M| |x|³``.
+        """
+        dim, activation = (
+            whole_number(dim, "dim", most=64),
+            one_of(activation, "activation", ACTIVATIONS),
+        )
+        return cls._of(families.Listed(structured_layers(dim, activation)), "fixed")
+
+    @classmethod
+    def product(
+        cls, feed_forward: "ActionSet", scores: "ActionSet", values: "ActionSet"
+    ) -> "ActionSet":
+        """Combine each ``(W, A, b)`` of one set, ``(Q, K)`` of a second and ``V`` of a third.
+
+        The index of `values` runs fastest. The set is never written out.
+        """
+        sets = _of_one_dim(feed_forward=feed_forward, scores=scores, values=values)
+        family = families.Product(tuple(actions._family for actions in sets))
+        origin = combined_origin(actions._origin for actions in sets)
+        return cls._of(family, origin, feed_forward._seen | scores._seen | values._seen)
+
+    @classmethod
+    def _of(cls, family: families.Family, origin: Origin, seen: Seen = NOTHING) -> "ActionSet":
+        if family.size > MAX_ACTIONS:
+            raise LimitError(
+                f"The set would have {format_count(family.size)} actions, above the limit of "
+                f"{format_count(MAX_ACTIONS)}. Combine smaller sets."
+            )
+        actions = cls.__new__(cls)
+        actions._family, actions._origin, actions._seen = family, origin, seen
+        return actions
+
+    def _with_origin(self, origin: Origin, seen: Seen = NOTHING) -> "ActionSet":
+        return self._of(self._family, origin, self._seen | seen)
+
+    def _take(self, indices: ArrayLike) -> Weights:
+        """Write out the actions at a vector of valid, nonnegative indices."""
+        return self._family.take(np.asarray(indices, dtype=np.int64))
+
+    @property
+    def dim(self) -> int:
+        """The number of coordinates of a token."""
+        return self._family.widths[0]
+
+    @property
+    def covering_radius(self) -> float | None:
+        """For a lattice, the farthest that weights in its box lie from it, in Frobenius norm."""
+        return self._family.covering_radius if isinstance(self._family, families.Lattice) else None
+
+    def __len__(self) -> int:
+        return self._family.size
+
+    def __add__(self, other: "ActionSet") -> "ActionSet":
+        _of_one_dim(left=self, right=other)
+        origin = combined_origin([self._origin, other._origin])
+        return self._of(
+            families.join([self._family, other._family]), origin, self._seen | other._seen
+        )
+
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> Weights: ...
+    @overload
+    def __getitem__(self, key: slice) -> "ActionSet": ...
+    def __getitem__(self, key: SupportsIndex | slice) -> "Weights | ActionSet":
+        if not isinstance(key, slice):
+            if not -len(self) <= (index := operator.index(key)) < len(self):
+                raise IndexError(f"There is no action {index} in a set of {len(self):,}.")
+            return Weights(*(read_only(weight[0]) for weight in self._take([index % len(self)])))
+        if not (chosen := range(len(self))[key]):
+            raise InputError("The slice leaves an empty action set. Keep at least one action.")
+        _require_room(len(chosen), self._family.widths)
+        weights = self._take(np.arange(chosen.start, chosen.stop, chosen.step))
+        return self._of(families.Listed(weights), self._origin, self._seen)
+
+    def __iter__(self) -> Iterator[Weights]:
+        return (self[index] for index in range(len(self)))
+
+    def __getattr__(self, name: str) -> Floats:
+        if name not in Weights._fields:
+            raise AttributeError(f"'ActionSet' object has no attribute {name!r}")
+        _require_room(len(self), self._family.widths)
+        weight: Floats = getattr(self._take(np.arange(len(self))), name)
+        return read_only(weight)
+
+    def __repr__(self) -> str:
+        return f"<ActionSet of {format_count(len(self))} actions, dim={self.dim}>"
+
+
+def _complete(arrays: dict[str, Floats]) -> Weights:
+    """Check that the given weights fit together, and fill in the others with zeros."""
+    if not arrays or any(array.size == 0 for array in arrays.values()):
+        raise InputError("The action set is empty. Give the weights of at least one action.")
+    sizes: dict[str, int] = {}
+    for name, array in arrays.items():
+        axes = ("actions", *_AXES[name])
+        found = zip(axes, array.shape, strict=False)
+        if array.ndim != len(axes) or any(sizes.setdefault(axis, n) != n for axis, n in found):
+            wanted = ", ".join(f"{a}={sizes[a]}" if a in sizes else a for a in axes)
+            raise InputError(f"{name} has shape {array.shape}. Give it the shape ({wanted}).")
+        if (largest := abs(array).max()) > MAX_MAGNITUDE:
+            raise InputError(f"{name} holds {largest:g}. Keep weights below {MAX_MAGNITUDE:g}.")
+    if "dim" not in sizes:
+        raise InputError("b alone does not make a layer. Give W as well.")
+    shapes = weight_shapes(sizes["dim"], sizes.get("hidden", 1), sizes.get("key_dim", 1))
+    zeros = {name: np.zeros((sizes["actions"], *shape)) for name, shape in shapes.items()}
+    return Weights(**(zeros | arrays))
+
+
+def _widths(dim: int, hidden: int | None, key_dim: int | None) -> families.Widths:
+    dim = whole_number(dim, "dim")
+    return (
+        dim,
+        2 * dim if hidden is None else whole_number(hidden, "hidden"),
+        dim if key_dim is None else whole_number(key_dim, "key_dim"),
+    )
+
+
+def _scale(scale: float) -> float:
+    if real_number(scale, "scale", positive=True) > MAX_MAGNITUDE:
+        raise InputError(f"scale={scale!r} is too large. Keep weights below {MAX_MAGNITUDE:g}.")
+    return float(scale)
+
+
+def _require_room(count: int, widths: families.Widths) -> None:
+    require_memory(
+        8 * count * families.entry_count(widths),
+        f"Writing out {format_count(count)} actions",
+        "Use fewer actions, or ActionSet.product, which is not written out.",
+    )
+
+
+def _of_one_dim(**named: ActionSet) -> list[ActionSet]:
+    sets = [instance_of(actions, name, ActionSet) for name, actions in named.items()]
+    if len({actions.dim for actions in sets}) > 1:
+        dims = " and ".join(str(actions.dim) for actions in sets)
+        raise InputError(f"Action sets of dim {dims} cannot be combined. Use one dim for all.")
+    return sets

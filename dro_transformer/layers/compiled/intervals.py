@@ -1,0 +1,148 @@
+"""Bounds on a layer's output over a whole box of inputs, compiled.
+
+Clipping and rounding are monotone, so bounds before them give bounds after them.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dro_transformer._support import Floats, Ints
+from dro_transformer._support.compiler import helper, inner
+from dro_transformer.layers.grid import TIE_NUDGE
+from dro_transformer.layers.packing import ExactLayers
+
+_ROUNDING = 1e-12  # of the size of a sum's terms: far above the float64 error of any sum here
+_VANISHING = 1e-200  # a total of attention weights below which underflow could matter
+
+
+class Scratch(NamedTuple):
+    """Memory for one thread."""
+
+    middle: Floats  # (tokens, dim): with `half`, the box in its own units
+    half: Floats
+    values: Floats  # (2 dim, tokens): upper bounds on -V x, then on V x
+    ranking: Ints  # (2 dim, tokens): the tokens by falling value
+    weights: Floats  # (4, tokens + 1): least and greatest attention weights, and partial sums
+    linear: Floats  # (dim + 3, dim): a linear part, its offset, its error, and a reference token
+
+
+def new_scratch(tokens: int, dim: int) -> Scratch:
+    return Scratch(
+        np.empty((tokens, dim)),
+        np.empty((tokens, dim)),
+        np.empty((2 * dim, tokens)),
+        np.empty((2 * dim, tokens), np.int64),
+        np.empty((4, tokens + 1)),
+        np.empty((dim + 3, dim)),
+    )
+
+
+@helper
+def _relax(low: float, high: float, tanh: bool) -> tuple[float, float, float]:
+    """Return (slope, offset, error) of a line that is within `error` of σ on [low, high]."""
+    if tanh:
+        left, right = math.tanh(low), math.tanh(high)
+        slope = 1 - max(left * left, right * right)  # the least, so σ less the line rises
+        least, most = left - slope * low, right - slope * high
+        return slope, (least + most) / 2, abs(most - least) / 2
+    if high <= 0:
+        return 0.0, 0.0, 0.0
+    if low >= 0:
+        return 1.0, 0.0, 0.0
+    slope = high / (high - low)
+    return slope, -slope * low / 2, -slope * low / 2
+
+
+@inner
+def enclose(layers: ExactLayers, layer: int, box: Floats, scratch: Scratch) -> None:
+    """Replace `box` by one that holds the quantized layer's output for every input in it."""
+    W, A, b, V, scores = layers.W, layers.A, layers.b, layers.V, layers.scores
+    low, high, step, masses = layers.low, layers.high, layers.step, layers.masses
+    middle, half, values, ranking, weights, linear = scratch
+    (tokens, dim), hidden = middle.shape, b.shape[1]
+    offset, error, reference = dim, dim + 1, dim + 2
+    far = 0.0
+    for c in range(dim):
+        far = max(far, abs(low[c]), abs(high[c]))
+        linear[reference, c] = 0.0
+        for i in range(tokens):
+            half[i, c] = (box[1, i * dim + c] - box[0, i * dim + c]) * step[c] / 2
+            middle[i, c] = low[c] + box[0, i * dim + c] * step[c] + half[i, c]
+            linear[reference, c] += middle[i, c] / tokens
+
+    for row in range(2 * dim):
+        c, sign = (row, -1.0) if row < dim else (row - dim, 1.0)
+        for j in range(tokens):
+            value = 0.0
+            for e in range(dim):
+                entry = V[layer, c, e]
+                value += sign * entry * middle[j, e] + abs(entry) * (half[j, e] + _ROUNDING * far)
+            values[row, j], place = value, j
+            while place > 0 and values[row, ranking[row, place - 1]] < value:
+                ranking[row, place] = ranking[row, place - 1]
+                place -= 1
+            ranking[row, place] = j
+
+    for i in range(tokens):
+        # Attention does not change when every key moves by the reference, but its bounds tighten.
+        for j in range(tokens):
+            weights[0, j] = weights[1, j] = 0.0
+        for c in range(dim):
+            query = spread = size = 0.0
+            for e in range(dim):
+                query += middle[i, e] * scores[layer, e, c]
+                spread += half[i, e] * abs(scores[layer, e, c])
+                size += abs(scores[layer, e, c]) * far * far
+            for j in range(tokens):
+                key = middle[j, c] - linear[reference, c]
+                reach = abs(query) * half[j, c] + spread * (abs(key) + half[j, c])
+                weights[0, j] += query * key - reach - _ROUNDING * size
+                weights[1, j] += query * key + reach + _ROUNDING * size
+        largest = -np.inf
+        for j in range(tokens):
+            largest = max(largest, weights[1, j])
+        for side in range(2):
+            for j in range(tokens):
+                weights[side, j] = masses[j] * math.exp(layers.beta * (weights[side, j] - largest))
+
+        # The feed-forward part is a linear map of the token's offset from its middle, and an error.
+        for row in range(reference):
+            for c in range(dim):
+                linear[row, c] = 0.0
+        for u in range(hidden):
+            centre, spread, size = b[layer, u], 0.0, 1 + abs(b[layer, u])
+            for e in range(dim):
+                centre += A[layer, u, e] * middle[i, e]
+                spread += abs(A[layer, u, e]) * half[i, e]
+                size += abs(A[layer, u, e]) * far
+            slope, shift, miss = _relax(centre - spread, centre + spread, layers.tanh)
+            for c in range(dim):
+                linear[offset, c] += W[layer, c, u] * (slope * centre + shift)
+                linear[error, c] += abs(W[layer, c, u]) * (miss + _ROUNDING * size)
+                for e in range(dim):
+                    linear[e, c] += W[layer, c, u] * slope * A[layer, u, e]
+
+        for row in range(2 * dim):
+            # A weighted mean is greatest when the largest values have their greatest weights and
+            # all others their least. Try each number of largest values.
+            weights[2, tokens] = weights[3, tokens] = 0.0
+            for place in range(tokens - 1, 0, -1):
+                j = ranking[row, place]
+                weights[2, place] = weights[2, place + 1] + weights[0, j]
+                weights[3, place] = weights[3, place + 1] + weights[0, j] * values[row, j]
+            mean, mass, total = -np.inf, 0.0, 0.0
+            for place in range(tokens):
+                j = ranking[row, place]
+                mass, total = mass + weights[1, j], total + weights[1, j] * values[row, j]
+                if mass + weights[2, place + 1] < _VANISHING:
+                    mean = values[row, ranking[row, 0]]
+                    break
+                mean = max(mean, (total + weights[3, place + 1]) / (mass + weights[2, place + 1]))
+            c, side, sign = (row, 0, -1.0) if row < dim else (row - dim, 1, 1.0)
+            reach = mean + linear[error, c]
+            for e in range(dim):
+                reach += abs(linear[e, c]) * half[i, e]
+            value = min(max(linear[offset, c] + sign * reach, low[c]), high[c])
+            box[side, i * dim + c] = math.floor((value - low[c]) / step[c] + 0.5 + TIE_NUDGE)

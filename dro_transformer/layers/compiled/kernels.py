@@ -1,0 +1,217 @@
+"""The quantized layer, compiled. Its plain twin is `apply_layer` followed by the grid's rounding.
+
+Kernels hold sequences as the columns of a float32 table of levels, with one row for each coordinate
+of each token, so that neighbouring sequences share a vector register. The layer runs in float32
+with a proved error margin. A sequence that lands within the margin of a rounding boundary is
+computed again in float64, so the levels are exact.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dro_transformer._support import Floats, Levels, Singles
+from dro_transformer._support.compiler import WIDTH, Lanes, inner, lanes, load, store
+from dro_transformer.layers.grid import TIE_NUDGE
+from dro_transformer.layers.packing import ExactLayers, FastLayers, Layers
+
+COLUMNS = 15 * WIDTH  # of a table: small enough for the fastest cache, and not a power of two
+
+_TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
+_TWO_LOG2_E = 2 / math.log(2)
+
+
+class Workspace(NamedTuple):
+    """Scratch memory for one thread."""
+
+    lanes: Singles
+    high: Singles
+    doubt: Singles
+    numbers: Floats
+
+
+def new_table(rows: int, columns: int = COLUMNS) -> Singles:
+    """Return a zeroed table whose rows start on cache lines."""
+    spare = np.zeros(rows * columns + 16, np.float32)
+    start = -spare.ctypes.data % 64 // 4
+    return spare[start : start + rows * columns].reshape(rows, columns)
+
+
+def new_workspace(layers: Layers) -> Workspace:
+    tokens, (dim, hidden) = len(layers.exact.masses), layers.exact.W.shape[1:]
+    rows = tokens * dim + tokens + dim + hidden
+    return Workspace(new_table(rows, WIDTH), new_table(tokens * dim), new_table(1), np.zeros(rows))
+
+
+def advance(layers: Layers, states: Levels) -> Levels:
+    """Apply every action to every sequence.
+
+    `states` has shape (sequences, tokens, dim), and the result (actions, sequences, tokens, dim).
+    """
+    count, tokens, dim = states.shape
+    flat = np.require(states.reshape(count, tokens * dim), np.uint16, ["C", "W"])
+    moved = np.empty((len(layers.exact.V), *flat.shape), np.uint16)
+    _advance(
+        layers, flat, moved, new_table(tokens * dim), new_table(tokens * dim), new_workspace(layers)
+    )
+    return moved.reshape(len(moved), count, tokens, dim)
+
+
+@inner
+def _exp2(power: Lanes) -> Lanes:
+    """Return 2^power for powers up to 60. Those below -60 give 2^-60, which no sum notices."""
+    power = lanes.maximum(power, -60.0)
+    whole = lanes.floor(power + 0.5)
+    rest = power - whole
+    series = lanes.full(_TAYLOR[0])
+    for term in _TAYLOR[1:]:
+        series = series * rest + term
+    return series * lanes.power_of_two(whole)
+
+
+@inner
+def enclose_columns(
+    fast: FastLayers,
+    action: int,
+    x: Singles,
+    count: int,
+    low: Singles,
+    high: Singles,
+    work: Singles,
+) -> None:
+    """Write bounds on the new levels of the first `count` columns of `x`. Nearly all are equal."""
+    W, A, b, V = fast.W[action], fast.A[action], fast.b[action], fast.V[action]
+    scores, query, offset = fast.scores[action], fast.query[action], fast.offset[action]
+    margin, masses, centre = fast.margin[action], fast.masses, fast.centre
+    tokens, (dim, hidden) = len(masses), W.shape
+    # Rows of `work`: the centred tokens, then attention weights, one vector, and the hidden units.
+    weight, vector, unit = tokens * dim, tokens * dim + tokens, tokens * dim + tokens + dim
+    for column in range(0, count, WIDTH):
+        for i in range(tokens):
+            for c in range(dim):
+                store(work, i * dim + c, 0, load(x, i * dim + c, column) - centre[c])
+        for i in range(tokens):
+            for c in range(dim):
+                total = lanes.full(query[c])
+                for e in range(dim):
+                    total += load(work, i * dim + e, 0) * scores[c, e]
+                store(work, vector + c, 0, total)
+            largest = lanes.full(-np.inf)
+            for j in range(tokens):
+                total = lanes.full(0.0)
+                for c in range(dim):
+                    total += load(work, vector + c, 0) * load(work, j * dim + c, 0)
+                store(work, weight + j, 0, total)
+                largest = lanes.maximum(largest, total)
+            for u in range(hidden):
+                total = lanes.full(b[u])
+                for c in range(dim):
+                    total += load(work, i * dim + c, 0) * A[u, c]
+                if fast.tanh:
+                    total = 1.0 - 2.0 / (_exp2(lanes.minimum(total * _TWO_LOG2_E, 60.0)) + 1.0)
+                else:
+                    total = lanes.maximum(total, 0.0)
+                store(work, unit + u, 0, total)
+            mass = lanes.full(0.0)
+            for j in range(tokens):
+                share = _exp2(load(work, weight + j, 0) - largest) * masses[j]
+                store(work, weight + j, 0, share)
+                mass += share
+            for c in range(dim):
+                total = lanes.full(0.0)
+                for j in range(tokens):
+                    total += load(work, weight + j, 0) * load(work, j * dim + c, 0)
+                store(work, vector + c, 0, total / mass)
+            for c in range(dim):
+                total = lanes.full(offset[c])
+                for u in range(hidden):
+                    total += load(work, unit + u, 0) * W[c, u]
+                for e in range(dim):
+                    total += load(work, vector + e, 0) * V[c, e]
+                top = centre[c] + centre[c]
+                least = lanes.minimum(lanes.maximum(total - margin[c], 0.0), top)
+                most = lanes.minimum(lanes.maximum(total + margin[c], 0.0), top)
+                store(low, i * dim + c, column, lanes.floor(least))
+                store(high, i * dim + c, column, lanes.floor(most))
+
+
+@inner
+def _exact_column(
+    exact: ExactLayers, action: int, x: Singles, column: int, out: Singles, work: Floats
+) -> None:
+    """Apply the layer to one column in float64."""
+    W, A, b, V = exact.W[action], exact.A[action], exact.b[action], exact.V[action]
+    scores, low, high, step = exact.scores[action], exact.low, exact.high, exact.step
+    tokens, (dim, hidden) = len(exact.masses), W.shape
+    weight, vector, unit = tokens * dim, tokens * dim + tokens, tokens * dim + tokens + dim
+    for i in range(tokens):
+        for c in range(dim):
+            work[i * dim + c] = low[c] + x[i * dim + c, column] * step[c]
+    for i in range(tokens):
+        for c in range(dim):
+            work[vector + c] = 0.0
+            for e in range(dim):
+                work[vector + c] += work[i * dim + e] * scores[e, c]
+        largest = -np.inf
+        for j in range(tokens):
+            work[weight + j] = 0.0
+            for c in range(dim):
+                work[weight + j] += work[vector + c] * (work[j * dim + c] - work[c])
+            largest = max(largest, work[weight + j])
+        mass = 0.0
+        for j in range(tokens):
+            work[weight + j] = exact.masses[j] * math.exp(exact.beta * (work[weight + j] - largest))
+            mass += work[weight + j]
+        for c in range(dim):
+            total = 0.0
+            for j in range(tokens):
+                total += work[weight + j] * work[j * dim + c]
+            work[vector + c] = total / mass
+        for u in range(hidden):
+            total = b[u]
+            for c in range(dim):
+                total += A[u, c] * work[i * dim + c]
+            work[unit + u] = math.tanh(total) if exact.tanh else max(total, 0.0)
+        for c in range(dim):
+            total = 0.0
+            for u in range(hidden):
+                total += W[c, u] * work[unit + u]
+            for e in range(dim):
+                total += V[c, e] * work[vector + e]
+            position = (min(max(total, low[c]), high[c]) - low[c]) / step[c]
+            out[i * dim + c, column] = math.floor(position + 0.5 + TIE_NUDGE)
+
+
+@inner
+def move_columns(
+    layers: Layers, action: int, x: Singles, count: int, out: Singles, work: Workspace
+) -> None:
+    """Write the exact new levels of the first `count` columns of `x` to another table, `out`."""
+    high, doubt = work.high, work.doubt
+    enclose_columns(layers.fast, action, x, count, out, high, work.lanes)
+    for column in range(0, count, WIDTH):
+        spread = lanes.full(0.0)
+        for row in range(len(out)):
+            spread += load(high, row, column) - load(out, row, column)
+        store(doubt, 0, column, spread)
+    for column in range(count):
+        if doubt[0, column] != 0:
+            _exact_column(layers.exact, action, x, column, out, work.numbers)
+
+
+@inner
+def _advance(
+    layers: Layers, states: Levels, moved: Levels, x: Singles, out: Singles, work: Workspace
+) -> None:
+    for start in range(0, len(states), COLUMNS):
+        count = min(COLUMNS, len(states) - start)
+        for column in range(count):
+            for row in range(len(x)):
+                x[row, column] = states[start + column, row]
+        for action in range(len(moved)):
+            move_columns(layers, action, x, count, out, work)
+            block = moved[action, start : start + count]
+            for row in range(len(x)):
+                for column in range(count):
+                    block[column, row] = np.int32(out[row, column])

@@ -1,0 +1,119 @@
+"""Actions rewritten for the compiled layer, with a bound on its float32 error."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dro_transformer._support import Floats, Singles
+from dro_transformer.layers.grid import Grid
+from dro_transformer.layers.layer import Weights
+
+_UNIT = 2.0**-24  # the relative error of one float32 operation
+_DOUBLE = 2.0**-26  # eight float64 errors, in those units
+_EXP_ERROR = 16 * _UNIT  # of the kernel's polynomial: its Taylor remainder and its roundings
+_SAFE = 1e15  # no float32 product of two smaller numbers overflows
+
+
+class ExactLayers(NamedTuple):
+    """Actions in float64, as the definition has them. `scores` is ``QᵀK``."""
+
+    W: Floats
+    A: Floats
+    b: Floats
+    scores: Floats
+    V: Floats
+    masses: Floats
+    low: Floats
+    high: Floats
+    step: Floats
+    beta: float
+    tanh: bool
+
+
+class FastLayers(NamedTuple):
+    """The same actions in float32, on levels ``z`` counted from the grid's `centre`.
+
+    Token ``i`` gives token ``j`` the attention ``mass_j 2^((query + scores z_i) · z_j)``. Its new
+    level is the floor of ``offset + W σ(A z_i + b) + V mean(z)``, which is computed to within
+    `margin`, and is clipped to ``[0, 2 centre]``.
+    """
+
+    W: Singles
+    A: Singles
+    b: Singles
+    scores: Singles
+    query: Singles
+    V: Singles
+    offset: Singles
+    margin: Singles
+    masses: Singles
+    centre: Singles
+    tanh: bool
+
+
+class Layers(NamedTuple):
+    """Several actions, ready for the kernels."""
+
+    exact: ExactLayers
+    fast: FastLayers
+
+
+def pack(weights: Weights, masses: Floats, grid: Grid, beta: float, activation: str) -> Layers:
+    """Prepare actions, stacked along a leading axis, for a grid with one entry per coordinate."""
+    arrays = (*weights[:3], weights.Q.mT @ weights.K, weights.V, masses, grid.low, grid.high)
+    # Writable copies: numba would compile a kernel again for each mix of read-only arguments.
+    W, A, b, scores, V, masses, low, high = (np.array(a, np.float64, order="C") for a in arrays)
+    exact = ExactLayers(
+        W, A, b, scores, V, masses, low, high, grid.step, beta, activation == "tanh"
+    )
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        return Layers(exact, _in_levels(exact, (grid.levels - 1) / 2))
+
+
+def _in_levels(exact: ExactLayers, centre: Floats) -> FastLayers:
+    step, middle = exact.step, (exact.low + exact.high) / 2
+    keys = exact.scores.mT * (exact.beta * math.log2(math.e) * step[:, None])
+    W, A, b = exact.W / step[:, None], exact.A * step, exact.b + _times(exact.A, middle)
+    scores, query = keys * step, _times(keys, middle)
+    V = exact.V * (step / step[:, None])
+    offset = (_times(exact.V, middle) - exact.low) / step + 0.5
+
+    # A sum of n products is off by at most (n + 2) units times the sum of their sizes, counting
+    # the conversion of the weights. The terms in `far` cover the float64 errors, here and in the
+    # exact layer, which grow with the box's distance from the origin.
+    tokens, (dim, hidden) = len(exact.masses), W.shape[1:]
+    far = np.maximum(abs(exact.low), abs(exact.high)) / step
+    size = centre + _DOUBLE * far
+    unit_size = _times(abs(A), size) + abs(b)
+    unit_error = (dim + 2) * _UNIT * unit_size + (2 * _EXP_ERROR if exact.tanh else 0.0)
+    score_size = _times(_times(abs(scores), centre) + abs(query), centre)
+    score_size += _DOUBLE * _times(_times(abs(scores), far), far)
+    # Attention weights that are each off by a factor within e^±ε move the mean by at most ε times
+    # the half-width. Taking off the largest score is one more rounding, on twice the size.
+    log_error = math.log(2) * (2 * dim + 6) * _UNIT * score_size + _EXP_ERROR + 2 * _UNIT
+    mean_error = np.minimum(log_error, 2.0) + (2 * tokens + 4) * _UNIT
+    mixed_size = _times(abs(V), size)
+    total_size = (
+        abs(offset) + np.einsum("ach,ah->ac", abs(W), unit_size) + mixed_size + _DOUBLE * far
+    )
+    error = (
+        np.einsum("ach,ah->ac", abs(W), unit_error)
+        + mean_error[:, None] * mixed_size
+        + (hidden + dim + 4) * _UNIT * (total_size + 1)  # the 1 covers the nudge for ties
+    )
+
+    # An action whose numbers float32 cannot hold is left wholly to the exact layer.
+    sizes = score_size + total_size.sum(axis=1) + unit_size.sum(axis=1) + abs(W).sum(axis=(1, 2))
+    unsafe = ~(sizes < _SAFE)
+    margin = 1.25 * error  # the quarter covers products of errors
+    for array in (W, A, b, scores, query, V, offset):
+        array[unsafe] = 0.0
+    margin[unsafe] = _SAFE
+    arrays = (W, A, b, scores, query, V, offset, margin, exact.masses, centre)
+    return FastLayers._make([*(np.array(a, np.float32, order="C") for a in arrays), exact.tanh])
+
+
+def _times(arrays: Floats, vector: Floats) -> Floats:
+    """Contract the last axis with a vector, as one large product rather than many tiny ones."""
+    return (arrays.reshape(-1, len(vector)) @ vector).reshape(arrays.shape[:-1])

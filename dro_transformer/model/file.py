@@ -1,0 +1,122 @@
+"""The model file: a JSON header and arrays in one ``.npz``."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from dro_transformer._support import (
+    NOTHING,
+    ORIGINS,
+    Array,
+    Origin,
+    PathLike,
+    Seen,
+    one_of,
+    open_archive,
+    save_archive,
+    whole_number,
+)
+from dro_transformer.data import Arrangement, Scaling
+from dro_transformer.layers import ActionSet, Grid, describe, restore
+from dro_transformer.model.provenance import Provenance, Training
+from dro_transformer.model.setting import Setting
+
+FORMAT_VERSION = 1
+
+Names = tuple[str, ...] | None
+
+
+def describe_setting(setting: Setting) -> dict[str, Any]:
+    """Return a setting as JSON."""
+    record = {field.name: getattr(setting, field.name) for field in fields(setting)}
+    scaling = None
+    if setting.scaling is not None:
+        bounds = {name: v for name, v in vars(setting.scaling).items() if not name.startswith("_")}
+        scaling = bounds | {"origin": setting.scaling._origin}
+    return record | {"grid": asdict(setting.grid), "scaling": scaling}
+
+
+def describe_action_sets(sets: tuple[ActionSet, ...], arrays: dict[str, Array]) -> dict[str, Any]:
+    """Return one set per layer as JSON, adding to `arrays`. A set that layers share stands once."""
+    distinct = list(dict.fromkeys(sets))
+    return {
+        "sets": [{"origin": s._origin, **describe(s._family, arrays)} for s in distinct],
+        "set_of_layer": [distinct.index(actions) for actions in sets],
+    }
+
+
+def write_model(
+    path: PathLike,
+    setting: Setting,
+    provenance: Provenance,
+    input_names: Names,
+    target_names: Names,
+) -> None:
+    arrays: dict[str, Array] = {
+        "trained_on": provenance._trained_on,
+        "also_saw": provenance._also_saw,
+        "stretches": provenance._seen.stretches,
+    }
+    header = {
+        "setting": describe_setting(setting),
+        "input_names": input_names,
+        "target_names": target_names,
+        **describe_action_sets(provenance.action_sets, arrays),
+        "policy": provenance.policy,
+        "origins": {name: getattr(provenance, name) for name in ("actions", "scaling", "radius")},
+        "samples": provenance.samples,
+        "equal_weights": provenance.equal_weights,
+        "windows": provenance.windows,
+        "arrangement": asdict(provenance._arrangement),
+        "training": None if provenance.training is None else asdict(provenance.training),
+    }
+    save_archive(path, "model", FORMAT_VERSION, header, arrays)
+
+
+def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
+    with open_archive(path, "model", FORMAT_VERSION) as (header, arrays):
+        seen = Seen(np.append(arrays["trained_on"], arrays["also_saw"]), arrays["stretches"])
+        setting = _restore_setting(header["setting"], seen)
+        sets = [
+            ActionSet._of(restore(record, arrays), *_origin(record["origin"], seen))
+            for record in header["sets"]
+        ]
+        action_sets = tuple(sets[index] for index in header["set_of_layer"])
+        policy = tuple(
+            whole_number(index, "action", least=0, most=len(actions) - 1)
+            for index, actions in zip(header["policy"], action_sets, strict=True)
+        )
+        for actions, index in zip(action_sets, policy, strict=True):
+            if ActionSet(*actions._take([index])).dim != setting.dim:
+                raise ValueError("its weights do not fit its grid")
+        if (training := header["training"]) is not None:
+            unbounded = {name: float(training[name]) for name in ("radius", "label_weight")}
+            training = Training(**(training | unbounded))
+        provenance = Provenance(
+            **{name: one_of(origin, name, ORIGINS) for name, origin in header["origins"].items()},
+            action_sets=action_sets,
+            policy=policy,
+            samples=whole_number(header["samples"], "samples"),
+            equal_weights=header["equal_weights"],
+            windows=header["windows"],
+            training=training,
+            _arrangement=Arrangement(**header["arrangement"]),
+            _seen=seen,
+        )
+        inputs, targets = header["input_names"], header["target_names"]
+        return setting, provenance, inputs and tuple(inputs), targets and tuple(targets)
+
+
+def _origin(name: Origin, seen: Seen) -> tuple[Origin, Seen]:
+    """Whatever the data chose counts as having seen all that the model saw."""
+    origin = one_of(name, "origin", ORIGINS)
+    return origin, seen if origin == "chosen" else NOTHING
+
+
+def _restore_setting(record: dict[str, Any], seen: Seen) -> Setting:
+    if (scaling := record["scaling"]) is not None:
+        origin = _origin(scaling.pop("origin"), seen)
+        scaling = Scaling(**scaling)._marked(*origin)
+    record.update(grid=Grid(**record["grid"]), scaling=scaling)
+    return Setting.build(**record)

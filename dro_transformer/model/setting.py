@@ -1,0 +1,271 @@
+"""Everything but the weights that defines a model's predictions and its loss."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dro_transformer._support import (
+    Bools,
+    Floats,
+    InputError,
+    Ints,
+    Levels,
+    instance_of,
+    one_of,
+    read_only,
+    real_number,
+    whole_number,
+)
+from dro_transformer.data import Dataset, Scaling
+from dro_transformer.layers import ACTIVATIONS, Grid, Layers, Weights, apply_layer, pack
+from dro_transformer.measures import positional_encodings, reznik_counts
+from dro_transformer.model.units import Units
+
+MAX_TOKENS = 1024
+MAX_RESOLUTION = 10**6
+_SCORES_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Setting:
+    """The checked options of a `Problem`, with every default filled in. Make one with `build`.
+
+    A token has `dim` coordinates: as many as the wider of inputs and targets, and one more for the
+    position if `position` is set. The grid and both masks have one entry for each.
+    """
+
+    tokens: int
+    input_dim: int
+    target_dim: int
+    position: bool
+    grid: Grid
+    beta: float
+    activation: str
+    position_weight: float
+    resolution: int
+    scaling: Scaling | None
+    scored: Bools
+    movable: Bools
+
+    @classmethod
+    def build(
+        cls,
+        *,
+        tokens: int,
+        input_dim: int,
+        target_dim: int,
+        position: bool,
+        grid: Grid,
+        beta: float,
+        activation: str,
+        position_weight: float | None,
+        resolution: int | None,
+        scaling: Scaling | None,
+        scored: ArrayLike | None,
+        movable: ArrayLike | None,
+    ) -> "Setting":
+        tokens = whole_number(tokens, "tokens", most=MAX_TOKENS)
+        dim = token_dim(input_dim, target_dim, position)
+        grid = instance_of(grid, "grid", Grid)._with_dim(dim)
+        if position_weight is None:
+            position_weight = tokens**2 * _squared_diameter(grid)
+        if resolution is None:
+            resolution = tokens
+        scored = _mask(scored, "scored", dim, target_dim)
+        if not scored.any():
+            raise InputError("scored leaves no coordinate in the loss. Set at least one to True.")
+        return cls(
+            tokens=tokens,
+            input_dim=input_dim,
+            target_dim=target_dim,
+            position=bool(position),
+            grid=grid,
+            beta=real_number(beta, "beta"),
+            activation=one_of(activation, "activation", ACTIVATIONS),
+            position_weight=real_number(position_weight, "position_weight"),
+            # A resolution below the number of tokens would delete some.
+            resolution=whole_number(resolution, "resolution", least=tokens, most=MAX_RESOLUTION),
+            scaling=None if scaling is None else instance_of(scaling, "scaling", Scaling),
+            scored=scored,
+            movable=_mask(movable, "movable", dim, input_dim),
+        )
+
+    @property
+    def dim(self) -> int:
+        return len(self.scored)
+
+    @cached_property
+    def diameter(self) -> float:
+        """``D``, the diameter of the box."""
+        return math.sqrt(_squared_diameter(self.grid))
+
+    @cached_property
+    def matched(self) -> bool:
+        """Whether ``λ ≥ N² D²``, so that no optimal plan moves a token to another position."""
+        threshold = self.tokens**2 * _squared_diameter(self.grid)
+        return self.tokens == 1 or self.position_weight >= threshold * (1 - 1e-14)
+
+    @cached_property
+    def counts(self) -> Ints:
+        """Each token's mass in the quantized model, in units of ``1 / resolution``."""
+        return read_only(reznik_counts(np.full(self.tokens, 1 / self.tokens), self.resolution))
+
+    def masses(self, quantized: bool = True) -> Floats:
+        """Return each token's mass. They are equal in the base model."""
+        return self.counts / self.resolution if quantized else np.full(self.tokens, 1 / self.tokens)
+
+    @cached_property
+    def travel(self) -> Floats:
+        """``λ |p_i - p_j|²``, the cost of a change of position."""
+        positions = positional_encodings(self.tokens)
+        return self.position_weight * (positions[:, None] - positions) ** 2
+
+    @cached_property
+    def inputs(self) -> Units:
+        bounds = None if self.scaling is None else (self.scaling.low, self.scaling.high)
+        return self._units("x", self.input_dim, bounds)
+
+    @cached_property
+    def targets(self) -> Units:
+        scaling = self.scaling
+        bounds = None if scaling is None else (scaling.target_low, scaling.target_high)
+        return self._units("y", self.target_dim, bounds)
+
+    def _units(self, name: str, width: int, bounds: tuple[Floats, Floats] | None) -> Units:
+        grid = self.grid
+        low, high = bounds or (grid.low[:width], grid.high[:width])
+        if low.size not in (1, width):
+            raise InputError(
+                f"The scaling has {low.size} bounds for {name}, which has {width} coordinates. "
+                "Give one bound for all coordinates, or one for each."
+            )
+        filler = np.tile(grid.quantize((grid.low + grid.high) / 2), (self.tokens, 1))
+        if self.position:
+            filler[:, -1] = np.linspace(grid.low[-1], grid.high[-1], self.tokens)
+        return Units(name, np.broadcast_to(low, width), np.broadcast_to(high, width), grid, filler)
+
+    def encode(self, data: Dataset) -> tuple[Levels, Levels]:
+        """Return the levels of inputs and targets, each of shape (samples, tokens, dim)."""
+        x, y = self.inputs.to_box(data.x), self.targets.to_box(data.y)
+        return self.grid._level(x), self.grid._level(y)
+
+    def decode(self, x: Levels, y: Levels, weights: Floats) -> Dataset:
+        """Return the samples at these levels, in the user's units."""
+        inputs, targets = self.grid._value(x), self.grid._value(y)
+        return Dataset(self.inputs.from_box(inputs), self.targets.from_box(targets), weights)
+
+    def layer(self, tokens: Floats, weights: Weights, quantized: bool = True) -> Floats:
+        """Apply one layer to tokens in the box, of shape (..., tokens, dim)."""
+        masses = self.masses(quantized)
+        moved = apply_layer(tokens, masses, weights, self.grid, self.beta, self.activation)
+        return self.grid._value(self.grid._level(moved)) if quantized else moved
+
+    def batches(self, samples: int) -> Iterator[slice]:
+        """Cut samples into batches whose attention scores stay in the processor's cache."""
+        size = max(_SCORES_AT_ONCE // self.tokens**2, 1)
+        return (slice(start, start + size) for start in range(0, samples, size))
+
+    def outputs(self, tokens: Floats, layers: Sequence[Weights], quantized: bool = True) -> Floats:
+        """Map samples in the box through several layers."""
+        outputs = np.empty_like(tokens)
+        for batch in self.batches(len(tokens)):
+            moved = self.grid.quantize(tokens[batch]) if quantized else tokens[batch]
+            for weights in layers:
+                moved = self.layer(moved, weights, quantized)
+            outputs[batch] = moved
+        return outputs
+
+    def pack(self, weights: Weights) -> Layers:
+        """Prepare stacked actions for the compiled quantized layer."""
+        return pack(weights, self.masses(), self.grid, self.beta, self.activation)
+
+    def loss(self, outputs: Floats, targets: Floats, quantized: bool = True) -> Floats:
+        """Return ``W_λ²`` on the scored coordinates, broadcasting over leading axes."""
+        if not self.scored.all():
+            outputs, targets = outputs[..., self.scored], targets[..., self.scored]
+        return self.squared_distance(outputs, targets, quantized)
+
+    def squared_distance(self, first: Floats, second: Floats, quantized: bool = True) -> Floats:
+        """Return ``W_λ²`` between sequences in the box, broadcasting over leading axes."""
+        if self.matched:
+            squares = (first - second) ** 2
+            masses = np.repeat(self.masses(quantized), squares.shape[-1])
+            flat = squares.reshape(*squares.shape[:-2], len(masses))
+            return np.asarray(np.einsum("...e,e->...", flat, masses))
+        from dro_transformer.measures import squared_distances
+
+        shape = np.broadcast_shapes(first.shape, second.shape)
+        first, second = (
+            np.array(np.broadcast_to(side, shape), np.float64, order="C").reshape(-1, *shape[-2:])
+            for side in (first, second)
+        )
+        counts = self.counts.copy() if quantized else np.ones(self.tokens, np.int64)
+        distances = np.empty(len(first))
+        squared_distances(first, second, counts, self.travel, distances)
+        return distances.reshape(shape[:-2])
+
+
+class HasSetting:
+    """Shows the options in a setting as attributes of the problem or model that holds it."""
+
+    _setting: Setting
+
+    @property
+    def grid(self) -> Grid:
+        return self._setting.grid
+
+    @property
+    def beta(self) -> float:
+        return self._setting.beta
+
+    @property
+    def activation(self) -> str:
+        return self._setting.activation
+
+    @property
+    def position_weight(self) -> float:
+        return self._setting.position_weight
+
+    @property
+    def resolution(self) -> int:
+        return self._setting.resolution
+
+    @property
+    def scaling(self) -> Scaling | None:
+        return self._setting.scaling
+
+    @property
+    def scored(self) -> Bools:
+        return self._setting.scored
+
+    @property
+    def movable(self) -> Bools:
+        return self._setting.movable
+
+
+def token_dim(input_dim: int, target_dim: int, position: bool) -> int:
+    """Return the number of coordinates of a token in the box."""
+    return max(input_dim, target_dim) + bool(position)
+
+
+def _squared_diameter(grid: Grid) -> float:
+    return float(np.sum((grid.high - grid.low) ** 2))
+
+
+def _mask(value: ArrayLike | None, name: str, dim: int, width: int) -> Bools:
+    """Check a mask over the user's `width` coordinates, and extend it to the token's `dim`."""
+    given = np.ones(width, bool) if value is None else np.asarray(value)
+    if (
+        given.shape not in ((width,), (dim,))
+        or not np.isin(given, (0, 1)).all()
+        or given[width:].any()
+    ):
+        raise InputError(
+            f"{name}={given.tolist()!r} is not allowed. Give True or False for each of the data's "
+            f"{width} coordinates."
+        )
+    return read_only(np.pad(given.astype(bool), (0, dim - len(given))))

@@ -1,0 +1,194 @@
+"""Fitting weights to a batch of samples by least squares.
+
+The loss is a sum of squares in few weights, so Levenberg-Marquardt steps converge in tens of
+iterations.
+
+Rounding has no derivative. It is modelled as fixed uniform noise of one grid step, which makes a
+fit spread its hidden tokens over the grid, where rounding hurts least. Inputs off the grid get such
+noise too, so that a fit does not learn the roundings of these particular samples.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from dro_transformer._support import Bools, Floats
+from dro_transformer.control import Problem
+from dro_transformer.refinement.jacobian import Trace, backward, forward
+from dro_transformer.refinement.matching import best_matching
+from dro_transformer.refinement.space import WeightSpace
+
+PROBES = 12  # most directions per sample in which the outputs are differentiated
+_PRIOR_VARIANCE = 1.0  # of a weight, in its units
+
+
+class Samples(NamedTuple):
+    """Tokens in the box, of shape (samples, tokens, dim), and weights that sum to 1."""
+
+    x: Floats
+    y: Floats
+    weights: Floats
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Samples":
+        """Return the training data, not rounded."""
+        setting, data = problem._setting, problem.data
+        return cls(setting.inputs.to_box(data.x), setting.targets.to_box(data.y), data.weights)
+
+
+class Fit(NamedTuple):
+    """Rows of shape (layers, size), their loss on a batch, and the damping of the next step."""
+
+    rows: Floats
+    loss: float = math.inf
+    damping: float = 1e-2
+
+
+class _Pass(NamedTuple):
+    traces: list[Trace]
+    inside: list[Bools]  # for each layer, where clipping lets a change through
+    residuals: Floats
+    loss: float
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A smooth stand-in for the risk, on arrays with the samples last. Make one with `draw`."""
+
+    space: WeightSpace
+    x: Floats
+    y: Floats
+    scale: Floats  # the root of each squared error's weight in the risk
+    noise: Floats  # for the output of each layer but the last
+    probes: Floats
+    observations: float  # how many independent errors the batch holds
+
+    @classmethod
+    def draw(
+        cls, space: WeightSpace, samples: Samples, size: int, rng: np.random.Generator
+    ) -> "Batch":
+        """Take about `size` samples. Few samples are repeated, each time with other noise."""
+        setting = space.setting
+        chosen, weights = np.flatnonzero(samples.weights), samples.weights
+        if len(chosen) > size:
+            drawn = rng.choice(len(weights), size, replace=False, p=weights)
+            chosen, weights = drawn, np.maximum(weights, 1 / size)
+        shares = weights[chosen] / weights[chosen].sum()
+        copies = size // len(chosen)
+        chosen = np.tile(chosen, copies)
+        x, y = (np.ascontiguousarray(side[chosen].transpose(1, 2, 0)) for side in samples[:2])
+        importance = np.outer(setting.masses(), setting.scored)[..., None] * np.tile(shares, copies)
+        grid = setting.grid
+        noise = rng.uniform(-0.5, 0.5, (space.layers, *x.shape)) * grid.step[:, None]
+        off_grid = abs(x - grid.quantize(x.mT).mT) > 1e-6 * grid.step[:, None]
+        x = x + off_grid * noise[0]
+
+        # With more outputs than probes, each probe is a sum of several with random signs. That
+        # leaves the curvature right on average, at a cost that does not grow with the outputs.
+        token, coordinate = np.nonzero(importance[..., 0])
+        outputs = len(token)
+        probes = np.zeros((min(outputs, PROBES), *x.shape))
+        signs = rng.choice([-1.0, 1.0], (outputs, len(chosen)))
+        probes[np.arange(outputs) % PROBES, token, coordinate] = signs
+        scale = np.sqrt(importance / copies)
+        return cls(space, x, y, scale, noise[1:], probes, outputs / float(shares @ shares))
+
+    @np.errstate(over="ignore", invalid="ignore")  # a step that overflows is refused
+    def descend(self, fit: Fit, steps: int, check: Callable[[], None]) -> Fit:
+        """Take up to `steps` Levenberg-Marquardt steps, and fewer once they gain little."""
+        units = np.tile(self.space.units, len(fit.rows))
+        rows, damping, now = fit.rows, fit.damping, self._run(fit.rows)
+        for _ in range(steps):
+            check()
+            # A Gaussian prior on the weights, with the present loss as the variance of the noise.
+            decay = now.loss / (self.observations * _PRIOR_VARIANCE)
+            place = rows.ravel() / units
+            gradient, curvature = self._derivatives(rows, now)
+            gradient += decay * place
+            before = now.loss + decay * place @ place
+            for _ in range(8):
+                system = curvature + (decay + damping * self.space.area) * np.eye(len(place))
+                _, step, failed = lapack.dposv(system, gradient, overwrite_a=True)
+                if not failed:
+                    moved = place - step
+                    trial = (moved * units).reshape(rows.shape)
+                    then = self._run(trial)
+                    if (after := then.loss + decay * moved @ moved) < before:
+                        break
+                damping *= 4
+            else:
+                return Fit(rows, now.loss)
+            rows, now, damping = trial, then, max(damping / 3, 1e-9)
+            if before - after < 1e-4 * before:
+                break
+        return Fit(rows, now.loss, damping)
+
+    def curvature(self, rows: Floats) -> Floats:
+        """Return the matrix whose form is the mean squared change of the outputs, in `units`."""
+        return self._derivatives(rows, self._run(rows))[1]
+
+    def solve_last_layer(self, rows: Floats) -> Floats:
+        """Return the last row with the ``W`` and ``V`` of least squares, given the rounded flow."""
+        space, tokens = self.space, self.x.transpose(2, 0, 1)
+        for row in rows[:-1]:
+            tokens = space.setting.layer(tokens, space.weights(row))
+        trace = forward(space, rows[-1], tokens.transpose(1, 2, 0))
+        targets, _ = self._targets(trace.output)
+        scale = self.scale.max(axis=1, keepdims=True)
+        features, wanted = (
+            (side * scale).swapaxes(0, 1).reshape(side.shape[1], -1).T
+            for side in (np.concatenate([trace.units, trace.mean], axis=1), targets)
+        )
+        solution = np.linalg.lstsq(features, wanted, rcond=1e-3)[0].T
+        last: Floats = rows[-1].copy()
+        W, *_, V = space.split(last)
+        W[:], V[:] = solution[:, : space.hidden], solution[:, space.hidden :]
+        return last
+
+    def _targets(self, outputs: Floats) -> tuple[Floats, float]:
+        """Return the targets in the order of their outputs, and the cost of that order."""
+        setting = self.space.setting
+        if setting.matched:
+            return self.y, 0.0
+        order, travel = best_matching(
+            setting, outputs.transpose(2, 0, 1), self.y.transpose(2, 0, 1)
+        )
+        cost = float(np.sum(travel.T * self.scale.max(axis=1) ** 2))
+        return np.take_along_axis(self.y, order.T[:, None], axis=0), cost
+
+    def _run(self, rows: Floats) -> _Pass:
+        grid = self.space.setting.grid
+        low, high = grid.low[:, None], grid.high[:, None]
+        traces, inside = [forward(self.space, rows[0], self.x)], []
+        for row, noise in zip(rows[1:], self.noise, strict=False):
+            moved = traces[-1].output + noise
+            tokens = np.minimum(np.maximum(moved, low), high)
+            inside.append(tokens == moved)
+            traces.append(forward(self.space, row, tokens))
+        # An output past the box is left unclipped, so that it is drawn back, unless its target
+        # lies on that very edge.
+        outputs = traces[-1].output
+        targets, travel = self._targets(outputs)
+        edge = grid.step[:, None] * 1e-6
+        met = (outputs > high) & (targets > high - edge) | (outputs < low) & (targets < low + edge)
+        inside.append(~met)
+        residuals = (outputs - targets) * (self.scale * inside[-1])
+        return _Pass(traces, inside, residuals, float(np.vdot(residuals, residuals)) + travel)
+
+    def _derivatives(self, rows: Floats, now: _Pass) -> tuple[Floats, Floats]:
+        """Return half the gradient of the loss and its Gauss-Newton matrix, in `units`."""
+        seeds = np.concatenate([now.residuals[None], self.probes]) * self.scale
+        parts = []
+        for layer in reversed(range(len(rows))):
+            seeds *= now.inside[layer]
+            part, seeds = backward(
+                self.space, rows[layer], now.traces[layer], seeds, to_tokens=layer > 0
+            )
+            parts.append(part * self.space.units[:, None, None])
+        jacobian = np.concatenate(parts[::-1])
+        probed = jacobian[:, 1:].reshape(len(jacobian), -1)
+        return jacobian[:, 0].sum(axis=1), probed @ probed.T

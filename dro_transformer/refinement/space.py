@@ -1,0 +1,127 @@
+"""The weights of a model as rows of numbers, one row per layer, for methods that move them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dro_transformer._support import Floats, LimitError, Seen
+from dro_transformer.control import Problem
+from dro_transformer.layers import MAX_MAGNITUDE, ActionSet, Listed, Weights, linear_layers
+from dro_transformer.model import Setting
+
+MAX_WEIGHTS = 4096
+MAX_FITTED_TOKENS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSpace:
+    """A row holds ``W``, ``A``, ``b``, ``Q`` and ``V``. Only ``QᵀK`` matters, so ``K`` is ``I``."""
+
+    setting: Setting
+    hidden: int
+    layers: int
+    seen: Seen  # the data that steers the rows
+
+    @classmethod
+    def of(cls, problem: Problem) -> "WeightSpace":
+        """Return the space with two hidden units a coordinate, or as many as the actions have."""
+        setting = problem._setting
+        hidden = max(2 * setting.dim, *(actions._family.widths[1] for actions in problem.actions))
+        space = cls(setting, hidden, problem.layers, problem._seen)
+        if (weights := space.layers * space.size) > MAX_WEIGHTS:
+            raise LimitError(
+                f"The model has {weights:,} weights, above the limit of {MAX_WEIGHTS:,} for "
+                "fitting. Use fewer layers, coordinates or hidden units."
+            )
+        if setting.tokens > MAX_FITTED_TOKENS:
+            raise LimitError(
+                f"Sequences of {setting.tokens:,} tokens are above the limit of "
+                f"{MAX_FITTED_TOKENS} for fitting. Cut them into shorter windows."
+            )
+        return space
+
+    @property
+    def size(self) -> int:
+        """The length of a row."""
+        dim = self.setting.dim
+        return (2 * dim + 1) * self.hidden + 2 * dim**2
+
+    def split(self, rows: Floats) -> tuple[Floats, Floats, Floats, Floats, Floats]:
+        """Return views of ``W``, ``A``, ``b``, ``Q`` and ``V`` in rows of shape (..., size)."""
+        dim, hidden, lead = self.setting.dim, self.hidden, rows.shape[:-1]
+        wide, square = dim * hidden, dim * dim
+        return (
+            rows[..., :wide].reshape(*lead, dim, hidden),
+            rows[..., wide : 2 * wide].reshape(*lead, hidden, dim),
+            rows[..., 2 * wide : -2 * square],
+            rows[..., -2 * square : -square].reshape(*lead, dim, dim),
+            rows[..., -square:].reshape(*lead, dim, dim),
+        )
+
+    def weights(self, rows: Floats) -> Weights:
+        W, A, b, Q, V = self.split(rows)
+        return Weights(W, A, b, Q, np.broadcast_to(np.eye(self.setting.dim), Q.shape), V)
+
+    def rows(self, weights: Weights) -> Floats:
+        """Invert `weights`. Missing hidden units are zero, which changes no layer."""
+        rows, units = np.zeros((*weights.b.shape[:-1], self.size)), weights.b.shape[-1]
+        W, A, b, Q, V = self.split(rows)
+        W[..., :units], A[..., :units, :], b[..., :units] = weights[:3]
+        Q[:], V[:] = (weights.Q.mT @ weights.K).mT, weights.V
+        return rows
+
+    def action_set(self, rows: Floats) -> ActionSet:
+        """Return rows of shape (actions, size) as a set that was chosen from the data."""
+        usable = np.clip(np.nan_to_num(rows), -MAX_MAGNITUDE, MAX_MAGNITUDE)
+        family = Listed(Weights(*map(np.array, self.weights(usable))))
+        return ActionSet._of(family, "chosen", self.seen)
+
+    @cached_property
+    def units(self) -> Floats:
+        """A row with the size at which each weight matters: all 1 on [-1, 1] with ``β = 1``."""
+        half = (self.setting.grid.high - self.setting.grid.low) / 2
+        units = np.ones(self.size)
+        W, A, _, Q, V = self.split(units)
+        W *= half[:, None]
+        A /= half
+        Q /= np.outer(half, half) * max(self.setting.beta, 1e-6)
+        V *= half[:, None] / half
+        return units
+
+    @cached_property
+    def identity(self) -> Floats:
+        """The row of a layer that leaves every grid point where it is."""
+        return self._identity(2.0**-10)
+
+    @cached_property
+    def near_identity(self) -> Floats:
+        """`identity` with weights of ordinary size, which with tanh is only roughly the same."""
+        return self._identity(0.7)
+
+    @property
+    def area(self) -> float:
+        """The mean squared half-width of the box: the unit of a squared error."""
+        return (self.setting.diameter / 2) ** 2 / self.setting.dim
+
+    def draw(self, rng: np.random.Generator, layers: int, spread: float = 0.5) -> Floats:
+        """Return a starting point of shape (layers, size), each weight uniform on ±`spread` units.
+
+        Hidden units bend inside the box, and the middle of the box is mapped near itself.
+        """
+        grid = self.setting.grid
+        middle = (grid.low + grid.high) / 2
+        rows = rng.uniform(-spread, spread, (layers, self.size)) * self.units
+        _, A, b, _, V = self.split(rows)
+        b -= A @ middle
+        if middle.any():
+            V += (middle - V @ middle)[..., None] * middle / (middle @ middle)
+        return rows
+
+    def _identity(self, tanh_argument: float) -> Floats:
+        setting = self.setting
+        gain = tanh_argument / np.maximum(abs(setting.grid.low), abs(setting.grid.high)).max()
+        row: Floats = self.rows(linear_layers(np.eye(setting.dim)[None], setting.activation, gain))[
+            0
+        ]
+        return row

@@ -1,0 +1,127 @@
+"""A chain of exact searches over changing action sets, which keeps the best model found."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from dro_transformer._support import Floats
+from dro_transformer.control import Law, Policy, Problem, Solution
+from dro_transformer.layers import ActionSet
+from dro_transformer.model import Status
+from dro_transformer.refinement.space import WeightSpace
+from dro_transformer.robust import finish
+from dro_transformer.search import Run, search
+
+# Policies times samples of 4 tokens and 2 coordinates, in one search. Nearly all sampled policies
+# are pruned early, and few of those near the incumbent.
+_GIVEN_CELLS = 2e8
+_NEAR_CELLS = 2e6
+_LARGEST_SET = 2**16
+LEAST_ROOM, _MOST_ROOM = 64, 2500
+
+
+class OutOfTime(Exception):
+    """The time for proposing and searching is spent."""
+
+
+class Ladder:
+    """Minimizes the empirical risk. Its work ends at `share` of the run's time limit.
+
+    Attributes
+    ----------
+    rows, value
+        The incumbent and its objective, which is infinite before the first search.
+    room : int
+        About how many policies a search near the incumbent should have.
+    """
+
+    def __init__(self, problem: Problem, space: WeightSpace, run: Run, share: float = 1.0):
+        self._problem, self._space, self._run = problem, space, run
+        self._deadline = share * (math.inf if run.time_limit is None else run.time_limit)
+        setting = problem._setting
+        self._cells = len(problem.data) * max(setting.tokens**2 * setting.dim, space.size) / 32
+        self.room = int(np.clip(_NEAR_CELLS / self._cells, LEAST_ROOM, _MOST_ROOM))
+        self.rows, self.value = np.empty((0, space.size)), math.inf
+
+    def check_clock(self) -> None:
+        if self.seconds_left == 0:
+            raise OutOfTime
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._deadline - self._run.seconds, 0.0)
+
+    def search_given(self, sets: Sequence[ActionSet], *, thorough: bool = False) -> None:
+        """Search sets that were not made for this incumbent: their first actions, if too many.
+
+        Where an adversary must judge the winners, only a `thorough` search goes on to a proof.
+        """
+        sets, allowed = list(sets), max(_GIVEN_CELLS / self._cells, 1)
+        while math.prod(map(len, sets)) > allowed:
+            layer = max(range(len(sets)), key=lambda t: len(sets[t]))
+            sets[layer] = sets[layer][: min(len(sets[layer]) * 3 // 4, _LARGEST_SET)]
+        self._climb(sets, thorough)
+
+    def search_models(self, models: Sequence[Floats]) -> None:
+        """Search all combinations of the layers of the incumbent and of other models.
+
+        Where that would be too many, each model is tried whole.
+        """
+        if self.value == math.inf or (len(models) + 1) ** self._space.layers > self.room:
+            for rows in models:
+                self._climb(self._sets([rows]))
+        elif models:
+            self._climb(self._sets([self.rows, *models]))
+
+    def search_around(self, neighbours: Mapping[int, Floats]) -> None:
+        """Search the incumbent with other rows for some of its layers."""
+        layers = (np.vstack([row, *neighbours.get(t, ())]) for t, row in enumerate(self.rows))
+        self._climb([self._space.action_set(rows) for rows in layers])
+
+    def stop_with(self, rows: Floats) -> None:
+        """End all work at once. If there is no incumbent yet, `rows` becomes it."""
+        self._deadline = 0.0
+        if self.value == math.inf:
+            with suppress(OutOfTime):
+                self.search_models([rows])
+
+    def solution(self, stopped: Status | None) -> Solution:
+        """Return the incumbent, with the sets of the last search that it won."""
+        problem, outcome = self._won
+        return finish(problem, None, replace(outcome, status=stopped or outcome.status), self._run)
+
+    def _climb(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
+        problem = self._over(sets)
+        outcome = search(problem, [self._law], self._part())
+        if outcome.value <= self.value + 1e-3 * problem._tolerance:  # sums may round otherwise
+            self._won = problem, outcome
+            self.rows, self.value = self._rows_of(problem, outcome.policy), outcome.value
+        self._heed(outcome.status)
+
+    @property
+    def _law(self) -> Law:
+        return self._problem._law
+
+    def _part(self) -> Run:
+        """Return a run for one piece of work, whose size is bounded already."""
+        return Run(time_limit=self.seconds_left, threads=self._run.threads)
+
+    def _heed(self, status: Status) -> None:
+        if status == "interrupted":
+            raise KeyboardInterrupt
+        self.check_clock()
+
+    def _sets(self, models: Sequence[Floats]) -> list[ActionSet]:
+        return [self._space.action_set(rows) for rows in np.stack(models, axis=1)]
+
+    def _over(self, sets: Sequence[ActionSet]) -> Problem:
+        # Even a given set counts as chosen: it is kept only if the data prefers it to the others.
+        chosen = [actions._with_origin("chosen", self._space.seen) for actions in sets]
+        return self._problem.replace(actions=chosen)
+
+    def _rows_of(self, problem: Problem, policy: Policy) -> Floats:
+        chosen = zip(problem.actions, policy, strict=True)
+        return np.stack([self._space.rows(actions[index]) for actions, index in chosen])

@@ -1,0 +1,191 @@
+"""Everything that `compare --out` writes: models, JSON, tables, figures and the page."""
+
+import json
+import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dro_transformer._support import to_json, write_text
+from dro_transformer._version import __version__
+from dro_transformer.bounds.certificates import Certificate
+from dro_transformer.data import Dataset
+from dro_transformer.data.tables import write_csv, write_dataset
+from dro_transformer.report.figures.comparison import plot_differences, plot_flow, plot_risks
+from dro_transformer.report.figures.law import plot_worst_case
+from dro_transformer.report.figures.style import save_figure
+from dro_transformer.report.html.page import page as html
+from dro_transformer.report.text.certificate import (
+    certificate_headline,
+    certificate_notes,
+    certificate_table,
+)
+from dro_transformer.report.text.tables import TextTable, comparison_notes, comparison_tables
+from dro_transformer.report.text.words import describe_problem, number
+from dro_transformer.studies import Comparison, Repeats, Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_OWN_FILES = (
+    "report.html", "results.json", "results.csv", "repeats.csv", "model-radius-*.npz",
+    "worst-case.npz", "risks.tex", "errors.tex", "repeats.tex", "certificate.tex",
+    "certificate.csv", "risk.png", "risk.pdf", "differences.png", "differences.pdf",
+    "worst-case.png", "worst-case.pdf", "flow.png", "flow.pdf",
+)  # fmt: skip
+_LIBRARIES = ("numpy", "scipy", "numba", "pot", "cvxpy", "pandas", "matplotlib", "torch")
+
+
+def earlier_results(folder: Path) -> list[Path]:
+    """Return the files in a folder that have the names of a report's."""
+    return [path for pattern in _OWN_FILES for path in sorted(folder.glob(pattern))]
+
+
+def results_record(
+    name: str, command: str, comparison: Comparison, repeats: Repeats | None
+) -> dict[str, Any]:
+    record = comparison.to_dict() | {"data": name, "command": command, "versions": _versions()}
+    return record | {"repeats": None if repeats is None else repeats.to_dict()}
+
+
+def write_report(
+    folder: Path, name: str, command: str, comparison: Comparison, repeats: Repeats | None
+) -> None:
+    """Write the report, and then remove what is left of an earlier one, lest the two be mixed."""
+    listed = _listed_files(folder)
+    before = {path: path.stat().st_ino for path in earlier_results(folder)}
+    record = results_record(name, command, comparison, repeats)
+    write_text(folder / "results.json", to_json(record) + "\n")
+    for result in comparison.results:
+        result.solution.model.save(folder / f"model-radius-{result.ball.radius:.15g}.npz")
+    _write_records(folder / "results.csv", [*record["results"], *record["baselines"]])
+    if repeats is not None:
+        means = record["repeats"]
+        _write_records(folder / "repeats.csv", [*means["means"], *means["baselines"]])
+    parts = [
+        html.element("p", describe_problem(name, comparison.problem, comparison.test_sets)),
+        *_results(folder, comparison, repeats),
+        *_details(folder, comparison),
+        *_settings(record),
+    ]
+    write_text(folder / "report.html", html.page(f"Robust against empirical: {name}", parts))
+    # A file that was written anew has replaced the earlier one, and so has another inode.
+    written = [path for path in earlier_results(folder) if path.stat().st_ino != before.get(path)]
+    record["files"] = [path.name for path in written]
+    write_text(folder / "results.json", to_json(record) + "\n")
+    for path in before.keys() - written:
+        if path.name in listed:
+            path.unlink()
+
+
+def _listed_files(folder: Path) -> set[str]:
+    """Return the names that an earlier report lists as its own. No other file may be removed."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return set(json.loads((folder / "results.json").read_bytes())["files"])
+    return set()
+
+
+def _results(folder: Path, comparison: Comparison, repeats: Repeats | None) -> Iterator[str]:
+    yield html.element("h2", "Results")
+    for table in comparison_tables(comparison, repeats):
+        yield _table(folder, table)
+    yield html.bullets(comparison_notes(comparison, repeats))
+    yield html.element("h2", "Risk against radius")
+    text = "Lower is better. Where a worst case is only bracketed, a band shows its bounds."
+    yield _figure(folder / "risk", plot_risks(comparison), text)
+    if repeats is not None:
+        text = "Below zero, robust training wins."
+        yield _figure(folder / "differences", plot_differences(repeats), text)
+
+
+def _details(folder: Path, comparison: Comparison) -> Iterator[str]:
+    data, empirical = comparison.problem.data, comparison.results[0].solution.model
+    featured = _featured(comparison)
+    radius, worst = featured.ball.radius, featured.empirical_worst
+    if radius and isinstance(worst.law, Dataset):
+        write_dataset(folder / "worst-case.npz", worst.law)
+        yield html.element("h2", "The worst-case law")
+        text = (
+            f"Within radius {radius:g} of the training data, these moves raise the empirical "
+            f"model's risk from {number(comparison.results[0].solution.value)} to "
+            f"{number(worst.lower)}."
+        )
+        yield _figure(folder / "worst-case", plot_worst_case(empirical, data, worst), text)
+    yield html.element("h2", "The flow of tokens")
+    title = f"radius {radius:g}" if radius else "empirical"
+    models = {"empirical": empirical, title: featured.solution.model}
+    text = "Each line follows one token of a training sample through the layers."
+    yield _figure(folder / "flow", plot_flow(models, data), text)
+    yield from _certificate(folder, featured.certificate, title)
+
+
+def _certificate(folder: Path, whole: Certificate, title: str) -> Iterator[str]:
+    tried = {name: r for name, r in whole.routes.items() if r.quantity != "shifted_risk"}
+    certificate = replace(whole, routes=tried)
+    routes = TextTable("certificate", "The routes", *certificate_table(certificate))
+    write_csv(folder / "certificate.csv", routes.columns, routes.rows)
+    yield html.element("h2", f"The certificate ({title})")
+    yield html.element("p", certificate_headline(certificate))
+    yield _table(folder, routes)
+    yield html.bullets(
+        [*certificate_notes(certificate), "For bounds under shift, run certify on the model."]
+    )
+
+
+def _settings(record: dict[str, Any]) -> Iterator[str]:
+    yield html.element("h2", "To repeat this run")
+    yield html.element("pre", record["command"])
+    for title, values in (
+        ("Settings", record["problem"] | record["ball"]),
+        ("Versions", record["versions"]),
+    ):
+        rows = [[key, "-" if v is None else str(v)] for key, v in _flat(values).items()]
+        yield html.table(TextTable(title, title, ["name", "value"], rows))
+
+
+def _featured(comparison: Comparison) -> Result:
+    """Return the result at the chosen radius or else at the middle one, whatever its scores."""
+    results = comparison.results
+    chosen = (r for r in results[1:] if r.ball.radius == comparison.chosen_radius)
+    return next(chosen, results[len(results) // 2])
+
+
+def _table(folder: Path, table: TextTable) -> str:
+    write_text(folder / f"{table.name}.tex", table.to_latex())
+    return html.table(table)
+
+
+def _figure(stem: Path, figure: "Figure", text: str) -> str:
+    png, _ = save_figure(figure, stem)
+    return html.picture(png.read_bytes(), text)
+
+
+def _write_records(path: Path, records: list[dict[str, Any]]) -> None:
+    """Write every digit of some JSON records, with a column for each number in them."""
+    rows = [_flat({"name": "exact"} | record, lists=True) for record in records]
+    columns = list(dict.fromkeys(key for row in rows for key in row if row[key] is not None))
+    write_csv(path, columns, [[row.get(key) for key in columns] for row in rows])
+
+
+def _flat(record: dict[str, Any], lists: bool = False) -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if lists and isinstance(value, list | tuple):
+            value = dict(enumerate(value, start=1))
+        if isinstance(value, dict):
+            flat |= {f"{key}_{inner}": item for inner, item in _flat(value, lists).items()}
+        else:
+            flat[key] = value
+    return flat
+
+
+def _versions() -> dict[str, str]:
+    found = {"dro-transformer": __version__, "python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[library] = metadata.version(library)
+    return found

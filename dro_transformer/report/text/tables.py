@@ -1,0 +1,178 @@
+"""A comparison as tables of text, for the terminal, the page and LaTeX."""
+
+import math
+from dataclasses import dataclass
+
+from dro_transformer.report.text.certificate import format_bound
+from dro_transformer.report.text.words import (
+    bracket,
+    describe_ball,
+    describe_class,
+    describe_units,
+    number,
+)
+from dro_transformer.studies import Comparison, Interval, Repeats, Result, Scores
+
+_ERRORS_SHOWN = 2  # coordinates; the errors of more are pooled
+_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": "$<$",
+    ">": "$>$",
+    "[": "{[}",
+    "*": "{*}",
+    "\n": " ",
+}
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """A table whose `name` is that of its files. A column's title may take two lines."""
+
+    name: str
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+    def to_latex(self) -> str:
+        """Return a ``tabular`` for the booktabs package."""
+        escapes = str.maketrans(_LATEX)
+        head, *body = (
+            " & ".join(cell.translate(escapes) for cell in row) + r" \\"
+            for row in (self.columns, *self.rows)
+        )
+        begin = rf"\begin{{tabular}}{{l{'r' * (len(self.columns) - 1)}}}"
+        lines = [f"% {self.title}", begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+        return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def risk_table(comparison: Comparison) -> TextTable:
+    names = list(comparison.results[0].scores.risk)
+    rows = []
+    for result in comparison.results:
+        solution, worst = result.solution, result.empirical_worst
+        rows.append(
+            [
+                _row_name(result.ball.radius, comparison.chosen_radius),
+                *map(number, result.scores.risk.values()),
+                bracket(worst.lower, worst.upper, worst.status == "optimal"),
+                bracket(solution.lower_bound, solution.value, solution.status == "optimal"),
+                solution.status,
+                f"{solution.seconds:.1f} s",
+            ]
+        )
+    for name, scores in comparison.baselines.items():
+        rows.append([name, *map(number, scores.risk.values()), *[""] * 4])
+    worst_cases = ["worst case of\nempirical model", "worst case of\nthis model"]
+    columns = ["model", *(f"{name}\nrisk" for name in names), *worst_cases, "status", "time"]
+    return TextTable("risks", "Risks, in the units of the box", columns, rows)
+
+
+def error_table(comparison: Comparison) -> TextTable:
+    rows = [
+        [
+            _row_name(result.ball.radius, comparison.chosen_radius),
+            *rmse_cells(result.scores),
+            _bound(result),
+        ]
+        for result in comparison.results
+    ]
+    rows += [[name, *rmse_cells(scores), ""] for name, scores in comparison.baselines.items()]
+    first = comparison.results[0]
+    columns = [
+        "model",
+        *(f"{name}\nRMSE" for name in first.scores.rmse),
+        f"true risk is at most\n({100 * (1 - first.certificate.delta):.10g}% confidence)",
+    ]
+    title = f"Unclipped errors in the data's units{rmse_remark(first.scores)}, and the certificate"
+    return TextTable("errors", title, columns, rows)
+
+
+def repeats_table(repeats: Repeats) -> TextTable:
+    first, count = repeats.comparisons[0], len(repeats.seeds)
+    names, record = list(first.results[0].scores.risk), repeats.to_dict()
+    paired = names[1:] or names
+    differences = [repeats.differences(name) for name in paired]
+    rows = [
+        [
+            _row_name(means["radius"], None),
+            *(number(means[f"{name}_risk"]) for name in names),
+            *(_interval(each[row]) if row else "" for each in differences),
+            f"{means['optimal']}/{count}",
+        ]
+        for row, means in enumerate(record["means"])
+    ]
+    for means in record["baselines"]:
+        risks = (number(means[f"{name}_risk"]) for name in names)
+        rows.append([means["name"], *risks, *[""] * (len(paired) + 1)])
+    columns = ["model", *(f"{name}\nrisk" for name in names)]
+    columns += [*(f"{name}: robust\nminus empirical" for name in paired), "optimal"]
+    title = f"Means over {count} repeats, with paired {repeats.confidence:.0%} intervals"
+    return TextTable("repeats", title, columns, rows)
+
+
+def comparison_tables(comparison: Comparison, repeats: Repeats | None) -> list[TextTable]:
+    tables = [risk_table(comparison), error_table(comparison)]
+    return tables if repeats is None else [*tables, repeats_table(repeats)]
+
+
+def comparison_notes(comparison: Comparison, repeats: Repeats | None) -> list[str]:
+    """Return what the reader needs to read the tables rightly, and what they show."""
+    first = comparison.results[0]
+    model = first.solution.model
+    notes = [
+        f"'optimal' is proved among {describe_class(model)}.",
+        f"Worst case: {describe_ball(first.ball)}. {describe_units(model)}",
+        *(f"Certificate: {caveat}" for caveat in first.certificate.caveats),
+    ]
+    if comparison.chosen_radius is not None:
+        notes.append("* The radius that validation chose, without the test data.")
+    if repeats is not None:
+        notes.append(f"The tables of one run are those of seed {repeats.seeds[0]}.")
+    elif "shifted" in comparison.test_sets and len(comparison.results) > 1:
+        notes.append(_verdict(comparison))
+    return notes
+
+
+def rmse_cells(scores: Scores) -> list[str]:
+    return [
+        " / ".join(map(number, errors))
+        if len(errors) <= _ERRORS_SHOWN
+        else number(math.hypot(*errors) / math.sqrt(len(errors)))
+        for errors in scores.rmse.values()
+    ]
+
+
+def rmse_remark(scores: Scores) -> str:
+    count = len(next(iter(scores.rmse.values())))
+    return "" if count == 1 else " (per target)" if count <= _ERRORS_SHOWN else " (targets pooled)"
+
+
+def _verdict(comparison: Comparison) -> str:
+    empirical, *robust = comparison.results
+    best = min(robust, key=lambda result: result.scores.risk["shifted"])
+    before, after = empirical.scores.risk, best.scores.risk
+    if after["shifted"] >= before["shifted"]:
+        return "Under this shift, no robust model beats the empirical one."
+    changes = (
+        f"the {name} risk from {number(before[name])} to {number(after[name])}"
+        for name in ("shifted", "test")
+        if name in before
+    )
+    return (
+        f"In hindsight the best radius is {best.ball.radius:g}: it takes {', and '.join(changes)}."
+    )
+
+
+def _row_name(radius: float, chosen: float | None) -> str:
+    return (f"radius {radius:g}" if radius else "empirical") + (" *" if radius == chosen else "")
+
+
+def _bound(result: Result) -> str:
+    certificate = result.certificate
+    return format_bound(certificate.risk_bound) + (" (vacuous)" if certificate.vacuous else "")
+
+
+def _interval(interval: Interval) -> str:
+    return f"{interval.mean:+.4f} +- {interval.high - interval.mean:.4f}"

@@ -1,0 +1,338 @@
+"""The search for harmful inputs when tokens are matched by position, compiled.
+
+A box of inputs is compared with *views*: the samples, and their permutations if the model is
+symmetric in its tokens. A view is dropped once nothing in the box can pass its bar. Small boxes
+that some view outlives are swept input by input. Targets are never enumerated.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dro_transformer._support import Floats, Ints, Levels, Singles
+from dro_transformer._support.compiler import helper, inner
+from dro_transformer.layers import Layers
+from dro_transformer.layers.compiled import COLUMNS, Scratch, Workspace, enclose, move_columns
+from dro_transformer.robust.adversaries.boxes import fill, span, split
+from dro_transformer.robust.envelope_kernels import height
+from dro_transformer.robust.envelopes import Bar
+
+# The entries of `Found.tally`.
+POINTS, WORK = 0, 1
+
+
+class Terms(NamedTuple):
+    """The numbers that define the cost of a move, and the work that each step counts for."""
+
+    label_weight: float
+    squared: bool  # whether the order is 2
+    least_move: float  # of a target
+    dim: int
+    symmetric: bool
+    leaf: float  # the most inputs of a box that is swept: up to COLUMNS
+    input_work: float
+    box_work: float
+    view_work: float
+    work_limit: float
+
+
+class Views(NamedTuple):
+    """Samples as levels of shape (views, tokens * dim), and what one level weighs in each row."""
+
+    x: Floats
+    y: Floats
+    samples: Ints
+    input_weights: Floats
+    target_weights: Floats  # zero where the coordinate is not scored
+    top: Floats  # the highest level
+
+
+class Found(NamedTuple):
+    """Room for the points that pass the bar."""
+
+    views: Ints
+    costs: Floats
+    losses: Floats
+    atoms: Levels  # (points, 2, tokens * dim)
+    tally: Floats
+
+
+class Tables(NamedTuple):
+    """Memory for one thread."""
+
+    x: Singles  # (tokens * dim, COLUMNS): inputs, their outputs, and a spare
+    out: Singles
+    spare: Singles
+    sums: Floats  # (4, COLUMNS): the arguments of `_may_pass`
+    boxes: Floats  # (2, 2, tokens * dim): of inputs and of outputs
+    targets: Floats  # (4, tokens * dim): a target, its next levels, their directions and gains
+
+
+@helper
+def _cost(inputs: float, targets: float, terms: Terms) -> float:
+    distance = inputs + terms.label_weight * targets if targets > 0 else inputs
+    return distance * distance if terms.squared else distance
+
+
+@helper
+def _may_pass(
+    moved: float,
+    loss: float,
+    pull: float,
+    worst: float,
+    terms: Terms,
+    pieces: Floats,
+    first: int,
+    end: int,
+) -> bool:
+    """Tell whether some target could put an input above the bar ``pieces[first:end]``.
+
+    The input is at least ``√moved`` away, and has at most this `loss`. Moving its target by ``s``
+    gives at most ``min((√loss + s)², loss + 2 pull + s², worst)``. The bar is concave, so it is
+    enough to test the corners of a polygon above that curve.
+    """
+    t = math.sqrt(moved)
+    if loss > height(pieces, first, end, moved if terms.squared else t):
+        return True
+    if terms.label_weight == np.inf:
+        return False
+    r = math.sqrt(loss)
+    bend = min(pull / r, math.sqrt(worst) - r) if r > 0 else 0.0
+    full = math.sqrt(max(worst - loss - 2 * pull, bend * bend))
+    if worst > height(pieces, first, end, _cost(t, full, terms)):
+        return True
+    if (r + bend) ** 2 > height(pieces, first, end, _cost(t, bend, terms)):
+        return True
+    if terms.squared and r * terms.label_weight > t:
+        # Before the bend the curve is concave, and each stretch of it lies below the point where
+        # the tangents at its ends meet.
+        start = terms.least_move
+        while start < bend:
+            stop = min(2 * start, bend)
+            cost = (t + terms.label_weight * start) * (t + terms.label_weight * stop)
+            if (r + start) * (r + stop) > height(pieces, first, end, cost):
+                return True
+            if (r + start) ** 2 > height(pieces, first, end, _cost(t, start, terms)):
+                return True
+            start = stop
+    return False
+
+
+@helper
+def _screen(views: Views, terms: Terms, bar: Bar, boxes: Floats, alive: Ints, count: int) -> int:
+    """Keep those of ``alive[:count]`` that a box of inputs and outputs may put above their bars."""
+    x, y, samples, input_weights, target_weights, top = views
+    starts, pieces = bar
+    left = 0
+    for place in range(count):
+        view = alive[place]
+        moved = loss = pull = worst = 0.0
+        for row in range(len(top)):
+            away = max(boxes[0, 0, row] - x[view, row], x[view, row] - boxes[0, 1, row], 0.0)
+            moved += input_weights[row] * away * away
+            target, low, high = y[view, row], boxes[1, 0, row], boxes[1, 1, row]
+            below, above, weight = target - low, high - target, target_weights[row]
+            loss += weight * max(below, above) ** 2
+            pull += weight * max(below * (top[row] - target), above * target)
+            worst += weight * max(high, top[row] - low) ** 2
+        sample = samples[view]
+        if _may_pass(moved, loss, pull, worst, terms, pieces, starts[sample], starts[sample + 1]):
+            alive[left] = view
+            left += 1
+    return left
+
+
+@helper
+def _try_targets(
+    views: Views, terms: Terms, bar: Bar, tables: Tables, column: int, view: int, found: Found
+) -> None:
+    """Walk one input's envelope over targets, and record the vertices that stand out above the bar.
+
+    The envelope is the sum of one for each row. That of a row moves the target away from the output
+    level by level, and then jumps to the other end if the loss is greater there.
+    """
+    x, y, samples, input_weights, weights, top = views
+    inputs, out, state, tally = tables.x, tables.out, tables.targets, found.tally
+    now, after, direction, gain = 0, 1, 2, 3
+    pieces, first, end = bar.pieces, bar.starts[samples[view]], bar.starts[samples[view] + 1]
+    moved = loss = shifted = 0.0
+    for row in range(len(top)):
+        moved += input_weights[row] * (inputs[row, column] - x[view, row]) ** 2
+        miss = y[view, row] - out[row, column]
+        loss += weights[row] * miss * miss
+        state[now, row], state[direction, row] = y[view, row], 1.0 if miss >= 0 else -1.0
+        state[gain, row] = -1.0  # not yet known
+    t, rising, previous = math.sqrt(moved), True, -np.inf
+    last_row, last_level, last_cost, last_loss, finished = 0, state[now, 0], 0.0, 0.0, False
+    while True:
+        cost = _cost(t, math.sqrt(shifted), terms)
+        excess = -np.inf if finished else loss - height(pieces, first, end, cost)
+        if rising and excess < previous and previous > 0 and tally[POINTS] < len(found.views):
+            point = int(tally[POINTS])
+            tally[POINTS] += 1
+            found.views[point], found.costs[point], found.losses[point] = view, last_cost, last_loss
+            for row in range(len(top)):
+                found.atoms[point, 0, row] = inputs[row, column]
+                found.atoms[point, 1, row] = last_level if row == last_row else state[now, row]
+        if finished:
+            return
+        rising, previous, last_cost, last_loss = excess >= previous, excess, cost, loss
+        tally[WORK] += terms.view_work
+        best = 0
+        for row in range(len(top)):
+            if state[gain, row] < 0:
+                level, output, own = state[now, row], out[row, column], y[view, row]
+                following = level + state[direction, row]
+                if not 0 <= following <= top[row]:
+                    following, state[direction, row] = top[row] - level, np.inf
+                more = (following - output) ** 2 - (level - output) ** 2
+                price = (following - own) ** 2 - (level - own) ** 2
+                free = more > 0 and weights[row] > 0 and terms.label_weight < np.inf
+                state[after, row], state[gain, row] = following, more / price if free else 0.0
+            if state[gain, row] > state[gain, best]:
+                best = row
+        last_row, last_level, finished = best, state[now, best], state[gain, best] == 0
+        if not finished:
+            level, output, own = state[after, best], out[best, column], y[view, best]
+            loss += weights[best] * ((level - output) ** 2 - (last_level - output) ** 2)
+            shifted += weights[best] * ((level - own) ** 2 - (last_level - own) ** 2)
+            state[now, best], state[gain, best] = level, -1.0
+
+
+@helper
+def _try_columns(
+    views: Views,
+    terms: Terms,
+    bar: Bar,
+    tables: Tables,
+    columns: range,
+    view: int,
+    found: Found,
+) -> None:
+    """Record the points above one view's bar that the inputs in a range of columns give."""
+    x, y, samples, input_weights, target_weights, top = views
+    inputs, out, sums, pieces = tables.x, tables.out, tables.sums, bar.pieces
+    first, end = bar.starts[samples[view]], bar.starts[samples[view] + 1]
+    # Unsigned indices cannot count from the end, which lets these loops be vectorized.
+    left, right = np.uint64(columns.start), np.uint64(columns.stop)
+    for term in range(4):
+        for column in range(left, right):
+            sums[term, column] = 0.0
+    for row in range(len(top)):
+        own, target, highest = x[view, row], y[view, row], top[row]
+        input_weight, weight = input_weights[row], target_weights[row]
+        for column in range(left, right):
+            sums[0, column] += input_weight * (inputs[row, column] - own) ** 2
+            sums[1, column] += weight * (target - out[row, column]) ** 2
+        if terms.label_weight < np.inf:
+            for column in range(left, right):
+                output = float(out[row, column])
+                miss = target - output
+                sums[2, column] += weight * max(miss * (highest - target), -miss * target)
+                sums[3, column] += weight * max(output, highest - output) ** 2
+    for column in columns:
+        moved, loss, pull, worst = (
+            sums[0, column],
+            sums[1, column],
+            sums[2, column],
+            sums[3, column],
+        )
+        if _may_pass(moved, loss, pull, worst, terms, pieces, first, end):
+            _try_targets(views, terms, bar, tables, column, view, found)
+    found.tally[WORK] += len(columns) * terms.view_work / 3
+
+
+@helper
+def _forward(layers: Layers, tables: Tables, count: int, work: Workspace) -> None:
+    """Write to ``tables.out`` the model's outputs for the first `count` columns of ``tables.x``."""
+    source, depth = tables.x, len(layers.exact.V)
+    for layer in range(depth):
+        target = tables.out if (depth - layer) % 2 else tables.spare
+        move_columns(layers, layer, source, count, target, work)
+        source = target
+
+
+@inner
+def try_inputs(
+    views: Views,
+    terms: Terms,
+    bar: Bar,
+    layers: Layers,
+    inputs: Floats,
+    owners: Ints,
+    tables: Tables,
+    work: Workspace,
+    found: Found,
+) -> None:
+    """Try each input on the view that owns it, until the work is spent."""
+    x, tally = tables.x, found.tally
+    for start in range(0, len(inputs), COLUMNS):
+        count = min(COLUMNS, len(inputs) - start)
+        for column in range(count):
+            for row in range(len(x)):
+                x[row, column] = inputs[start + column, row]
+        _forward(layers, tables, count, work)
+        for column in range(count):
+            _try_columns(
+                views, terms, bar, tables, range(column, column + 1), owners[start + column], found
+            )
+            tally[WORK] += terms.input_work
+            if tally[WORK] >= terms.work_limit:
+                return
+
+
+@inner
+def explore(
+    views: Views,
+    terms: Terms,
+    bar: Bar,
+    layers: Layers,
+    stack: Floats,
+    size: int,
+    alive: Ints,
+    counts: Ints,
+    tables: Tables,
+    work: Workspace,
+    scratch: Scratch,
+    found: Found,
+) -> int:
+    """Clear boxes from the top of ``stack[:size]``, and return how many are left.
+
+    Box ``i`` is still to be tested against the views ``alive[i, :counts[i]]``. This stops when the
+    work is spent, the stack is full, or a box has points above the bar. That box stays: it is
+    cleared only by a sweep that finds nothing.
+    """
+    tally, boxes = found.tally, tables.boxes
+    while 0 < size < len(stack) and tally[WORK] < terms.work_limit:
+        top = size - 1
+        box, tested, volume = stack[top], alive[top], 1.0
+        for row in range(box.shape[1]):
+            volume *= box[1, row] - box[0, row] + 1
+            boxes[0, 0, row] = boxes[1, 0, row] = box[0, row]
+            boxes[0, 1, row] = boxes[1, 1, row] = box[1, row]
+        for layer in range(len(layers.exact.V)):
+            enclose(layers.exact, layer, boxes[1], scratch)
+        tally[WORK] += terms.box_work + counts[top] * terms.view_work
+        count = counts[top] = _screen(views, terms, bar, boxes, tested, counts[top])
+        if count > 0 and volume > terms.leaf:
+            split(stack, top, views.input_weights, terms.dim, terms.symmetric)
+            for place in range(count):
+                alive[size, place] = tested[place]
+            counts[size] = count
+            size += 1
+            continue
+        if count > 0:
+            columns = int(volume)
+            fill(box, columns, tables.x)
+            _forward(layers, tables, columns, work)
+            span(tables.out, columns, boxes[1])
+            tally[WORK] += columns * terms.input_work + count * terms.view_work
+            for place in range(_screen(views, terms, bar, boxes, tested, count)):
+                _try_columns(views, terms, bar, tables, range(columns), tested[place], found)
+                if tally[POINTS] == len(found.views):
+                    break
+            if tally[POINTS] > 0:
+                break
+        size -= 1
+    return size

@@ -1,0 +1,86 @@
+"""What a group of samples can reach: all grid sequences that share their unmovable coordinates."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from dro_transformer._support import Floats, Ints, Levels
+from dro_transformer.layers import Layers
+from dro_transformer.model import Transformer
+from dro_transformer.robust.ball import WassersteinBall
+from dro_transformer.robust.envelopes import Bar, Points
+
+JOB_WORK = 4e5  # in the units of `Run.work`: about a hundredth of a second
+STACK_ROOM = 64  # how many boxes one job may add to its stack
+
+
+class Report(NamedTuple):
+    """What a job found, what it cost, and the stack of boxes that it has yet to clear."""
+
+    points: Points
+    work: float
+    boxes: Floats
+
+
+class Region(ABC):
+    """A model's losses around some samples. Jobs change nothing in it, so threads may share it.
+
+    `layers` are the model's, packed. `atoms` holds the samples' levels, with shape
+    (samples, 2, tokens, dim).
+    """
+
+    def __init__(self, model: Transformer, layers: Layers, ball: WassersteinBall, atoms: Levels):
+        self.model, self.layers, self.ball, self.atoms = model, layers, ball, atoms
+        self.setting = setting = model._setting
+        self.free_targets = setting.scored & ball._moves_targets
+        self.top = setting.grid.levels - 1.0
+        self.weights = (setting.masses()[:, None] * setting.grid.step**2).ravel()
+        (depth, dim, hidden), tokens = layers.exact.W.shape, setting.tokens
+        self.input_work = depth * tokens * (tokens * (dim + 4) + dim * (hidden + dim)) / 144
+
+    def input_box(self) -> Floats:
+        """Return the box of all inputs that the samples can reach."""
+        own, movable = self.atoms[0, 0], self.setting.movable
+        ends = np.where(movable, 0.0, own), np.where(movable, self.top, own)
+        return np.stack(ends).reshape(2, -1)
+
+    @abstractmethod
+    def root(self) -> Floats:
+        """Return the box that `explore` starts from."""
+
+    def sweep_work(self) -> float:
+        """Return about what `explore` would spend on the root if it could prune nothing."""
+        low, high = self.root()
+        places = 2.0 ** min(np.log2(high - low + 1).sum(), 200)
+        return float(places * (self.input_work + len(self.atoms) * self.sample_work))
+
+    @property
+    @abstractmethod
+    def sample_work(self) -> float:
+        """The work of comparing one point of a box with one sample."""
+
+    @abstractmethod
+    def explore(self, bar: Bar, boxes: Floats) -> Report:
+        """Clear boxes from the top of a stack, reporting all their points that are above `bar`."""
+
+    @abstractmethod
+    def attempt(self, bar: Bar, samples: Ints, atoms: Levels) -> Report:
+        """Try moving each of `samples` to, or near, its atom. This may stop before the last."""
+
+    def climb(self, bar: Bar, known: Points, count: int, seed: int) -> Report:
+        """Try `count` random changes to the places that are `known`, which are sorted by sample."""
+        rng, (size, _, tokens, dim) = np.random.default_rng(seed), self.atoms.shape
+        samples = rng.integers(size, size=count)
+        donors = np.where(rng.random(count) < 0.15, rng.integers(size, size=count), samples)
+        parents = known.atoms[rng.integers(*np.searchsorted(known.samples, [donors, donors + 1]))]
+        # Each change shifts some share of the entries by one vector, of any length, or undoes them.
+        lengths = 3 * self.top * (6 * self.top) ** -rng.random((count, 1, 1, 1))
+        shifts = np.rint(lengths * rng.standard_normal((count, 2, 1, dim)))
+        shares = (2.0 * tokens * dim) ** -rng.uniform(-0.3, 1, (count, 1, 1, 1))
+        own = self.atoms[samples]
+        changed = np.where(rng.random(shares.shape) < 0.15, own, parents + shifts)
+        moved = np.where(rng.random(parents.shape) < shares, changed, parents)
+        free = np.stack([self.setting.movable, self.free_targets])
+        atoms = np.where(free[:, None], np.clip(moved, 0, self.top), own)
+        return self.attempt(bar, samples, atoms.astype(np.uint16))

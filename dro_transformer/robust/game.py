@@ -1,0 +1,240 @@
+"""Minimizing the worst-case risk over policies.
+
+The ball does not depend on the policy, so the largest risk over any laws in it bounds every
+policy's worst case from below. The exact search minimizes that, the adversary attacks the winner,
+and its law joins the others, until the winner's worst case meets the bound.
+"""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dro_transformer._support import Array, Progress, ProgressCallback, catching_interrupt, warn
+from dro_transformer.control import Law, Outcome, Policy, Problem
+from dro_transformer.model import Status
+from dro_transformer.robust.adversaries.adversary import Adversary
+from dro_transformer.robust.adversaries.attack import Attack
+from dro_transformer.robust.adversaries.measures import MeasureTable
+from dro_transformer.robust.ball import WassersteinBall
+from dro_transformer.robust.limits import QUICK_INPUTS
+from dro_transformer.search import WORK_LIMIT, Run, policies_below, search
+
+_FIRST_WORK = 3e6  # spent on a winner before its law is judged
+_ATTACK_SHARE = 0.25  # of a limit, which searches leave for bounding the last winner's worst case
+_SLICE = 1 / 6  # of the time for searching that is left
+_HINTS = 8
+_KEPT_BYTES = 2**26  # of envelopes; older attacks are forgotten, and made again if needed
+_MOST_KEPT = 256
+_LAW = ("x", "y", "weights")
+
+
+class Attacks:
+    """The attacks on one problem's policies. All balls of one shape may share them."""
+
+    def __init__(self, problem: Problem, ball: WassersteinBall):
+        self._problem = problem
+        self.adversary = Adversary(problem._setting, problem._law, ball)
+        self.made: dict[Policy, Attack] = {}
+
+    def on(self, policy: Policy) -> Attack:
+        if policy not in self.made:
+            sizes = [sum(a.nbytes for a in one.envelopes.vertices) for one in self.made.values()]
+            while len(sizes) >= _MOST_KEPT or (len(sizes) > 1 and sum(sizes) > _KEPT_BYTES):
+                del self.made[next(iter(self.made))], sizes[0]
+            self.made[policy] = self.adversary.attack(self._problem.model(policy))
+        return self.made[policy]
+
+
+def minimax(
+    problem: Problem,
+    ball: WassersteinBall,
+    run: Run,
+    hints: Sequence[Policy] = (),
+    attacks: Attacks | None = None,
+) -> tuple[Outcome, int]:
+    """Return the policy of least worst-case risk, and how many policies were newly attacked.
+
+    `hints` are policies to try first. `attacks` are earlier ones, which are reused and added to.
+    Ctrl-C gives the status "interrupted" instead of raising.
+    """
+    attacks = attacks or Attacks(problem, ball)
+    if ball._budget == 0:
+        return search(problem, [problem._law], run, hints=hints), 0
+    game = _Game(problem, ball._budget, run, hints, attacks)
+    status: Status = "interrupted"
+    with catching_interrupt():
+        table = attacks.adversary.table
+        status = game.enumerate(table) if isinstance(table, MeasureTable) else game.play()
+    outcome, run.work = game.outcome(status), game.run.work
+    if status == "bracketed":
+        warn(
+            "The adversary could not close its bounds within the default amount of work. The "
+            f"optimum is between {outcome.lower_bound:.6g} and {outcome.value:.6g}. Give a time "
+            "limit to go further, or use fewer levels."
+        )
+    return outcome, len(game.uppers.keys() - game.known)
+
+
+class _Game:
+    """The state of the loop. A checkpoint holds enough of it to repeat the current search."""
+
+    def __init__(
+        self, problem: Problem, budget: float, run: Run, hints: Sequence[Policy], attacks: Attacks
+    ):
+        self.problem, self.budget, self.attacks = problem, budget, attacks
+        self.gap, self.run = run.gap, copy.copy(run)
+        self.run.gap /= 2  # half for the search, and half for the adversary
+        if run.progress is not None:
+            self.run.progress = partial(self._relay, run.progress)
+        self.hints, self.known = list(hints), set(attacks.made)
+        self.winner: Policy = hints[0] if hints else (0,) * problem.layers
+        self.lower = 0.0
+        self.uppers: dict[Policy, float] = {}  # a proved bound for each policy that was attacked
+        self.laws = [problem._law]
+        if run.checkpoint is not None and (section := run.checkpoint.get("minimax")):
+            self._restore(*section)
+
+    def play(self) -> Status:
+        run, deadline, share = self.run, self._deadline(), _SLICE
+        self.laws += [self._law(policy) for policy in self._promising()]
+        # A search that cannot finish is cut into slices, so that it still meets several laws. That
+        # would undo a checkpoint's progress, and would let the clock steer a run with a gap.
+        sliced = deadline < math.inf and run.checkpoint is None and self.gap == 0
+        while True:
+            now = run.seconds
+            found = self._search(now + share * (deadline - now) if sliced else deadline)
+            if found.status == "interrupted":
+                return found.status
+            finished = found.status in ("optimal", "gap_reached")
+            if not finished and (not sliced or share == 1 or run.seconds >= deadline):
+                return self._wind_up(found.status)
+            work = _FIRST_WORK
+            while True:
+                attack = self._attack(found.policy, run, work)
+                beaten = attack.plan(self.budget).value > found.value + self.problem._tolerance
+                left, work = attack.gap(self.budget), 2 * work
+                if not beaten and left == 0 and found.status == "optimal":
+                    return "optimal"
+                if self._gap_reached():
+                    return "gap_reached"
+                if reason := run.stop_reason():
+                    stuck = reason == "work_limit" and not beaten
+                    return "bracketed" if stuck else self._wind_up(reason)
+                if beaten or not finished:
+                    break
+                if left <= run.gap:  # only rounding can have kept the gap from being reached
+                    return "gap_reached"
+            # Towards the deadline slices grow, and a winner that stands gets all the time.
+            share = _SLICE if beaten and run.seconds < 0.9 * deadline else 1.0
+            if beaten:
+                self.laws.append(self._law(found.policy))
+                self._save()
+
+    def enumerate(self, table: MeasureTable) -> Status:
+        """Attack each policy that its empirical risk leaves a chance: no search takes measures."""
+        run, tolerance = self.run, self.problem._tolerance
+        found = self._search(self._deadline())
+        least = self._attack(found.policy, run).upper(self.budget)
+        if found.status not in ("optimal", "gap_reached"):
+            return found.status
+        work = 1e4 + table.costs.size + 40 * table.costs.shape[1]
+        for policy in policies_below(self.problem, least + tolerance, run):
+            if self.gap > 0 and least - self.lower <= self.gap:
+                return "gap_reached"
+            if run.stop_reason():
+                break
+            least = min(least, self._attack(policy, run).upper(self.budget))
+            run.work += work
+            run.report("attacking")
+        if reason := run.stop_reason():
+            return reason
+        self.winner = min(p for p, value in self.uppers.items() if value <= least + tolerance)
+        return "optimal"
+
+    def outcome(self, status: Status) -> Outcome:
+        if status == "optimal":
+            value = self.uppers[self.winner]
+            return Outcome(self.winner, value, value, status)
+        for policy in [self.winner, *self.hints]:
+            self._attack(policy, self.run, 0.0)
+        value, policy = min((value, policy) for policy, value in self.uppers.items())
+        return Outcome(policy, value, min(self.lower, value), status)
+
+    def _deadline(self) -> float:
+        """Return when searches must end, so that the last winner can still be attacked."""
+        limit, setting = self.run.time_limit, self.problem._setting
+        if limit is None or limit == math.inf:
+            return math.inf
+        inputs = math.prod(setting.grid.levels[setting.movable].tolist()) ** setting.tokens
+        quick = self.attacks.adversary.table or (setting.matched and inputs <= QUICK_INPUTS)
+        return limit - min(_ATTACK_SHARE * limit, 1 + 0.02 * limit if quick else math.inf)
+
+    def _search(self, deadline: float) -> Outcome:
+        part = copy.copy(self.run)
+        if deadline < math.inf:
+            part.time_limit = deadline
+        hints = list(dict.fromkeys([*self.hints, *list(self.uppers)[-_HINTS:]]))
+        found = search(self.problem, self.laws, part, hints=hints, lower_bound=self.lower)
+        self.winner, self.lower = found.policy, max(self.lower, found.lower_bound)
+        self.run.work = part.work
+        return found
+
+    def _wind_up(self, status: Status) -> Status:
+        """Spend what is left on the upper bounds of the policies that look best."""
+        part, work = copy.copy(self.run), _FIRST_WORK
+        part.work = (1 - _ATTACK_SHARE) * WORK_LIMIT
+        for policy in [self.winner, *self.hints]:
+            self._attack(policy, part, work)
+        while not part.stop_reason():
+            policy = self._promising()[0]
+            closed = self._attack(policy, part, work).gap(self.budget) <= part.gap
+            if closed and policy == self._promising()[0]:
+                break
+            work *= 1.3
+        return status
+
+    def _attack(self, policy: Policy, run: Run, work: float = math.inf) -> Attack:
+        attack = self.attacks.on(policy)
+        if work > 0:
+            attack.tighten([self.budget], run, work)
+        self.uppers[policy] = min(attack.upper(self.budget), self.uppers.get(policy, math.inf))
+        return attack
+
+    def _gap_reached(self) -> bool:
+        return self.gap > 0 and min(self.uppers.values()) - self.lower <= self.gap
+
+    def _promising(self) -> list[Policy]:
+        """Return a few attacked policies, those that have been harmed least first."""
+        harm = {policy: one.plan(self.budget).value for policy, one in self.attacks.made.items()}
+        return sorted(harm, key=lambda policy: (harm[policy], policy))[:_HINTS]
+
+    def _relay(self, callback: ProgressCallback, progress: Progress) -> None:
+        """Pass a report on with the bounds on the robust optimum, not those of one step."""
+        upper = min(self.uppers.values(), default=None)
+        callback(replace(progress, lower=self.lower, upper=upper))
+
+    def _law(self, policy: Policy) -> Law:
+        plan = self.attacks.on(policy).plan(self.budget)
+        return Law(plan.points.atoms[:, 0], plan.points.atoms[:, 1], plan.masses)
+
+    def _save(self) -> None:
+        if self.run.checkpoint is not None:
+            laws = self.laws[1:]
+            record = {
+                "lower_bound": self.lower,
+                "uppers": list(self.uppers.items()),
+                "sizes": [len(law.weights) for law in laws],
+            }
+            arrays = {name: np.concatenate([getattr(law, name) for law in laws]) for name in _LAW}
+            self.run.checkpoint.put("minimax", record, arrays)
+
+    def _restore(self, record: dict[str, Any], arrays: dict[str, Array]) -> None:
+        self.lower = record["lower_bound"]
+        self.uppers = {tuple(policy): value for policy, value in record["uppers"]}
+        parts = (np.split(arrays[name], np.cumsum(record["sizes"])[:-1]) for name in _LAW)
+        self.laws += [Law(*fields) for fields in zip(*parts, strict=True)]

@@ -1,0 +1,23 @@
+"""How large a robust problem may be."""
+
+from dro_transformer._support import LimitError, format_count
+
+QUICK_INPUTS = 6 * 10**6  # grid sequences among which the exact worst case takes under a second
+MAX_TABLE = 2**25  # distances that are tabulated, from each sample to each place its mass may go
+MAX_MEASURE_WORK = 10**7  # distances between measures, times the square of their resolution
+MAX_LP_VARIABLES = 10**6
+
+
+def sweepable_levels(tokens: int, dim: int, most: int = 21) -> int:
+    """Return the most levels at which the exact robust problem is quick, and at least 2."""
+    return max(2, min(most, int(QUICK_INPUTS ** (1 / (tokens * dim)))))
+
+
+def require_table(samples: int, places: int, what: str, remedy: str) -> None:
+    """Refuse a table of distances from `samples` to `places` that is past the limit."""
+    if samples * places > MAX_TABLE:
+        raise LimitError(
+            f"{format_count(samples)} samples and {format_count(places)} {what} need "
+            f"{format_count(samples * places)} distances, above the limit of {MAX_TABLE:,}. "
+            f"{remedy}"
+        )

@@ -1,0 +1,34 @@
+"""From the outcome of a search, with or without a ball, to a solution."""
+
+from dataclasses import replace
+
+from dro_transformer._support import warn
+from dro_transformer.control import Interrupted, Outcome, Problem, Solution, make_solution
+from dro_transformer.robust.ball import WassersteinBall
+from dro_transformer.search import Run
+
+
+def finish(
+    problem: Problem, ball: WassersteinBall | None, outcome: Outcome, run: Run, attacked: int = 0
+) -> Solution:
+    """Turn an outcome into a solution. Raise if Ctrl-C ended the run, and warn if its work did."""
+    solution = solution_for(problem, ball, outcome, run.seconds, attacked)
+    if solution.status == "interrupted":
+        raise Interrupted(solution)
+    if solution.status == "work_limit":
+        warn(
+            "Training stopped at the default amount of work, with the optimum between "
+            f"{solution.lower_bound:.6g} and {solution.value:.6g}. Give a time limit to go "
+            "further; an infinite one runs to the end."
+        )
+    return solution
+
+
+def solution_for(
+    problem: Problem, ball: WassersteinBall | None, outcome: Outcome, seconds: float, attacked: int
+) -> Solution:
+    """Return an outcome's solution, whose model records the ball and any scenarios that it saw."""
+    if ball is None:
+        return make_solution(problem, outcome, seconds, attacked)
+    solution = make_solution(problem, outcome, seconds, attacked, **ball._record)
+    return replace(solution, model=solution.model._having_seen(ball._seen))

@@ -1,0 +1,87 @@
+"""The empirical minimizers, and the radii at which robust training picks one of them."""
+
+import math
+from collections.abc import Iterator
+
+from dro_transformer._support import instance_of, warn, whole_number
+from dro_transformer.control import Outcome, Policy, Problem
+from dro_transformer.robust.adversaries.adversary import Adversary
+from dro_transformer.robust.ball import WassersteinBall
+from dro_transformer.search import Run, policies_below, search
+
+
+def empirical_minimizers(
+    problem: Problem, *, most: int | None = 1000, time_limit: float | None = None
+) -> Iterator[Policy]:
+    """Iterate over the policies of least empirical risk, in lexicographic order.
+
+    They can be very many, since the grid merges policies. A warning says if the list is cut short.
+
+    Parameters
+    ----------
+    problem : Problem
+    most : int or None
+        Stop after this many. None lists all.
+    time_limit : float, optional
+        As in `solve`, counted from this call. If the optimum is not proved in time, nothing is
+        listed.
+    """
+    problem, run = instance_of(problem, "problem", Problem), Run(time_limit=time_limit)
+    return _minimizers(problem, None if most is None else whole_number(most, "most"), run)
+
+
+def _minimizers(problem: Problem, most: int | None, run: Run) -> Iterator[Policy]:
+    best = _search(problem, run)
+    if best.status == "optimal":
+        tied = policies_below(problem, best.value + problem._tolerance, run)
+        for count, policy in enumerate(tied):
+            if count == most:
+                warn(f"There are more than {most:,} empirical minimizers. Raise most to list them.")
+                return
+            yield policy
+    if best.status != "optimal" or run.stop_reason():
+        warn("The list of empirical minimizers may be incomplete. Give a longer time limit.")
+
+
+def stable_radius(
+    problem: Problem, ball: WassersteinBall | None = None, *, time_limit: float | None = None
+) -> float:
+    """Return a radius below which every robust minimizer is an empirical minimizer.
+
+    It is ``(Δ / s)^(1/p)``. ``Δ`` is the distance from the least empirical risk to the next one.
+    ``s`` is the most loss that the adversary gains per unit of cost against the empirical minimizer
+    that `solve` returns. The radius is infinite if ``s`` is 0 or all policies tie.
+
+    Parameters
+    ----------
+    problem : Problem
+    ball : WassersteinBall, optional
+        Gives the label weight, order and support. Its radius is not used.
+    time_limit : float, optional
+        As in `solve`. If a limit is met, the radius is still valid but smaller, with a warning.
+    """
+    problem, run = instance_of(problem, "problem", Problem), Run(time_limit=time_limit)
+    ball = WassersteinBall(0.0) if ball is None else instance_of(ball, "ball", WassersteinBall)
+    adversary = Adversary(problem._setting, problem._law, ball)
+    best, radius, proved = _search(problem, run), 0.0, False
+    if best.status == "optimal":
+        second = _search(problem, run, above=best.value + problem._tolerance)
+        if second.lower_bound == math.inf:
+            return math.inf
+        slope, exact = adversary.attack(problem.model(best.policy)).steepest(run)
+        margin = max(second.lower_bound - best.value - problem._tolerance, 0.0)
+        radius = (margin / slope) ** (1 / ball.order) if slope > 0 else math.inf if margin else 0.0
+        proved = exact and second.status == "optimal"
+    if not proved:
+        warn(
+            f"A limit was met, so the radius {radius:.6g} is valid but may be too small. Give a "
+            "longer time limit."
+        )
+    return radius
+
+
+def _search(problem: Problem, run: Run, above: float = -math.inf) -> Outcome:
+    outcome = search(problem, [problem._law], run, above=above)
+    if outcome.status == "interrupted":
+        raise KeyboardInterrupt
+    return outcome

@@ -1,0 +1,1 @@
+"""The arithmetic of the search: in NumPy, compiled, and in torch."""

@@ -1,0 +1,237 @@
+"""A cheap first bound on the last two layers, which dismisses nearly all policies of a deep tree.
+
+Scores that span a range ``Δ`` move attention away from the plain mean by at most ``Δ/4`` in total
+variation. After a few layers the tokens of a sequence lie close together, so ``Δ`` is small. The
+last layer is then enclosed without any exponential: by a table of its feed-forward part over the
+grid, plus ``V`` times the mean. The sieve covers the matched case.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dro_transformer._support import Bools, Floats, Ids, Ints, Singles
+from dro_transformer._support.compiler import WIDTH, kernel, lanes, load, store
+from dro_transformer.layers import Layers, Weights
+from dro_transformer.layers.compiled import (
+    COLUMNS,
+    Workspace,
+    move_columns,
+    new_table,
+    new_workspace,
+)
+from dro_transformer.model import Setting
+from dro_transformer.search.block import Block
+from dro_transformer.search.objective import Objective
+
+_MAX_SAMPLES = 1024  # so that float32 sums stay accurate
+_SAFE = 1e6
+
+
+class LastLayer(NamedTuple):
+    """The last layer's actions in levels, one in each column.
+
+    Coordinate ``c`` of a token in grid cell ``g`` goes to the floor of ``feed[g dim + c] + Σ_e
+    V[c dim + e] m_e``, to within ``margin[c]``. One level of difference between two tokens in
+    coordinate ``e`` changes a score by at most ``4 tilt[e]``.
+    """
+
+    feed: Singles
+    V: Singles
+    tilt: Singles
+    margin: Singles
+    strides: Ints
+    top: Singles
+    size: int
+
+
+def tabulate(setting: Setting, weights: Weights) -> LastLayer:
+    grid, (size, dim, _) = setting.grid, weights.V.shape
+    W, A, b, Q, K, V = weights
+    step, reach = grid.step, np.maximum(abs(grid.low), abs(grid.high))
+    with np.errstate(over="ignore", invalid="ignore"):
+        tilt = setting.beta * (reach @ abs(Q.mT @ K)) * step / 4
+        extent = (
+            np.einsum("ach,ah->ac", abs(W), abs(A) @ reach + abs(b)) + abs(V) @ reach + reach
+        ) / step
+        # An action that float32 cannot hold gets a margin so wide that it is never dismissed.
+        safe = (extent.max(axis=1) < _SAFE) & (tilt @ (reach / step) < _SAFE)
+    margin = np.where(safe[:, None], (4 * dim + 16) * 2.0**-23 * (extent + 1), _SAFE)
+    W, V = (array * safe[:, None, None] for array in (W, V))
+    tilt = np.where(safe[:, None], tilt, 0.0)
+
+    def columns(array: Floats) -> Singles:
+        table = new_table(array[0].size, -(-size // WIDTH) * WIDTH)
+        table[:, :size] = array.reshape(size, -1).T
+        return table
+
+    cells = grid._value(np.indices(grid.levels.tolist()).reshape(dim, -1).T)
+    feed = new_table(cells.size, -(-size // WIDTH) * WIDTH)
+    by_action = (W / step[:, None], A, b, (V @ grid.low - grid.low) / step + 0.5)
+    W, A, b, offset = (np.moveaxis(array, 0, -1).copy() for array in by_action)
+    _feed_forward(cells.copy(), W, A, b, offset, setting.activation == "tanh", feed)
+    strides = np.append(np.cumprod(grid.levels[:0:-1])[::-1], 1)
+    top = (grid.levels - 1).astype(np.float32)
+    return LastLayer(
+        feed, columns(V * step / step[:, None]), columns(tilt), columns(margin), strides, top, size
+    )
+
+
+@kernel
+def _feed_forward(
+    cells: Floats, W: Floats, A: Floats, b: Floats, offset: Floats, tanh: bool, feed: Singles
+) -> None:
+    """Write ``offset + W σ(A x + b)`` for each cell ``x``. The weights' last axis is the action."""
+    dim, hidden, size = W.shape
+    unit, total = np.empty(size), np.empty((dim, size))
+    for cell in range(len(cells)):
+        for c in range(dim):
+            for a in range(size):
+                total[c, a] = offset[c, a]
+        for u in range(hidden):
+            for a in range(size):
+                unit[a] = b[u, a]
+            for c in range(dim):
+                for a in range(size):
+                    unit[a] += A[u, c, a] * cells[cell, c]
+            for a in range(size):
+                unit[a] = math.tanh(unit[a]) if tanh else max(unit[a], 0.0)
+            for c in range(dim):
+                for a in range(size):
+                    total[c, a] += W[c, u, a] * unit[a]
+        for c in range(dim):
+            for a in range(size):
+                feed[cell * dim + c, a] = total[c, a]
+
+
+def sieve(
+    objective: Objective, layers: Layers, last: LastLayer, block: Block, threshold: float
+) -> tuple[Bools, Bools, int]:
+    """Mark the pairs of a node and an action that some last action may keep within the threshold.
+
+    Also mark those last actions, and return the number of sequences that were moved.
+    """
+    schedule, table, ids = objective.schedule, block.table, block.ids
+    _, tokens, dim = table.shape
+    count = min(schedule.starts[1], _MAX_SAMPLES)
+    samples = schedule.samples[:count]
+    weights = (schedule.weights[:count] * (1 - (count + tokens + 8) * 2.0**-23)).astype(np.float32)
+    weights[weights < 1e-8 / count] = 0.0
+    scratch = _Scratch(
+        x=new_table(tokens * dim),
+        moved=new_table(tokens * dim),
+        partial=new_table(min(len(ids), COLUMNS), last.feed.shape[1]),
+        open=np.empty((COLUMNS, last.feed.shape[1] // WIDTH), np.bool_),
+        work=new_workspace(layers),
+    )
+    passed = np.zeros((len(ids), len(layers.fast.V)), np.bool_)
+    lasts = np.zeros(last.size, np.bool_)
+    # Rounded up to float32, and clear of its denormal numbers.
+    limit = min(threshold / objective.scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
+    levels, sequences = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
+    targets, prices, masses = objective.scoring[:3]
+    # Tuples make the numbers of tokens and coordinates constants of the compiled code.
+    scoring = targets, tuple(masses), tuple(prices)
+    moves = _sieve(
+        layers, last, levels, sequences, samples, weights, scoring, limit, scratch, passed, lasts
+    )
+    return passed, lasts, moves
+
+
+class _Scratch(NamedTuple):
+    x: Singles
+    moved: Singles
+    partial: Singles  # the loss so far of each node and last action
+    open: Bools  # whether any of a node's vector of last actions is still within the limit
+    work: Workspace
+
+
+@kernel
+def _sieve(
+    layers: Layers,
+    last: LastLayer,
+    table: Singles,
+    ids: Ids,
+    samples: Ids,
+    weights: Singles,
+    scoring: tuple[Singles, tuple[Any, ...], tuple[Any, ...]],
+    limit: float,
+    scratch: _Scratch,
+    passed: Bools,
+    lasts: Bools,
+) -> int:
+    x, moved, partial, is_open = scratch.x, scratch.moved, scratch.partial, scratch.open
+    feed, V, tilt, margin, top = last.feed, last.V, last.tilt, last.margin, last.top
+    targets, masses, prices = scoring
+    tokens, dim, strides, work = len(masses), len(prices), last.strides, 0
+    alive, rows = np.empty(COLUMNS, np.uint32), np.empty(tokens, np.int64)
+    mean, span = np.empty(dim, np.float32), np.empty(dim, np.float32)
+    for start in range(0, len(passed), COLUMNS):
+        for action in range(passed.shape[1]):
+            count = min(COLUMNS, len(passed) - start)
+            for node in range(count):
+                alive[node] = node
+                for column in range(partial.shape[1]):
+                    partial[node, column] = 0.0 if column < last.size else np.inf
+                for vector in range(is_open.shape[1]):
+                    is_open[node, vector] = True
+            for entry in range(len(samples)):
+                # A sample goes through the layer before last only from the nodes still alive.
+                for k in range(count):
+                    sequence = ids[entry, start + alive[k]]
+                    for row in range(tokens * dim):
+                        x[row, k] = table[sequence, row]
+                move_columns(layers, action, x, count, moved, scratch.work)
+                sample, left = samples[entry], 0
+                for k in range(count):
+                    for i in range(tokens):
+                        rows[i] = 0
+                    for c in range(dim):
+                        least, most, total = moved[c, k], moved[c, k], 0.0
+                        for i in range(tokens):
+                            level = moved[i * dim + c, k]
+                            least, most = min(least, level), max(most, level)
+                            total += layers.exact.masses[i] * level
+                            rows[i] += np.int64(level) * strides[c] * dim
+                        mean[c], span[c] = total, most - least
+                    node, hopeful = alive[k], False
+                    for vector in range(is_open.shape[1]):
+                        if not is_open[node, vector]:
+                            continue
+                        column, variation = vector * WIDTH, lanes.full(0.0)
+                        for e in range(dim):
+                            variation += load(tilt, e, column) * span[e]
+                        variation, loss = lanes.minimum(variation, 1.0), lanes.full(0.0)
+                        for c in range(dim):
+                            centre, sway = lanes.full(0.0), lanes.full(0.0)
+                            for e in range(dim):
+                                value = load(V, c * dim + e, column)
+                                centre += value * mean[e]
+                                sway += lanes.absolute(value) * span[e]
+                            radius = sway * variation + load(margin, c, column)
+                            under, over, squares = centre - radius, centre + radius, lanes.full(0.0)
+                            for i in range(tokens):
+                                own, target = (
+                                    load(feed, rows[i] + c, column),
+                                    targets[sample, i * dim + c],
+                                )
+                                above = lanes.floor(lanes.minimum(own + under, top[c])) - target
+                                below = target - lanes.floor(lanes.maximum(own + over, 0.0))
+                                gap = lanes.maximum(lanes.maximum(above, below), 0.0)
+                                squares += gap * masses[i] * gap
+                            loss += squares * prices[c]
+                        so_far = load(partial, node, column) + loss * weights[entry]
+                        store(partial, node, column, so_far)
+                        is_open[node, vector] = lanes.any_at_most(so_far, limit)
+                        hopeful |= is_open[node, vector]
+                    alive[left] = node
+                    left += hopeful
+                work, count = work + count, left
+                if count == 0:
+                    break
+            for k in range(count):
+                passed[start + alive[k], action] = True
+                for column in range(last.size):
+                    lasts[column] |= partial[alive[k], column] <= np.float32(limit)
+    return work

@@ -1,0 +1,78 @@
+"""The dry run: a problem's size, and how long its search will take."""
+
+import sys
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dro_transformer._support import format_count, format_duration, instance_of
+from dro_transformer.control import Problem
+from dro_transformer.search.block import Block
+from dro_transformer.search.incumbent import Incumbent
+from dro_transformer.search.local_search import first_guess, improve
+from dro_transformer.search.objective import Objective
+from dro_transformer.search.run import Run
+from dro_transformer.search.tree import Tree
+from dro_transformer.search.walk import Walk
+
+_PROBES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """The size of a problem, and roughly how many `seconds` its empirical search takes."""
+
+    policies: int
+    samples: int
+    threads: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return (
+            f"{format_count(self.policies)} policies on {self.samples:,} samples: the empirical "
+            f"search takes about {format_duration(self.seconds)} with threads={self.threads}."
+        )
+
+
+def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
+    """Time a few random parts of the empirical search, and scale them to the whole.
+
+    This takes a second or two. The estimate tends to be high, because the search prunes more as it
+    finds better policies. A robust run makes one such search for each policy that it attacks.
+    """
+    instance_of(problem, "problem", Problem)
+    run, rng = Run(threads=threads), np.random.default_rng(0)
+    tree = Tree(
+        Objective(problem._setting, [problem._law]), problem.actions, None, run.memory_limit
+    )
+    guess = Walk(tree, first_guess(tree, Incumbent(problem._tolerance))[0], run.stop_reason)
+    improve(guess, 0)
+    incumbent = guess.incumbent
+    # The median, since the first probe may have to load kernels.
+    seconds = np.median(
+        [_probe(Walk(tree, incumbent, run.stop_reason), rng) for _ in range(_PROBES)]
+    )
+    return Estimate(
+        policies=problem.policy_count,
+        samples=len(problem.data),
+        threads=run.thread_count,
+        seconds=float(seconds) / run.thread_count,
+    )
+
+
+def _probe(walk: Walk, rng: np.random.Generator) -> float:
+    """Time one random path, counting each step for all that it stands for (Knuth's method)."""
+    tree, copies, seconds = walk.tree, 1.0, 0.0
+    block: Block | None = tree.root()
+    while block is not None:
+        lowest = block.depth == tree.job_depth
+        pairs = tree.job_pairs if lowest else tree.pairs_at_once(block.depth)
+        piece = block.piece(pairs, int(rng.random() * block.piece_count(pairs)))
+        copies *= block.share / piece.share
+        piece, started = replace(piece, share=1.0), time.perf_counter()
+        if lowest:
+            walk.explore(piece)
+        block = None if lowest else walk.children(piece)
+        seconds += copies * (time.perf_counter() - started)
+    return min(seconds, sys.float_info.max)

@@ -1,0 +1,235 @@
+"""The exact search over policies: which work to do next, and what it has proved.
+
+A small search is one sweep of the tree. A large one gives some of its work to local search, which
+lowers the value, and to sweeps under a low ceiling, which prune far more and raise the lower bound.
+The less likely the full sweep is to finish, the more those two get.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from dro_transformer._support import catching_interrupt, format_count, format_duration, warn
+from dro_transformer.control import Law, Outcome, Policy, Problem
+from dro_transformer.model import Status
+from dro_transformer.search.checkpoint import digest
+from dro_transformer.search.incumbent import Incumbent
+from dro_transformer.search.local_search import first_guess
+from dro_transformer.search.objective import Objective
+from dro_transformer.search.run import WORK_LIMIT, Run
+from dro_transformer.search.streams import LocalSearches, Stream, Sweep
+from dro_transformer.search.tree import Tree
+from dro_transformer.search.walk import Stopped
+from dro_transformer.search.workers import Job, Workers
+
+_WINDOW = 32  # jobs handed out ahead of their reports
+_TRIAL_WORK = 2e7  # of the full sweep, before its estimate is trusted and other work begins
+_LARGE = 2**24  # policies: from here on, a local search comes first
+_SIDE_SHARE = 0.04  # of the sweep's work, for each other stream, if the sweep is within reach
+_SAVE_SECONDS = 2.0
+_REPORT_SECONDS = 0.1
+_LONG_SECONDS = 3600.0
+
+
+def search(
+    problem: Problem,
+    laws: Sequence[Law],
+    run: Run,
+    *,
+    hints: Sequence[Policy] = (),
+    lower_bound: float = 0.0,
+    above: float = -math.inf,
+) -> Outcome:
+    """Minimize, over policies, the largest of the risks under `laws`.
+
+    `hints` are policies to try first, and the outcome is never worse than they are. `lower_bound`
+    is one already proved. With `above`, only values greater than it count, and the value is
+    infinite if there is none. Ctrl-C gives the status "interrupted" instead of raising.
+    """
+    tree = Tree(Objective(problem._setting, laws), problem.actions, run.device, run.memory_limit)
+    tried = [(policy, tree.value(policy)) for policy in hints or [(0,) * problem.layers]]
+    state = _Search(tree, run, Incumbent(problem._tolerance, above).offered(tried), lower_bound)
+    state.resume(laws)
+    status: Status = "interrupted"
+    try:
+        with catching_interrupt():
+            status = state.finish()
+    except Stopped:
+        status = "work_limit" if run.time_limit is None else "time_limit"
+    state.save()
+    candidates = state.incumbent.candidates or [(tried[0][0], math.inf)]
+    policy, value = candidates[0 if status == "optimal" else -1]
+    return Outcome(policy, value, value if status == "optimal" else min(state.lower, value), status)
+
+
+class _Search:
+    """A search in progress. Reports are taken in a fixed order, so its course is repeatable."""
+
+    def __init__(self, tree: Tree, run: Run, incumbent: Incumbent, lower: float):
+        self.tree, self.run, self.incumbent, self.lower = tree, run, incumbent, lower
+        self.proved = False
+        self.sweep = Sweep(tree, run.stop_reason)
+        self.low_sweep: Sweep | None = None
+        self.guesses = LocalSearches(tree)
+        self._low_work = 0.0  # of the low sweeps that are complete
+        self._started = self._saved = self._reported = time.monotonic()
+        self._warned = False
+        self._key = ""
+
+    def resume(self, laws: Sequence[Law]) -> None:
+        """Take up the checkpoint's search, if it was for these laws."""
+        if (checkpoint := self.run.checkpoint) is not None:
+            arrays = (array for law in laws for array in (law.x, law.y, law.weights))
+            self._key = digest(*arrays, self.incumbent.above)
+            if (section := checkpoint.get("search")) and section[0]["objective"] == self._key:
+                self._restore(section[0])
+
+    def finish(self) -> Status:
+        """Work until the optimum is proved or the gap is reached. Raise `Stopped` at a limit."""
+        if self.proved:
+            return "optimal"
+        self.incumbent, work = first_guess(self.tree, self.incumbent)
+        self.run.work += work
+        self._started = time.monotonic()
+        pending: deque[tuple[Stream, Job, Any]] = deque()
+        with Workers(self.tree, self.run) as workers:
+            # Only where the result cannot depend on it does the window grow with the workers.
+            exact = self.run.time_limit is not None and self.run.gap == 0
+            window, widest = 3, max(_WINDOW, 4 * workers.count) if exact else _WINDOW
+            while not (status := self._conclusion()):
+                self._keep_watch()
+                if len(pending) < window and (stream := self._neediest()):
+                    before, incumbent = stream.work, self._incumbent_for(stream)
+                    if (job := stream.next_job(incumbent)) is not None:
+                        pending.append((stream, job, workers.submit(job, incumbent)))
+                    self.run.work += stream.work - before
+                    if job is not None or not pending:
+                        continue
+                stream, job, future = pending.popleft()
+                report = workers.wait(future)
+                self.incumbent = self.incumbent.offered(report.candidates)
+                self.run.work += report.work
+                if not report.finished:
+                    raise Stopped
+                stream.job_done(job, report.work)
+                window = min(window + 1, widest)
+        return status
+
+    def _incumbent_for(self, stream: Stream) -> Incumbent:
+        if stream is self.sweep and self.run.gap > 0:
+            self.sweep.ceiling = min(self.sweep.ceiling, self.incumbent.value - self.run.gap)
+        return (
+            replace(self.incumbent, ceiling=stream.ceiling)
+            if isinstance(stream, Sweep)
+            else self.incumbent
+        )
+
+    def _conclusion(self) -> Status | None:
+        """Take in what complete sweeps have proved, and return the status if the search is over."""
+        for sweep in (self.sweep, self.low_sweep):
+            if sweep is not None and sweep.complete:
+                self.proved = self.proved or self.incumbent.value <= sweep.ceiling
+                # The sweep looked up to a tolerance past its ceiling.
+                self.lower = max(self.lower, sweep.ceiling + self.incumbent.tolerance / 2)
+        if self.low_sweep is not None and self.low_sweep.complete:
+            self._low_work, self.low_sweep = self._low_work + self.low_sweep.work, None
+        if self.proved:
+            return "optimal"
+        within = self.run.gap > 0 and self.incumbent.value - self.lower <= self.run.gap
+        return "gap_reached" if within or self.sweep.complete else None
+
+    def _neediest(self) -> Stream | None:
+        """Return the stream that is furthest behind its share of the work."""
+        if self.sweep.exhausted:
+            return None
+        if self.guesses.seed == 0 and self.tree.policy_count > _LARGE:
+            return self.guesses
+        if self.sweep.work < _TRIAL_WORK:
+            return self.sweep
+        share = 4.0 if self._shortfall() > 3 else _SIDE_SHARE
+        loads: dict[Stream, float] = {
+            self.sweep: self.sweep.load,
+            self.guesses: self.guesses.load / share,
+        }
+        value = self.incumbent.value
+        if self.low_sweep is None and self.lower < 0.8 * value < math.inf:
+            ceiling = min(max(2 * self.lower, value / 256), (self.lower + value) / 2)
+            self.low_sweep = Sweep(self.tree, self.run.stop_reason, ceiling)
+        if self.low_sweep is not None and not self.low_sweep.exhausted:
+            loads[self.low_sweep] = (self._low_work + self.low_sweep.load) / share
+        return min(loads, key=loads.__getitem__)
+
+    def _seconds_needed(self) -> float:
+        """Estimate how much longer the full sweep would take."""
+        return self.sweep.work_left * (time.monotonic() - self._started) / self._work()
+
+    def _shortfall(self) -> float:
+        """Return the ratio of what the full sweep needs to what is left."""
+        if self.run.time_limit is None:
+            return self.sweep.work_left / max(self.run.work_left, 1.0)
+        if self.run.gap > 0 or self.run.time_limit == math.inf:  # the clock must not steer these
+            return self.sweep.work_left / (100 * WORK_LIMIT)
+        return self._seconds_needed() / max(self.run.seconds_left, 1e-3)
+
+    def _work(self) -> float:
+        low = 0.0 if self.low_sweep is None else self.low_sweep.work
+        return self.sweep.work + self.guesses.work + self._low_work + low
+
+    def _keep_watch(self) -> None:
+        """Stop at a limit; warn of a search that is out of reach; report and save now and then."""
+        run, now = self.run, time.monotonic()
+        if run.stop_reason():
+            raise Stopped
+        stage = "searching"
+        if self.sweep.work >= _TRIAL_WORK and self.sweep.work_left < math.inf:
+            needed = format_duration(self._seconds_needed())
+            stage = f"searching (about {needed} to a proof)"
+            hopeless = run.time_limit is None and self._shortfall() > 10
+            endless = run.time_limit == math.inf and self._seconds_needed() > _LONG_SECONDS
+            if (hopeless or endless) and not self._warned:
+                self._warned = True
+                warn(
+                    f"Proving the optimum of {format_count(self.tree.policy_count)} policies "
+                    f"would take about {needed}. Use fewer layers or actions, or set a time limit."
+                )
+            if hopeless and self._work() > WORK_LIMIT / 10:
+                raise Stopped
+        if now - self._reported >= _REPORT_SECONDS:
+            self._reported = now
+            run.report(stage, self.sweep.fraction, self.lower, self.incumbent.value)
+        if now - self._saved >= _SAVE_SECONDS:
+            self.save()
+
+    def save(self) -> None:
+        if self.run.checkpoint is not None:
+            low = self.low_sweep
+            record = {
+                "objective": self._key,
+                "candidates": [policy for policy, _ in self.incumbent.candidates],
+                "lower_bound": self.lower,
+                "proved": self.proved,
+                "sweep": {"ceiling": self.sweep.ceiling, "done": self.sweep.done},
+                "low_sweep": low and {"ceiling": low.ceiling, "done": low.done},
+                "seed": self.guesses.seed,
+            }
+            self.run.checkpoint.put("search", record)
+        self._saved = time.monotonic()
+
+    def _restore(self, record: dict[str, Any]) -> None:
+        def sweep(saved: dict[str, Any]) -> Sweep:
+            return Sweep(
+                self.tree, self.run.stop_reason, float(saved["ceiling"]), tuple(saved["done"])
+            )
+
+        policies = map(tuple, record["candidates"])
+        self.incumbent = self.incumbent.offered((p, self.tree.value(p)) for p in policies)
+        self.lower, self.proved = max(self.lower, float(record["lower_bound"])), record["proved"]
+        self.guesses = LocalSearches(self.tree, record["seed"])
+        self.low_sweep = record["low_sweep"] and sweep(record["low_sweep"])
+        # A sweep that was content with a wider gap has skipped policies that now matter.
+        needed = self.incumbent.value - self.run.gap if self.run.gap > 0 else math.inf
+        if float(record["sweep"]["ceiling"]) >= needed:
+            self.sweep = sweep(record["sweep"])

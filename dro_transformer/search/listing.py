@@ -1,0 +1,41 @@
+"""Listing every policy under a given risk."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dro_transformer.control import Policy, Problem
+from dro_transformer.search.block import Block
+from dro_transformer.search.incumbent import Incumbent
+from dro_transformer.search.objective import Objective
+from dro_transformer.search.run import Run
+from dro_transformer.search.tree import Tree
+from dro_transformer.search.walk import Stopped, Walk
+
+
+def policies_below(problem: Problem, ceiling: float, run: Run) -> Iterator[Policy]:
+    """Yield the policies of empirical risk at most `ceiling`, in lexicographic order.
+
+    The list ends early if the run reaches a limit, which ``run.stop_reason()`` then names.
+    """
+    tree = Tree(
+        Objective(problem._setting, [problem._law]), problem.actions, run.device, run.memory_limit
+    )
+    # The bounds that prune are exact but for rounding, so they get the room of a tie.
+    walk = Walk(tree, Incumbent(problem._tolerance, ceiling=ceiling), run.stop_reason)
+    try:
+        for leaves, alive in walk.descend(tree.root(), problem.layers - 1, merge=False):
+            for piece in leaves.pieces(2**16) if alive else ():
+                yield from _passing(walk, piece, ceiling)
+            run.work, walk.work = run.work + walk.work, 0.0
+    except Stopped:
+        return
+
+
+def _passing(walk: Walk, leaves: Block, ceiling: float) -> Iterator[Policy]:
+    bounds = np.concatenate([bounds for _, bounds in walk.screened(leaves)] or [np.empty((0, 0))])
+    nodes, actions = np.nonzero(np.inf > bounds.T)
+    for start in range(0, len(nodes), walk.tree.exact_batch):
+        batch = slice(start, start + walk.tree.exact_batch)
+        found = walk.evaluated(leaves, nodes[batch], leaves.actions.start + actions[batch])
+        yield from (policy for policy, value in found if value <= ceiling)

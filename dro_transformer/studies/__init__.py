@@ -1,0 +1,14 @@
+"""Tasks, comparisons and their repeats."""
+
+from dro_transformer.studies.comparing import certify_all, compare
+from dro_transformer.studies.comparison import (
+    Comparison,
+    Result,
+    describe_problem,
+    describe_solution,
+    describe_worst_case,
+    stamp,
+)
+from dro_transformer.studies.repeats import Interval, Repeats, compare_repeats
+from dro_transformer.studies.scores import Scores, score_model, warn_of_clipping
+from dro_transformer.studies.tasks import RADII, TASKS, Task, make_task

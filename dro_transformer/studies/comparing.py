@@ -1,0 +1,175 @@
+"""Robust against empirical training, in one table."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from dro_transformer._support import (
+    InputError,
+    Seed,
+    generator,
+    instance_of,
+    probability,
+    require_extra,
+    warn,
+)
+from dro_transformer.bounds.certificates import Certificate, certify
+from dro_transformer.control import Outcome, Problem, Solution, interrupted_after
+from dro_transformer.data import Dataset
+from dro_transformer.robust import (
+    WassersteinBall,
+    WorstCase,
+    checked_balls,
+    solution_for,
+    worst_case_path,
+)
+from dro_transformer.studies.comparison import Comparison, Result
+from dro_transformer.studies.scores import (
+    fit_least_squares,
+    fit_mean,
+    score,
+    score_model,
+    warn_of_clipping,
+)
+from dro_transformer.training import Trainer, mark_chosen, train_by_gradient, with_radius_zero
+
+TestSets = Mapping[str, Dataset] | Iterable[Dataset] | Dataset | None
+
+
+def compare(
+    problem: Problem,
+    balls: Iterable[WassersteinBall],
+    test_sets: TestSets = None,
+    *,
+    effort: float = 0.0,
+    baseline: bool = False,
+    choose: bool = False,
+    validation: Dataset | None = None,
+    delta: float = 0.05,
+    rng: Seed = 0,
+    **options: Any,
+) -> Comparison:
+    """Train the empirical minimizer and a robust one for each ball, and score them side by side.
+
+    Parameters
+    ----------
+    problem : Problem
+    balls : iterable of WassersteinBall
+        They may differ only in radius. Radius 0 is added.
+    test_sets : mapping of str to Dataset, optional
+        One dataset, or a list of two, takes the names ``"test"`` and ``"shifted"``. The one named
+        ``"test"`` is also the certificates' hold-out, so it should come from the training law.
+    effort : float
+        Above 0, `refine` proposes actions for each radius, and all radii are then solved over the
+        pooled proposals. At 0 they are solved over ``problem.actions``.
+    baseline : bool
+        Add a row for `train_by_gradient`, which needs the ``torch`` extra.
+    choose : bool
+        Also choose a radius without looking at the test sets, as `choose_radius` does.
+    validation : Dataset, optional
+        Choose it on these samples. This implies `choose`.
+    delta : float
+        The probability with which each row's certificate may fail.
+    rng : int or Generator
+    **options
+        Those of `solve`. A time limit holds for each radius, and each has its own checkpoint file.
+
+    Examples
+    --------
+    >>> from dro_transformer import make_task
+    >>> task = make_task("fragile-feature", layers=1)
+    >>> empirical, *robust = compare(task.problem, task.balls, task.test_sets).results
+    >>> robust[1].scores.risk["shifted"] < empirical.scores.risk["shifted"]
+    True
+    """
+    setting = instance_of(problem, "problem", Problem)._setting
+    path, tests = with_radius_zero(checked_balls(balls)), _named(test_sets)
+    delta = probability(delta, "delta")
+    if baseline:
+        require_extra("torch", "The gradient baseline")
+    datasets = {"train": problem.data, **tests}
+    warn_of_clipping(setting, tests)
+    if validation is not None:
+        warn_of_clipping(setting, {"validation": instance_of(validation, "validation", Dataset)})
+    training_rng, choice_rng, baseline_rng = generator(rng).spawn(3)
+    limits: dict[str, Any] = {name: options.get(name) for name in ("time_limit", "progress")}
+
+    solutions = Trainer(effort, training_rng, options).path(problem, path)
+    baselines = {
+        "mean": score(fit_mean(problem.data), setting, datasets),
+        "least squares": score(fit_least_squares(problem.data), setting, datasets),
+    }
+    chosen, empirical = None, solutions[0]
+    try:
+        attacks = worst_case_path(
+            empirical.model, problem.data, path, threads=options.get("threads"), **limits
+        )
+        solutions = [_no_worse(s, empirical, a) for s, a in zip(solutions, attacks, strict=True)]
+        if validation is not None:
+            risks = [score_model(s.model, {"held": validation}).risk["held"] for s in solutions]
+            chosen = path[risks.index(min(risks))].radius
+        elif choose:
+            chosen = Trainer(effort, choice_rng, options).choose(problem, path, None)
+        if baseline:
+            adam = train_by_gradient(problem, rng=baseline_rng, **limits)
+            baselines["Adam"] = score_model(adam, datasets)
+    except KeyboardInterrupt:
+        raise interrupted_after(solutions) from None
+    solutions = [mark_chosen(s, path, validation) if s.radius == chosen else s for s in solutions]
+    certificates = certify_all(solutions, tests.get("test"), delta)
+    rows = zip(path, solutions, attacks, certificates, strict=True)
+    return Comparison(
+        problem=solutions[0].problem,
+        results=tuple(
+            Result(
+                ball=ball,
+                solution=solution,
+                scores=score_model(solution.model, datasets),
+                empirical_worst=attack,
+                certificate=certificate,
+            )
+            for ball, solution, attack, certificate in rows
+        ),
+        baselines=baselines,
+        test_sets=tests,
+        chosen_radius=chosen,
+    )
+
+
+def _no_worse(robust: Solution, empirical: Solution, attack: WorstCase) -> Solution:
+    """Take the empirical policy, which is in the same class, if it is proved to less."""
+    if robust.status == "optimal" or attack.upper >= robust.value:
+        return robust
+    lower = min(robust.lower_bound, attack.upper)
+    outcome = Outcome(empirical.policy, attack.upper, lower, robust.status)
+    return solution_for(robust.problem, attack.ball, outcome, robust.seconds, robust.attacked)
+
+
+def _named(test_sets: TestSets) -> dict[str, Dataset]:
+    if isinstance(test_sets, Mapping):
+        named = dict(test_sets)
+    else:
+        given = [test_sets] if isinstance(test_sets, Dataset) else list(test_sets or ())
+        if len(given) > 2:
+            raise InputError(f"test_sets lists {len(given)} datasets. Name them in a dictionary.")
+        named = dict(zip(("test", "shifted"), given, strict=False))
+    if "train" in named:
+        raise InputError("A test set is named 'train', as the training data is. Rename it.")
+    return {
+        str(name): instance_of(data, f"test set {name!r}", Dataset) for name, data in named.items()
+    }
+
+
+def certify_all(
+    solutions: list[Solution], holdout: Dataset | None, delta: float
+) -> list[Certificate]:
+    """Certify each solution, but for the route under shift, which would cost a further attack."""
+    empirical = None if solutions[0].radius else solutions[0]
+    each = partial(certify, delta=delta, ball=WassersteinBall(0.0), empirical=empirical)
+    try:
+        return [each(solution, holdout=holdout) for solution in solutions]
+    except InputError as error:
+        if holdout is None:
+            raise
+        warn(f"The test set is no hold-out, so the certificates do without it. {error}")
+        return [each(solution) for solution in solutions]

@@ -1,0 +1,110 @@
+"""What `compare` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dro_transformer._version import __version__
+from dro_transformer.bounds.certificates import Certificate
+from dro_transformer.control import Problem, Solution
+from dro_transformer.data import Dataset
+from dro_transformer.model import describe_setting
+from dro_transformer.robust import WassersteinBall, WorstCase
+from dro_transformer.studies.scores import Scores
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Result:
+    """One radius of a `Comparison`.
+
+    Attributes
+    ----------
+    ball : WassersteinBall
+    solution : Solution
+        The minimizer of the worst-case risk in the ball. That risk is its ``value``.
+    scores : Scores
+        Its errors: ``scores.risk["test"]``, ``scores.rmse["train"]`` and so on.
+    empirical_worst : WorstCase
+        The worst case of the empirical minimizer in the same ball.
+    certificate : Certificate
+    """
+
+    ball: WassersteinBall
+    solution: Solution
+    scores: Scores
+    empirical_worst: WorstCase
+    certificate: Certificate
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the row as plain values."""
+        worst = self.empirical_worst
+        return {
+            **describe_solution(self.solution),
+            **self.scores.to_dict(),
+            "empirical_worst_case": describe_worst_case(worst),
+            "risk_bound": self.certificate.risk_bound,
+            "risk_bound_vacuous": self.certificate.vacuous,
+        }
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Comparison:
+    """Empirical and robust minimizers over one set of policies, beside simple baselines.
+
+    Attributes
+    ----------
+    problem : Problem
+        Every status is about this problem's policies.
+    results : tuple of Result
+        By rising radius. The first, at radius 0, is the empirical minimizer.
+    baselines : dict of str to Scores
+        ``"mean"``, ``"least squares"`` and, if it was asked for, ``"Adam"``.
+    test_sets : dict of str to Dataset
+    chosen_radius : float or None
+        The radius that validation chose, if it was asked to.
+    """
+
+    problem: Problem
+    results: tuple[Result, ...] = field(repr=False)
+    baselines: dict[str, Scores] = field(repr=False)
+    test_sets: dict[str, Dataset] = field(repr=False)
+    chosen_radius: float | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the table as plain values, as ``compare --json`` prints it."""
+        ball = self.results[0].ball._record
+        return {
+            **stamp("comparison"),
+            "problem": describe_problem(self.problem),
+            "ball": {name: value for name, value in ball.items() if name != "radius"},
+            "test_samples": {name: len(data) for name, data in self.test_sets.items()},
+            "delta": self.results[0].certificate.delta,
+            "chosen_radius": self.chosen_radius,
+            "results": [result.to_dict() for result in self.results],
+            "baselines": [{"name": n, **scores.to_dict()} for n, scores in self.baselines.items()],
+        }
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    """Return the keys that open every result."""
+    return {"kind": kind, "format_version": FORMAT_VERSION, "written_by": __version__}
+
+
+def describe_problem(problem: Problem) -> dict[str, Any]:
+    return {
+        "samples": len(problem.data),
+        "layers": problem.layers,
+        "actions": [len(actions) for actions in problem.actions],
+        "policies": problem.policy_count,
+        **describe_setting(problem._setting),
+    }
+
+
+def describe_solution(solution: Solution) -> dict[str, Any]:
+    names = ("radius", "policy", "status", "lower_bound", "value", "attacked", "seconds")
+    return {name: getattr(solution, name) for name in names}
+
+
+def describe_worst_case(worst: WorstCase) -> dict[str, Any]:
+    return {"lower": worst.lower, "upper": worst.upper, "status": worst.status}

@@ -1,0 +1,165 @@
+"""A comparison repeated over seeds, with paired confidence intervals."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dro_transformer._support import (
+    InputError,
+    Progress,
+    ProgressCallback,
+    connect,
+    probability,
+    real_number,
+    whole_number,
+)
+from dro_transformer.studies.comparing import compare
+from dro_transformer.studies.comparison import Comparison
+from dro_transformer.studies.tasks import Task
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A mean over repeats, and the ends of its confidence interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Repeats:
+    """Comparisons of the same radii, one for each seed.
+
+    Attributes
+    ----------
+    seeds : tuple of int
+    comparisons : tuple of Comparison
+    confidence, overlap : float
+        As in `compare_repeats`.
+    """
+
+    seeds: tuple[int, ...]
+    comparisons: tuple[Comparison, ...] = field(repr=False)
+    confidence: float
+    overlap: float
+
+    @property
+    def radii(self) -> list[float]:
+        return [result.ball.radius for result in self.comparisons[0].results]
+
+    def risks(self, name: str) -> np.ndarray[Any, Any]:
+        """Return the risks on the dataset of this name, of shape (seeds, radii)."""
+        return np.array([[r.scores.risk[name] for r in run.results] for run in self.comparisons])
+
+    def differences(self, name: str) -> list[Interval]:
+        """Return robust minus empirical risk on a dataset, paired by seed, for each radius."""
+        risks = self.risks(name)
+        return [self._interval(column - risks[:, 0]) for column in risks.T]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the means, the intervals and each seed's results as plain values."""
+        first = self.comparisons[0]
+        names = list(first.results[0].scores.risk)
+        means = {name: self.risks(name).mean(axis=0) for name in names}
+        differences = {name: self.differences(name) for name in names}
+        return {
+            "seeds": self.seeds,
+            "confidence": self.confidence,
+            "overlap": self.overlap,
+            "means": [
+                {
+                    "radius": radius,
+                    **{f"{name}_risk": float(means[name][row]) for name in names},
+                    **{f"{name}_difference": asdict(differences[name][row]) for name in names},
+                    "optimal": sum(
+                        run.results[row].solution.status == "optimal" for run in self.comparisons
+                    ),
+                }
+                for row, radius in enumerate(self.radii)
+            ],
+            "baselines": [
+                {"name": baseline, **{f"{n}_risk": self._mean(baseline, n) for n in names}}
+                for baseline in first.baselines
+            ],
+            "chosen_radii": [run.chosen_radius for run in self.comparisons],
+            "runs": [[result.to_dict() for result in run.results] for run in self.comparisons],
+        }
+
+    def _mean(self, baseline: str, name: str) -> float:
+        return float(np.mean([run.baselines[baseline].risk[name] for run in self.comparisons]))
+
+    def _interval(self, values: Sequence[float]) -> Interval:
+        from scipy.special import stdtrit
+
+        count, mean = len(values), float(np.mean(values))
+        error = math.sqrt(np.var(values, ddof=1) * (1 / count + self.overlap))
+        half = float(stdtrit(count - 1, (1 + self.confidence) / 2)) * error
+        return Interval(mean, mean - half, mean + half)
+
+
+def compare_repeats(
+    make: Callable[[int], Task],
+    seeds: Iterable[int],
+    *,
+    confidence: float = 0.95,
+    overlap: float = 0.0,
+    client: Any = None,
+    progress: ProgressCallback | None = None,
+    **options: Any,
+) -> Repeats:
+    """Run `compare` on the task that `make` returns for each seed.
+
+    The intervals are Student's, for the mean of the paired differences. Unlike a certificate they
+    are approximate: they take those differences to be normal.
+
+    Parameters
+    ----------
+    make : callable
+        Such as ``functools.partial(make_task, "denoise")``.
+    seeds : iterable of int
+        At least two, all different.
+    confidence : float
+    overlap : float
+        0 if each seed draws fresh data. If each splits the same data anew, the number of test
+        samples over that of training samples: the variance of the mean is then taken to be
+        ``1/seeds + overlap`` times that of one repeat (Nadeau and Bengio's correction).
+    client : distributed.Client or str, optional
+        Run each seed on one thread of a Dask cluster.
+    progress : callable, optional
+    **options
+        Those of `compare`, but for ``rng`` and ``checkpoint``.
+    """
+    chosen = tuple(whole_number(seed, "seed", least=0) for seed in seeds)
+    if len(chosen) < 2 or len(set(chosen)) < len(chosen):
+        raise InputError(f"The seeds {chosen} give no interval. Give two or more different ones.")
+    if options.get("checkpoint") is not None:
+        raise InputError("A checkpoint holds one problem, not repeats. Leave out one of the two.")
+    confidence, overlap = probability(confidence, "confidence"), real_number(overlap, "overlap")
+    comparisons: list[Comparison] = []
+
+    def report(inner: Progress | None = None) -> None:
+        if progress is not None:
+            stage = f"repeat {len(comparisons) + 1} of {len(chosen)}"
+            detail = "" if inner is None else f": {inner.stage}"
+            progress(Progress(stage + detail, len(comparisons) / len(chosen)))
+
+    if client is None:
+        for seed in chosen:
+            comparisons.append(_run(make(seed), seed, options | {"progress": report}))
+    else:
+        with connect(client) as cluster:
+            remote = options | {"threads": 1}
+            for future in [cluster.submit(_run, make(s), s, remote, pure=False) for s in chosen]:
+                report()
+                comparisons.append(future.result())
+    return Repeats(
+        seeds=chosen, comparisons=tuple(comparisons), confidence=confidence, overlap=overlap
+    )
+
+
+def _run(task: Task, seed: int, options: dict[str, Any]) -> Comparison:
+    return compare(task.problem, task.balls, task.test_sets, rng=seed, **options)

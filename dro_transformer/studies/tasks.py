@@ -1,0 +1,203 @@
+"""The built-in tasks: seeded data, and settings that suit it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike
+
+from dro_transformer._support import (
+    InputError,
+    Seed,
+    generator,
+    one_of,
+    require_memory,
+    whole_number,
+)
+from dro_transformer.control import Problem
+from dro_transformer.data import Dataset, Scaling, cut_windows
+from dro_transformer.layers import ActionSet, Grid
+from dro_transformer.robust import WassersteinBall
+from dro_transformer.studies import generators
+
+RADII = (0.01, 0.03, 0.1)
+
+_TEST_SAMPLES = 1000
+_BYTES_PER_SAMPLE = 512  # an upper estimate, with the generators' temporary arrays
+_ERAS = ((1700, 1879), (1880, 1939), (1940, 2008))
+
+Draw = Callable[[int, Generator, bool], Dataset]
+Splits = tuple[Dataset, Dataset, Dataset]  # training, test and shifted test data
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Task:
+    """A training problem with data to judge its solutions on.
+
+    Attributes
+    ----------
+    name : str
+    problem : Problem
+    test, shifted : Dataset or None
+        Fresh samples from the training law, and from a shifted one. Built-in tasks have both.
+    balls : tuple of WassersteinBall
+        Balls that suit the task, by rising radius.
+    """
+
+    name: str
+    problem: Problem
+    test: Dataset | None = None
+    shifted: Dataset | None = None
+    balls: tuple[WassersteinBall, ...]
+
+    @property
+    def test_sets(self) -> dict[str, Dataset]:
+        """The test sets by name, as `compare` takes them."""
+        named = {"test": self.test, "shifted": self.shifted}
+        return {name: data for name, data in named.items() if data is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Preset:
+    data: Callable[[int | None, int | None, Generator], Splits]
+    dim: int = 2
+    levels: int = 21
+    sampled: int = 100
+    designed: Callable[[], ActionSet] | None = None  # actions that come before the sampled ones
+    label_weight: float = 1.0
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def make_task(
+    name: str,
+    rng: Seed = 0,
+    *,
+    samples: int | None = None,
+    test_samples: int | None = None,
+    levels: ArrayLike | None = None,
+    layers: int | None = None,
+    actions: int | None = None,
+) -> Task:
+    """Return a built-in task. What is left out takes the task's own setting.
+
+    Each dataset and the actions have their own random stream, so changing one leaves the others.
+
+    Parameters
+    ----------
+    name : {"fragile-feature", "attention", "denoise", "sunspots", "teacher"}
+    rng : int or Generator
+    samples, test_samples : int, optional
+        The size of the training set, and of each test set.
+    levels : int or array_like, optional
+        Of the grid.
+    layers : int, optional
+    actions : int, optional
+        The number of sampled actions. Some tasks have designed ones as well.
+
+    Examples
+    --------
+    >>> make_task("attention", rng=0).problem.policy_count
+    10000
+    """
+    preset = _PRESETS[one_of(name, "task", _PRESETS)]
+    data_rng, action_rng = generator(rng).spawn(2)
+    sizes = _size(samples, "samples"), _size(test_samples, "test_samples")
+    train, test, shifted = preset.data(*sizes, data_rng)
+    count = preset.sampled if actions is None else whole_number(actions, "actions")
+    action_set = ActionSet.sample(count, preset.dim, rng=action_rng)
+    if preset.designed is not None:
+        action_set = preset.designed()._with_origin("fixed") + action_set
+    grid = Grid(levels=preset.levels if levels is None else levels)
+    return Task(
+        name=name,
+        problem=Problem(
+            train, action_set, layers, grid=grid, beta=generators.BETA, **preset.options
+        ),
+        test=test,
+        shifted=shifted,
+        balls=tuple(WassersteinBall(radius, label_weight=preset.label_weight) for radius in RADII),
+    )
+
+
+def _size(value: int | None, name: str) -> int | None:
+    if value is None:
+        return None
+    size = whole_number(value, name)
+    require_memory(size * _BYTES_PER_SAMPLE, f"{name}={size:,}", "Ask for fewer.")
+    return size
+
+
+def _drawn(
+    draw: Draw, default: int, samples: int | None, test_samples: int | None, rng: Generator
+) -> Splits:
+    train, test, shifted = rng.spawn(3)
+    size = test_samples or _TEST_SAMPLES
+    return (
+        draw(samples or default, train, False),
+        draw(size, test, False),
+        draw(size, shifted, True),
+    )
+
+
+def _attention(samples: int | None, test_samples: int | None, rng: Generator) -> Splits:
+    identity = ActionSet(Q=[np.eye(2)], K=[np.eye(2)], V=[np.eye(2)])
+    return _drawn(partial(generators.imitation, list(identity)), 35, samples, test_samples, rng)
+
+
+def _teacher(samples: int | None, test_samples: int | None, rng: Generator) -> Splits:
+    teacher = ActionSet.sample(2, dim=2, rng=rng)
+    return _drawn(partial(generators.imitation, list(teacher)), 200, samples, test_samples, rng)
+
+
+def _sunspots(samples: int | None, test_samples: int | None, _: Generator) -> Splits:
+    years, numbers = generators.sunspots()
+    train, test, shifted = (
+        cut_windows(numbers[era], 3, times=years[era].astype(int), input_names=["sunspots"])
+        for era in ((first <= years) & (years <= last) for first, last in _ERAS)
+    )
+    for name, size, data in (("samples", samples, train), ("test_samples", test_samples, test)):
+        if size is not None and size > len(data):
+            raise InputError(
+                f"{name}={size:,}, but this task has {len(data)} such windows. Ask for fewer."
+            )
+    return train[-(samples or len(train)) :], test[:test_samples], shifted[:test_samples]
+
+
+def _mixtures() -> ActionSet:
+    """Plain averages over the tokens, with every mixture of the two features."""
+    shares = product(np.linspace(0, 1, 9), np.linspace(0, 2, 5))
+    return ActionSet(V=[[[noisy, fragile], [0, 0]] for noisy, fragile in shares])
+
+
+def _averages() -> ActionSet:
+    """Scaled averages, whose attention avoids, ignores or seeks the tokens at the far end."""
+    pairs = np.array(list(product((-2.0, 0.0, 2.0), np.linspace(0.25, 1.25, 9))))
+    scores, gains = pairs.T[..., None, None]
+    return ActionSet(Q=scores, K=np.ones_like(scores), V=gains)
+
+
+_PRESETS = {
+    "fragile-feature": _Preset(
+        data=partial(_drawn, generators.fragile_feature, 30),
+        levels=11,
+        sampled=5,
+        designed=_mixtures,
+        label_weight=math.inf,
+    ),
+    "attention": _Preset(data=_attention),
+    "denoise": _Preset(
+        data=partial(_drawn, generators.denoise, 40),
+        dim=1,
+        sampled=73,
+        designed=_averages,
+        label_weight=math.inf,
+    ),
+    "sunspots": _Preset(data=_sunspots, options={"scaling": Scaling(0, 200), "position": True}),
+    "teacher": _Preset(data=_teacher),
+}
+TASKS = tuple(_PRESETS)

@@ -1,0 +1,56 @@
+"""Robust training along a range of radii."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from dro_transformer._support import ProgressCallback, connect, instance_of
+from dro_transformer.control import Problem, Solution, keeping
+from dro_transformer.robust import Attacks, WassersteinBall, checked_balls, finish, minimax
+from dro_transformer.search import DEFAULT_MEMORY, Run
+
+
+def radius_path(
+    problem: Problem,
+    balls: Iterable[WassersteinBall],
+    *,
+    time_limit: float | None = None,
+    gap: float = 0.0,
+    start: Sequence[int] | None = None,
+    threads: int | None = None,
+    memory_limit: int = DEFAULT_MEMORY,
+    device: str | None = None,
+    client: Any = None,
+    progress: ProgressCallback | None = None,
+) -> list[Solution]:
+    """Return what `solve` would for each ball, in their order.
+
+    An attack on a policy gives laws for every radius, so balls that differ only in radius reuse
+    each other's attacks. `Solution.attacked` counts only the policies that were new to that ball.
+    The options are those of `solve`, and the time limit applies to each ball.
+
+    Raises
+    ------
+    Interrupted
+        On Ctrl-C. Its ``solution`` is the best model so far for the ball that was in progress.
+    """
+    problem, balls = instance_of(problem, "problem", Problem), checked_balls(balls)
+    hints = [] if start is None else [problem.model(start).provenance.policy]
+    shapes = {ball._shape: ball for ball in balls}
+    attacks = {shape: Attacks(problem, ball) for shape, ball in shapes.items()}
+    solutions: list[Solution] = []
+    with keeping(solutions), nullcontext() if client is None else connect(client) as connection:
+        for ball in balls:
+            run = Run(
+                time_limit=time_limit,
+                gap=gap,
+                threads=threads,
+                memory_limit=memory_limit,
+                device=device,
+                client=connection,
+                progress=progress,
+            )
+            previous = [solution.policy for solution in solutions[-1:]]
+            outcome, attacked = minimax(problem, ball, run, hints + previous, attacks[ball._shape])
+            solutions.append(finish(problem, ball, outcome, run, attacked))
+    return solutions

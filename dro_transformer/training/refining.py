@@ -1,0 +1,221 @@
+"""Refinement: exact searches over ever better action sets."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from dro_transformer._support import (
+    Floats,
+    InputError,
+    ProgressCallback,
+    Seed,
+    catching_interrupt,
+    generator,
+    instance_of,
+    real_number,
+    require_extra,
+)
+from dro_transformer.control import Problem, Solution
+from dro_transformer.layers import ActionSet
+from dro_transformer.model import Status, Transformer
+from dro_transformer.refinement import (
+    ATTACK_WORK,
+    Ladder,
+    OutOfTime,
+    Proposer,
+    RobustLadder,
+    Samples,
+    WeightSpace,
+)
+from dro_transformer.robust import WassersteinBall
+from dro_transformer.search import Run
+from dro_transformer.training.gradient import STEPS, train_by_gradient
+
+# At effort 1.
+_RACES = 16
+_LOCAL_ROUNDS = 3
+_ROBUST_ROUNDS = 12
+_ROBUST_WORK = 6 * ATTACK_WORK
+
+
+def refine(
+    problem: Problem,
+    ball: WassersteinBall | None = None,
+    *,
+    effort: float = 1.0,
+    rng: Seed = 0,
+    start: Transformer | None = None,
+    time_limit: float | None = None,
+    use_torch: bool = False,
+    threads: int | None = None,
+    progress: ProgressCallback | None = None,
+) -> Solution:
+    """Train a good model: propose actions from the data, search them exactly, and repeat.
+
+    The first searches are over the problem's own actions and the structured ones. Later sets hold
+    least-squares fits from many starts, fits to the adversary's worst-case laws, and neighbours of
+    the best model. That model is always kept, so the objective never rises.
+
+    Parameters
+    ----------
+    problem : Problem
+        At most 256 tokens and 4,096 weights. Of very large action sets only the first actions are
+        searched. Fits have two hidden units a coordinate, or as many as these actions have.
+    ball : WassersteinBall, optional
+        Minimize the worst-case risk over it. Where the grid is too large for a quick exact attack,
+        proposals are compared by the worst laws found, and only the result gets true bounds.
+    effort : float
+        The number of rounds is proportional to it. It counts work and not time, so a seed repeats.
+    rng : int or Generator
+    start : Transformer, optional
+        A model of the same depth and width. It is tried first, and fitted further.
+    time_limit : float, optional
+        Seconds after which the best model so far is returned.
+    use_torch : bool
+        Also propose the layers of `train_by_gradient`. This needs the ``torch`` extra.
+    threads : int, optional
+        For the searches and attacks. By default, one per core.
+    progress : callable, optional
+        Called with a `Progress` after each round. Its ``upper`` is the best empirical risk so far.
+
+    Returns
+    -------
+    Solution
+        Its status and lower bound are about the last sets, ``solution.problem.actions``, and not
+        about all weights. They were chosen from the data, so a certificate needs a hold-out set.
+
+    Raises
+    ------
+    Interrupted
+        On Ctrl-C. Its ``solution`` is the best model so far.
+    """
+    from threadpoolctl import threadpool_limits
+
+    space = WeightSpace.of(instance_of(problem, "problem", Problem))
+    effort, random = real_number(effort, "effort", positive=True), generator(rng)
+    first = None if start is None else _rows_of(start, space)
+    if use_torch:
+        require_extra("torch", "use_torch=True")
+    if ball is not None:
+        space = replace(space, seen=space.seen | instance_of(ball, "ball", WassersteinBall)._seen)
+    if start is not None:
+        space = replace(space, seen=space.seen | start.provenance._seen)
+    run = Run(time_limit=time_limit, threads=threads, progress=progress)
+    plan = _Plan(problem, space, effort, random, use_torch)
+    if ball is None or ball.radius == 0:
+        ladder = plain = Ladder(problem, space, run)
+        rounds = plan.empirical(ladder, first)
+    else:
+        ladder, plain = RobustLadder(problem, space, run, ball), Ladder(problem, space, run, 0.3)
+        rounds = plan.robust(ladder, plain, first)
+
+    stopped: Status | None = "time_limit"
+    # On matrices this small, more threads only slow BLAS down, and could change its roundings.
+    with catching_interrupt() as interruption, suppress(OutOfTime), threadpool_limits(1, "blas"):
+        for stage, fraction, value in rounds:
+            run.report(stage, fraction, None, value)
+        stopped = None
+    if interruption.happened:
+        if plain.value == math.inf:  # there is no model yet
+            raise KeyboardInterrupt
+        ladder.stop_with(plain.rows)
+    return ladder.solution("interrupted" if interruption.happened else stopped)
+
+
+Rounds = Iterator[tuple[str, float, float | None]]  # a stage, how much is done, and the risk
+
+
+class _Plan:
+    """Which searches to make, in which order."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        space: WeightSpace,
+        effort: float,
+        rng: np.random.Generator,
+        use_torch: bool,
+    ):
+        self._problem, self._space, self._effort = problem, space, effort
+        self._rng, self._use_torch = rng, use_torch
+
+    def empirical(self, ladder: Ladder, first: Floats | None) -> Rounds:
+        # Large models and long sequences get fewer races, since each takes longer.
+        space = self._space
+        share = min(1, 100 / (space.layers * space.size), 32 / space.setting.tokens)
+        races, local = 1 + self._scaled(_RACES * max(share, 0.2)), self._scaled(_LOCAL_ROUNDS)
+        self._search_without_data(ladder, first)
+        yield "refining", 0.0, ladder.value
+        proposer, samples = self._proposer(ladder), Samples.of(self._problem)
+        if first is not None:
+            ladder.search_models(proposer.continued(first, samples))
+        for race in range(races):
+            ladder.search_models(proposer.race(self._depth(race)))
+            yield "refining", (race + 1) / (races + local), ladder.value
+        if self._use_torch:
+            model = train_by_gradient(
+                self._problem,
+                steps=self._scaled(STEPS),
+                time_limit=ladder.seconds_left,
+                rng=self._rng,
+            )
+            rows = _rows_of(model, space)
+            ladder.search_models([rows])
+            ladder.search_models(proposer.continued(rows, samples))
+        for turn in range(local):
+            ladder.search_around(proposer.nearby(ladder.rows, ladder.room))
+            yield "refining", (races + turn + 1) / (races + local), ladder.value
+
+    def robust(self, ladder: RobustLadder, plain: Ladder, first: Floats | None) -> Rounds:
+        with suppress(OutOfTime):
+            yield from self.empirical(plain, first)
+        ladder.search_models([plain.rows])
+        self._search_without_data(ladder, first)
+        proposer, rounds = self._proposer(ladder), self._scaled(_ROBUST_ROUNDS)
+        spent, done = ladder.work, 0.0
+        for turn in range(rounds):
+            yield "refining against the adversary", done, None
+            source = plain.rows if turn % 4 == 0 else ladder.rows
+            ladder.search_models(proposer.continued(source, ladder.hard_samples(self._rng)))
+            ladder.search_around(proposer.nearby(ladder.rows, ladder.room))
+            done = max((turn + 1) / rounds, (ladder.work - spent) / (self._effort * _ROBUST_WORK))
+            if done >= 1:
+                break
+        # By now the incumbent and the known laws rule out most of these policies.
+        ladder.search_given(self._problem.actions, thorough=True)
+
+    def _search_without_data(self, ladder: Ladder, first: Floats | None) -> None:
+        problem, space = self._problem, self._space
+        if first is not None:
+            ladder.search_models([first])
+        ladder.search_given(problem.actions)
+        structured = ActionSet.structured(space.setting.dim, activation=problem.activation)
+        identity = space.action_set(space.identity[None])
+        ladder.search_given([identity] * (problem.layers - 1) + [structured])
+
+    def _depth(self, race: int) -> int:
+        """Return how many layers a race fits. Shallow models are quick to fit and round less."""
+        layers = self._space.layers
+        if race == 0:
+            return 1
+        return int(self._rng.integers(2, layers)) if layers > 2 and race % 3 == 2 else layers
+
+    def _proposer(self, ladder: Ladder) -> Proposer:
+        return Proposer(self._space, Samples.of(self._problem), self._rng, ladder.check_clock)
+
+    def _scaled(self, count: float) -> int:
+        return math.ceil(self._effort * count)
+
+
+def _rows_of(start: Transformer, space: WeightSpace) -> Floats:
+    layers = instance_of(start, "start", Transformer).weights
+    dim, hidden = space.setting.dim, max(len(layer.b) for layer in layers)
+    if (len(layers), len(layers[0].V)) != (space.layers, dim) or hidden > space.hidden:
+        raise InputError(
+            f"start has {len(layers)} layers of dim {len(layers[0].V)} with {hidden} hidden units. "
+            f"Give a model with {space.layers} layers of dim {dim} and at most {space.hidden}."
+        )
+    return np.stack([space.rows(layer) for layer in layers])
