@@ -10,7 +10,7 @@ from dro_transformer._support import InputError, one_of, real_number
 from dro_transformer.cli import ecct_options as shared
 from dro_transformer.cli.console import Json, Overwrite, print_json, print_table
 from dro_transformer.cli.ecct_options import number
-from dro_transformer.ecct import NORMS
+from dro_transformer.ecct._settings import NORMS
 from dro_transformer.report.figures import plot_bounds, plot_mask
 
 _DEFAULTS = {"d": 32, "m": 12_800}

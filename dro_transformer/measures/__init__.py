@@ -1,6 +1,5 @@
 """Measures with positions, their push-forward, quantizer and Wasserstein distances."""
 
 from dro_transformer.measures.distance import transport_cost, wasserstein
-from dro_transformer.measures.kernels import squared_distances
 from dro_transformer.measures.measure import Measure, positional_encodings
 from dro_transformer.measures.quantizer import reznik_counts

@@ -196,7 +196,7 @@ class Setting:
             masses = np.repeat(self.masses(quantized), squares.shape[-1])
             flat = squares.reshape(*squares.shape[:-2], len(masses))
             return np.asarray(np.einsum("...e,e->...", flat, masses))
-        from dro_transformer.measures import squared_distances
+        from dro_transformer.measures.compiled import squared_distances
 
         shape = np.broadcast_shapes(first.shape, second.shape)
         first, second = (

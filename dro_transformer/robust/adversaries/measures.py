@@ -130,7 +130,7 @@ class MeasureTable(Table):
 
     def _distances(self, first: Levels, second: Levels, counted: Bools) -> Floats:
         """Return the table of ``W_λ²`` between two lists of measures."""
-        from dro_transformer.measures import squared_distances
+        from dro_transformer.measures.compiled import squared_distances
 
         setting, units = self._setting, self._setting.resolution
         spacing = math.sqrt(setting.position_weight) / setting.tokens
