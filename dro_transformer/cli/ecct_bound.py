@@ -8,9 +8,9 @@ from typer import Option
 from dro_transformer import ecct
 from dro_transformer._support import InputError, one_of, real_number
 from dro_transformer.cli import ecct_options as shared
-from dro_transformer.cli.console import Json, Overwrite, print_json, print_table
+from dro_transformer.cli.console import Json, Overwrite, print_table
 from dro_transformer.cli.ecct_options import number
-from dro_transformer.ecct._settings import NORMS
+from dro_transformer.ecct.bounds import NORMS
 from dro_transformer.report.figures import plot_bounds, plot_mask
 
 _DEFAULTS = {"d": 32, "m": 12_800}
@@ -75,7 +75,7 @@ def bound(
         "scope": _SCOPE + f"\n{_MEASURED}" * (trained is not None),
     }
     if json:
-        print_json(result)
+        shared.print_result("bound", result)
     else:
         _print(result, constants)
     shared.save_figures(out, {"bounds": lambda: plot_bounds(**settings)})

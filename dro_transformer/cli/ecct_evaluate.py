@@ -8,7 +8,7 @@ from typer import Option
 from dro_transformer import ecct
 from dro_transformer._support import InputError
 from dro_transformer.cli import ecct_options as shared
-from dro_transformer.cli.console import Json, Overwrite, print_json, print_table, progress_bar
+from dro_transformer.cli.console import Json, Overwrite, print_table, progress_bar
 from dro_transformer.cli.ecct_options import interval, number
 from dro_transformer.report.figures import plot_error_rates
 
@@ -62,7 +62,7 @@ def evaluate(
         }
         certificate = ecct.certify(trained, **common) if trained else None
     if json:
-        print_json(_as_json(subject, rates, certificate))
+        shared.print_result("evaluate", _as_json(subject, rates, certificate))
     else:
         _print_rates(subject, rates, delta)
         if certificate:

@@ -8,7 +8,7 @@ from typer import Option
 
 from dro_transformer import ecct
 from dro_transformer._support import InputError
-from dro_transformer.cli.console import note, refuse_to_overwrite
+from dro_transformer.cli.console import note, print_json, refuse_to_overwrite
 from dro_transformer.report.figures import save_figure
 
 if TYPE_CHECKING:
@@ -50,6 +50,10 @@ def save_figures(folder: Path | None, figures: Mapping[str, Callable[[], "Figure
     if folder is not None:
         for name, draw in figures.items():
             note(f"wrote {' and '.join(map(str, save_figure(draw(), folder / name)))}")
+
+
+def print_result(command: str, result: dict[str, Any]) -> None:
+    print_json({"kind": f"ecct {command}", "format_version": 1} | result)
 
 
 def code_summary(code: ecct.Code) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typer import Exit, Option
 from dro_transformer import ecct
 from dro_transformer._support import InputError
 from dro_transformer.cli import ecct_options as shared
-from dro_transformer.cli.console import Json, Overwrite, note, print_json, progress_bar
+from dro_transformer.cli.console import Json, Overwrite, note, progress_bar
 
 _SHAPE, _RECIPE = ecct.Architecture(), ecct.Recipe()
 _INTERRUPTED = 130
@@ -103,7 +103,7 @@ def _report(decoder: ecct.Decoder, out: Path, json: bool) -> None:
     if json:
         result = {"file": str(out), "code": shared.code_summary(decoder.code)}
         record = {"architecture": asdict(decoder.architecture), "training": asdict(training)}
-        print_json(result | record | {"parameters": parameters})
+        shared.print_result("train", result | record | {"parameters": parameters})
         return
     source = "fixed" if training.recipe.samples else "fresh"
     print(f"Trained the {decoder.name} for {decoder.code.name}: {parameters:,} parameters.")

@@ -3,23 +3,30 @@
 Only training and decoding with a Transformer need the ``torch`` extra.
 """
 
-from dro_transformer.ecct._architecture import Architecture
-from dro_transformer.ecct._baselines import BeliefPropagation, HardDecision
-from dro_transformer.ecct._channel import noise_level, transmit
-from dro_transformer.ecct._code import Code, attention_mask
-from dro_transformer.ecct._covering import dudley_integral, gap_from_rademacher, log_covering_number
-from dro_transformer.ecct._decoder import Decoder
-from dro_transformer.ecct._evaluation import Certificate, ErrorRate, certify, error_rate
-from dro_transformer.ecct._lipschitz import LipschitzConstant, lipschitz_constants
-from dro_transformer.ecct._loading import load_code, read_parity_check
-from dro_transformer.ecct._recipe import Recipe, Training
-from dro_transformer.ecct._theorems import Bound, generalization_bound, samples_needed
-from dro_transformer.ecct._training import train
+from dro_transformer.ecct.bounds.certificate import Certificate, certify
+from dro_transformer.ecct.bounds.covering import (
+    dudley_integral,
+    gap_from_rademacher,
+    log_covering_number,
+)
+from dro_transformer.ecct.bounds.lipschitz import LipschitzConstant, lipschitz_constants
+from dro_transformer.ecct.bounds.settings import BoundSettings
+from dro_transformer.ecct.bounds.theorems import Bound, generalization_bound, samples_needed
+from dro_transformer.ecct.codes.channel import noise_level, transmit
+from dro_transformer.ecct.codes.code import Code, attention_mask
+from dro_transformer.ecct.decoders.architecture import Architecture
+from dro_transformer.ecct.decoders.baselines import BeliefPropagation, HardDecision
+from dro_transformer.ecct.decoders.decoder import Decoder
+from dro_transformer.ecct.decoders.error_rates import ErrorRate, error_rate
+from dro_transformer.ecct.decoders.recipe import Recipe, Training
+from dro_transformer.ecct.decoders.training import train
+from dro_transformer.ecct.formats.loading import load_code, read_parity_check
 
 __all__ = [
     "Architecture",
     "BeliefPropagation",
     "Bound",
+    "BoundSettings",
     "Certificate",
     "Code",
     "Decoder",

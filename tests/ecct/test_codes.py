@@ -7,7 +7,7 @@ from scipy import sparse
 
 from dro_transformer import ecct
 from dro_transformer._support.errors import InputError, LimitError
-from dro_transformer.ecct import _gf2
+from dro_transformer.ecct.codes import gf2
 
 # shape, rank, ones, L, P, allowed pairs; then the sha256 of H
 FINGERPRINTS = {
@@ -104,7 +104,7 @@ def test_bounds_for_64800_bits():
 
 
 def test_a_long_elimination_stops(monkeypatch):
-    monkeypatch.setattr(_gf2, "MAX_ELIMINATION_WORK", 10)
+    monkeypatch.setattr(gf2, "MAX_ELIMINATION_WORK", 10)
     with pytest.raises(LimitError, match="rho"):
         _ = ecct.Code(np.ones((9, 9))).rank
 

@@ -18,7 +18,11 @@ def run(tmp_path, monkeypatch):
     def invoke(line):
         result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
         assert result.exit_code == 0, result.output
-        return json.loads(result.stdout) if "--json" in line else result.stdout
+        if "--json" not in line:
+            return result.stdout
+        printed = json.loads(result.stdout)
+        assert (printed["kind"], printed["format_version"]) == (f"ecct {line.split()[0]}", 1)
+        return printed
 
     return invoke
 

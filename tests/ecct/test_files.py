@@ -68,14 +68,14 @@ def test_base_matrices(read, tmp_path):
     assert np.array_equal(read("5 3 1\n" + DENSE.replace("0", "-").replace("1", "0")), H)
     np.save(tmp_path / "base.npy", [[0.0, -1, 2], [1, 2, -1]])
     assert np.array_equal(ecct.read_parity_check(tmp_path / "base.npy", block_size=3), expected)
-    with pytest.raises(InputError, match="--block-size"):
+    with pytest.raises(InputError, match="block_size"):
         ecct.read_parity_check(tmp_path / "base.npy")
 
 
 @pytest.mark.parametrize(
     ("text", "block_size", "fault"),
     [
-        ("0 -1 0 0\n-1 0 0 -1", None, "line 1: -1 is not 0 or 1.*--block-size"),
+        ("0 -1 0 0\n-1 0 0 -1", None, "line 1: -1 is not 0 or 1.*block_size"),
         ("0 1 0 0\n1 0 5 1", None, "line 2: 5 is not 0 or 1"),
         ("0 1 0 0\n1 0 5 1", 4, "line 2: 5 is not -1 or distinct shifts from 0 to 3"),
         ("4 1 8\n1 0 5 1", 6, "line 1: the header's block size 8"),

@@ -7,8 +7,8 @@ import pytest
 
 from dro_transformer import ecct
 from dro_transformer._support.errors import InputError, LimitError
-from dro_transformer.ecct import _networks
-from dro_transformer.ecct._words import draw_words
+from dro_transformer.ecct.decoders import networks
+from dro_transformer.ecct.decoders.words import draw_words
 
 pytestmark = pytest.mark.usefixtures("torch")
 
@@ -64,7 +64,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(torch, hamming, tmp_path, samples
 def test_passes_of_any_size_give_the_same_decoder(hamming, monkeypatch):
     run = hamming, ecct.Architecture(kind="analysed", width=4), ecct.Recipe(steps=4, batch_size=11)
     whole = ecct.train(*run)
-    monkeypatch.setattr(_networks, "_CPU_PASS_WORDS", 4)
+    monkeypatch.setattr(networks, "_CPU_PASS_WORDS", 4)
     assert ecct.train(*run).weights["W_o2"] == pytest.approx(whole.weights["W_o2"], abs=1e-5)
 
 

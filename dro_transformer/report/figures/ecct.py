@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def plot_error_rates(rates: Mapping[str, Sequence[ecct.ErrorRate]], title: str =
     return figure
 
 
-def plot_bounds(**settings: Any) -> "Figure":
+def plot_bounds(**settings: Unpack[ecct.BoundSettings]) -> "Figure":
     """Draw each printed bound against m, T and L, around settings of `generalization_bound`.
 
     Theorem 4 is drawn if the settings give a noise level. A curve breaks where it is undefined.

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
-from dro_transformer.ecct._settings import Settings, check_settings, exp, ln
+from dro_transformer.ecct.bounds.settings import BoundSettings, Settings, check_settings, exp, ln
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class LipschitzConstant:
         return exp(self.log_repaired)
 
 
-def lipschitz_constants(**settings: Any) -> dict[str, LipschitzConstant]:
+def lipschitz_constants(**settings: Unpack[BoundSettings]) -> dict[str, LipschitzConstant]:
     """Return the constants Lᵢ of Theorem 5: a logit moves by at most Σ Lᵢ ‖ΔWᵢ‖_F.
 
     Parameters

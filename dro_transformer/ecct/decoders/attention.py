@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dro_transformer._support import Array
-from dro_transformer.ecct import _kernels
+from dro_transformer.ecct.decoders import kernels
 
 _DROPOUT_LEVELS = 2**16
 
@@ -100,7 +100,7 @@ class _Compiled(torch.autograd.Function):
         starts, columns, _ = layout
         attention = qkv.new_empty(qkv.shape[1], len(columns), qkv.shape[-1])
         mixed = torch.zeros_like(qkv[0])
-        _kernels.forward(
+        kernels.forward(
             starts, columns, qkv.detach().numpy(), keep, attention.numpy(), mixed.numpy()
         )
         ctx.save_for_backward(qkv, attention)
@@ -113,7 +113,7 @@ class _Compiled(torch.autograd.Function):
         qkv, attention = ctx.saved_tensors
         d_qkv = torch.zeros_like(qkv)
         starts, columns, mirror = ctx.layout
-        _kernels.backward(
+        kernels.backward(
             starts,
             columns,
             mirror,

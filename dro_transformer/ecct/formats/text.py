@@ -5,11 +5,11 @@ from collections import Counter
 
 from scipy import sparse
 
-from dro_transformer.ecct._alist import parse_alist
-from dro_transformer.ecct._lines import Line
-from dro_transformer.ecct._matrix import from_ones, quasi_cyclic, require_size
+from dro_transformer.ecct.codes.matrix import from_ones, quasi_cyclic, require_size
+from dro_transformer.ecct.formats.alist import parse_alist
+from dro_transformer.ecct.formats.lines import Line
 
-BASE_MATRIX_HINT = "If this is a quasi-cyclic base matrix, give block_size (--block-size)."
+BASE_MATRIX_HINT = "If this is a quasi-cyclic base matrix, give block_size."
 _ZERO_BLOCKS = (".", "-")
 
 

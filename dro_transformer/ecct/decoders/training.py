@@ -18,13 +18,13 @@ from dro_transformer._support import (
     require_extra,
     whole_number,
 )
-from dro_transformer.ecct._architecture import Architecture, initial_weights
-from dro_transformer.ecct._channel import decoder_input
-from dro_transformer.ecct._code import Code, as_code
-from dro_transformer.ecct._decoder import Decoder, read_checkpoint, write_checkpoint
-from dro_transformer.ecct._matrix import Matrix
-from dro_transformer.ecct._recipe import Recipe, Training
-from dro_transformer.ecct._words import Purpose, draw_words, stream
+from dro_transformer.ecct.codes.channel import decoder_input
+from dro_transformer.ecct.codes.code import Code, as_code
+from dro_transformer.ecct.codes.matrix import Matrix
+from dro_transformer.ecct.decoders.architecture import Architecture, initial_weights
+from dro_transformer.ecct.decoders.decoder import Decoder, read_checkpoint, write_checkpoint
+from dro_transformer.ecct.decoders.recipe import Recipe, Training
+from dro_transformer.ecct.decoders.words import Purpose, draw_words, stream
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
 
@@ -104,7 +104,7 @@ def _descend(
     checkpoint: PathLike | None,
     progress: ProgressCallback | None,
 ) -> Decoder:
-    from dro_transformer.ecct._descent import Descent
+    from dro_transformer.ecct.decoders.descent import Descent
 
     run = Descent(start, moments, attention)
     due, mean_loss = 0.0, 0.0  # the first checkpoint comes at once, so that a bad path shows early

@@ -1,4 +1,4 @@
-"""Error rates with their counts and intervals, and the hold-out certificate."""
+"""Error rates with their counts and intervals."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,17 +14,15 @@ from dro_transformer._support import (
     ProgressCallback,
     Seed,
     generator,
-    instance_of,
     one_of,
     probability,
     read_only,
     warn,
     whole_number,
 )
-from dro_transformer.ecct._channel import Decibels, decibels, transmit
-from dro_transformer.ecct._code import Code
-from dro_transformer.ecct._decoder import Decoder
-from dro_transformer.ecct._intervals import mean_interval
+from dro_transformer.ecct.codes.channel import Decibels, decibels, transmit
+from dro_transformer.ecct.codes.code import Code
+from dro_transformer.ecct.decoders.intervals import mean_interval
 
 MAX_WORDS = 10**12
 _BITS_PER_BATCH = 2**17
@@ -109,42 +107,6 @@ class ErrorRate:
         return {name: getattr(self, name) for name in names.split()}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Certificate:
-    """Bounds on a decoder's true bit error rate and gap, which hold together.
-
-    They fail with probability at most ``holdout.delta`` over the hold-out words.
-
-    Attributes
-    ----------
-    holdout : ErrorRate
-        The errors on fresh words from the training channel.
-    training_ber : float or None
-        The bit error rate on the fixed training set. None if there is no such set.
-    """
-
-    holdout: ErrorRate
-    training_ber: float | None
-
-    @property
-    def ber_bound(self) -> float:
-        """The true bit error rate is at most this."""
-        return self.holdout.ber_interval[1]
-
-    @property
-    def gap(self) -> float | None:
-        """The measured gap: the hold-out rate minus the training rate."""
-        return None if self.training_ber is None else self.holdout.ber - self.training_ber
-
-    @property
-    def gap_interval(self) -> tuple[float, float] | None:
-        """Encloses the true gap. Its upper end is what the theorems try to bound."""
-        if self.training_ber is None:
-            return None
-        low, high = self.holdout.ber_interval
-        return low - self.training_ber, high - self.training_ber
-
-
 def error_rate(
     decoder: Decodes,
     ebn0: Decibels,
@@ -211,42 +173,3 @@ def error_rate(
             "The intervals hold, but are wide. Raise max_words to narrow them."
         )
     return ErrorRate(ebn0=levels, histogram=read_only(histogram), delta=delta)
-
-
-def certify(
-    decoder: Decoder,
-    *,
-    words: int = 10_000,
-    delta: float = 0.05,
-    rng: Seed = None,
-    progress: ProgressCallback | None = None,
-) -> Certificate:
-    """Bound a trained decoder's true bit error rate and gap from fresh words of its channel.
-
-    Unlike the theorems, this covers any decoder, however it was trained. It holds for one decoder
-    and one seed: to keep the best of k certificates, divide `delta` by k.
-
-    Parameters
-    ----------
-    decoder : Decoder
-    words : int
-        The number of hold-out words, fixed in advance.
-    delta, rng, progress
-        As for `error_rate`.
-
-    Returns
-    -------
-    Certificate
-    """
-    training = instance_of(decoder, "decoder", Decoder).training
-    holdout = error_rate(
-        decoder,
-        training.recipe.ebn0,
-        words=words,
-        delta=delta,
-        codewords="zero",
-        rng=rng,
-        progress=progress,
-    )
-    errors, bits = training.bit_errors, training.words * decoder.code.bits
-    return Certificate(holdout=holdout, training_ber=None if errors is None else errors / bits)

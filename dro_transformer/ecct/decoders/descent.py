@@ -10,11 +10,11 @@ import torch
 from torch.nn import functional
 
 from dro_transformer._support import Array, InputError
-from dro_transformer.ecct._channel import decoder_input
-from dro_transformer.ecct._decoder import Decoder
-from dro_transformer.ecct._networks import Network
-from dro_transformer.ecct._recipe import learning_rate
-from dro_transformer.ecct._words import Purpose, batches, stream
+from dro_transformer.ecct.codes.channel import decoder_input
+from dro_transformer.ecct.decoders.decoder import Decoder
+from dro_transformer.ecct.decoders.networks import Network
+from dro_transformer.ecct.decoders.recipe import learning_rate
+from dro_transformer.ecct.decoders.words import Purpose, batches, stream
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,14 +16,20 @@ from dro_transformer._support import (
     real_number,
     whole_number,
 )
-from dro_transformer.ecct._lipschitz import constants, log_lambda
-from dro_transformer.ecct._settings import MAX_SAMPLES, Settings, check_settings, ln
+from dro_transformer.ecct.bounds.lipschitz import constants, log_lambda
+from dro_transformer.ecct.bounds.settings import (
+    MAX_SAMPLES,
+    BoundSettings,
+    Settings,
+    check_settings,
+    ln,
+)
 
 _LOG_FINEST_SCALE = -60.0  # any lower end of the integral gives a bound; below this none is better
 
 
 def log_covering_number(
-    accuracy: float, *, theorem: int = 3, form: str = "condensed", **settings: Any
+    accuracy: float, *, theorem: int = 3, form: str = "condensed", **settings: Unpack[BoundSettings]
 ) -> float:
     """Bound ln N(ε), where N decoders come within ε of every decoder's logit on every input.
 
@@ -43,7 +49,9 @@ def log_covering_number(
     return entropy(math.log(real_number(accuracy, "accuracy", positive=True)))
 
 
-def dudley_integral(*, theorem: int = 3, form: str = "condensed", **settings: Any) -> float:
+def dudley_integral(
+    *, theorem: int = 3, form: str = "condensed", **settings: Unpack[BoundSettings]
+) -> float:
     """Bound a logit's Rademacher complexity by evaluating Lemma 1 numerically.
 
     With distances per word, the lemma reads ``min over a of 4a + 12/√m ∫ₐ¹ √(ln N(ε)) dε``. The

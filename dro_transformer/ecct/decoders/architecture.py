@@ -14,7 +14,7 @@ from dro_transformer._support import (
     require_memory,
     whole_number,
 )
-from dro_transformer.ecct._code import Code
+from dro_transformer.ecct.codes.code import Code
 
 # The largest slope of each activation. GELU's is at √2.
 ACTIVATION_SLOPES = {

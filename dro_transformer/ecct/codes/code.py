@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from dro_transformer._support import Array, read_only, require_memory
-from dro_transformer.ecct import _gf2
-from dro_transformer.ecct._matrix import Matrix, binary_matrix
+from dro_transformer.ecct.codes import gf2
+from dro_transformer.ecct.codes.matrix import Matrix, binary_matrix
 
 _MAX_DENSE_BYTES = 2**28
 _BYTES_PER_PAIR = 24  # at the peak of assembling the mask
@@ -54,7 +54,7 @@ class Code:
     @cached_property
     def rank(self) -> int:
         """The rank of H over GF(2)."""
-        return _gf2.rank(self.parity_check)
+        return gf2.rank(self.parity_check)
 
     @property
     def dimension(self) -> int:
@@ -71,13 +71,13 @@ class Code:
         """A systematic generator matrix, of shape (dimension, bits)."""
         remedy = "Send the zero codeword instead, which gives the same error rates."
         require_memory(self.bits**2, "The generator matrix", remedy, limit=_MAX_DENSE_BYTES)
-        return read_only(_gf2.null_space(self.parity_check))
+        return read_only(gf2.null_space(self.parity_check))
 
     def row_reduced(self) -> "Code":
         """Return the same code with H in reduced row echelon form. Its mask differs."""
         size, remedy = self.checks * self.bits, "Keep the sparse matrix."
         require_memory(size, "The row-reduced matrix", remedy, limit=_MAX_DENSE_BYTES)
-        return Code(_gf2.row_reduce(self.parity_check)[0], f"{self.name}, row-reduced")
+        return Code(gf2.row_reduce(self.parity_check)[0], f"{self.name}, row-reduced")
 
     @cached_property
     def mask(self) -> sparse.csr_array:

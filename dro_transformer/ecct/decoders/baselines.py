@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dro_transformer._support import Array, Floats, InputError, finite_array, whole_number
-from dro_transformer.ecct._channel import word_array
-from dro_transformer.ecct._code import Code, as_code, syndrome
+from dro_transformer.ecct.codes.channel import word_array
+from dro_transformer.ecct.codes.code import Code, as_code, syndrome
 
 _CERTAINTY = 1 - 1e-12  # keeps a check's message finite
 _TINY = 1e-150  # stands for a factor of 0, so that it can be divided out again

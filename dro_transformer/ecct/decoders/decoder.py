@@ -19,16 +19,20 @@ from dro_transformer._support import (
     require_extra,
     save_archive,
 )
-from dro_transformer.ecct._architecture import ACTIVATION_SLOPES, Architecture, weight_shapes
-from dro_transformer.ecct._channel import decibels, decoder_input, noise_level, word_array
-from dro_transformer.ecct._code import Code
-from dro_transformer.ecct._matrix import from_ones, require_size
-from dro_transformer.ecct._recipe import Recipe, Training
+from dro_transformer.ecct.codes.channel import decibels, decoder_input, noise_level, word_array
+from dro_transformer.ecct.codes.code import Code
+from dro_transformer.ecct.codes.matrix import from_ones, require_size
+from dro_transformer.ecct.decoders.architecture import (
+    ACTIVATION_SLOPES,
+    Architecture,
+    weight_shapes,
+)
+from dro_transformer.ecct.decoders.recipe import Recipe, Training
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from dro_transformer.ecct._networks import Network
+    from dro_transformer.ecct.decoders.networks import Network
 
 _KIND, _FORMAT = "decoder", 1
 _OPTIMIZER = "adam:"
@@ -155,7 +159,7 @@ class Decoder:
 
     def _build(self, attention: str) -> "Network":
         require_extra("torch", "Decoding with a Transformer")
-        from dro_transformer.ecct._networks import Network
+        from dro_transformer.ecct.decoders.networks import Network
 
         return Network(
             self.code, self.architecture, self.weights, attention=attention, device=self.device

@@ -16,12 +16,12 @@ from dro_transformer._support import (
     require_memory,
     whole_number,
 )
-from dro_transformer.ecct._binary_files import binary_format, read_binary
-from dro_transformer.ecct._code import Code
-from dro_transformer.ecct._families import named_code
-from dro_transformer.ecct._lines import Line, read_lines
-from dro_transformer.ecct._matrix import MAX_SIDE, binary_matrix
-from dro_transformer.ecct._text_matrix import BASE_MATRIX_HINT, parse_matrix, parse_rows
+from dro_transformer.ecct.codes.code import Code
+from dro_transformer.ecct.codes.families import named_code
+from dro_transformer.ecct.codes.matrix import MAX_SIDE, binary_matrix
+from dro_transformer.ecct.formats.binary import binary_format, read_binary
+from dro_transformer.ecct.formats.lines import Line, read_lines
+from dro_transformer.ecct.formats.text import BASE_MATRIX_HINT, parse_matrix, parse_rows
 
 _MAX_TEXT_BYTES = 2**26
 _MAX_BASE_ENTRIES = 2**20

@@ -1,6 +1,6 @@
 """Attention over the allowed pairs only, compiled for the CPU.
 
-The plain twin is `_attention.PairAttention.gathered`. Here the words of a batch are the last axis
+The plain twin is `attention.PairAttention.gathered`. Here the words of a batch are the last axis
 of every array, so each innermost loop runs over contiguous memory and becomes vector instructions.
 Token i attends to ``columns[starts[i]:starts[i + 1]]``.
 """

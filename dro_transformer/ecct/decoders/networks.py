@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dro_transformer._support import Array, InputError, one_of, require_memory
-from dro_transformer.ecct._architecture import Architecture
-from dro_transformer.ecct._attention import DenseAttention, PairAttention
-from dro_transformer.ecct._code import Code
+from dro_transformer.ecct.codes.code import Code
+from dro_transformer.ecct.decoders.architecture import Architecture
+from dro_transformer.ecct.decoders.attention import DenseAttention, PairAttention
 
 _CPU_PASS_BYTES = 2**27  # larger passes lose more to the cache and the allocator than they gain
 _CPU_PASS_WORDS = 64

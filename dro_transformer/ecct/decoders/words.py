@@ -10,9 +10,9 @@ from enum import IntEnum
 import numpy as np
 
 from dro_transformer._support import Array, require_memory
-from dro_transformer.ecct._channel import transmit
-from dro_transformer.ecct._code import Code
-from dro_transformer.ecct._recipe import Training
+from dro_transformer.ecct.codes.channel import transmit
+from dro_transformer.ecct.codes.code import Code
+from dro_transformer.ecct.decoders.recipe import Training
 
 _TRAINING_KEY = 0xECC7
 _BYTES_PER_BIT = 32  # at the peak of drawing words

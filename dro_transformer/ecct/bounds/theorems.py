@@ -3,15 +3,22 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from scipy import optimize, special
 
 from dro_transformer._support import InputError, LimitError, real_number
-from dro_transformer.ecct._covering import deviation, metric_entropy, printed_dimension
-from dro_transformer.ecct._lipschitz import log_lambda
-from dro_transformer.ecct._settings import MAX_SAMPLES, Settings, check_settings, exp, ln
+from dro_transformer.ecct.bounds.covering import deviation, metric_entropy, printed_dimension
+from dro_transformer.ecct.bounds.lipschitz import log_lambda
+from dro_transformer.ecct.bounds.settings import (
+    MAX_SAMPLES,
+    BoundSettings,
+    Settings,
+    check_settings,
+    exp,
+    ln,
+)
 
 _PROOF_LOG_ARGUMENT = math.log(3)  # the proofs' last step needs at least this
 _TOLERANCE = 1e-9  # of Theorem 4's minimum, relative
@@ -75,7 +82,7 @@ class Bound:
         return "unproved" if self.log_argument < _PROOF_LOG_ARGUMENT else "nonvacuous"
 
 
-def generalization_bound(theorem: int = 3, **settings: Any) -> Bound:
+def generalization_bound(theorem: int = 3, **settings: Unpack[BoundSettings]) -> Bound:
     """Evaluate a theorem exactly as printed, in logarithms.
 
     The theorems cover only the analysed decoder, in a class whose norms are fixed before the data
@@ -120,7 +127,7 @@ def generalization_bound(theorem: int = 3, **settings: Any) -> Bound:
     return replace(printed, restricted=restricted)
 
 
-def samples_needed(gap: float, *, theorem: int = 3, **settings: Any) -> int:
+def samples_needed(gap: float, *, theorem: int = 3, **settings: Unpack[BoundSettings]) -> int:
     """Return the number of training words from which on a printed bound is at most `gap`.
 
     Only log arguments of at least 3 count, as in the proofs. Nearer to 1 a bound dips towards
@@ -133,7 +140,7 @@ def samples_needed(gap: float, *, theorem: int = 3, **settings: Any) -> int:
         As for `generalization_bound`. `m` is ignored.
     """
     gap = real_number(gap, "gap", positive=True)
-    given = check_settings(theorem, settings | {"m": 1})
+    given = check_settings(theorem, {**settings, "m": 1})
     if _log_argument(given, theorem, 0.0 if theorem == 4 else ln(given.b_x)) == -math.inf:
         raise InputError(f"Theorem {theorem} is undefined when a norm is 0. Give positive norms.")
 

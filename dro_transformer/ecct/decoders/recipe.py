@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dro_transformer._support import InputError, real_number, whole_number
-from dro_transformer.ecct._channel import Decibels, decibels
+from dro_transformer.ecct.codes.channel import Decibels, decibels
 
 _DEFAULT_STEPS = 2000
 _FINAL_RATE = 0.01  # as a share of the peak

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import io, sparse
 
 from dro_transformer._support import MAX_FILE_BYTES, InputError, read_arrays, require_memory
-from dro_transformer.ecct._matrix import require_size
+from dro_transformer.ecct.codes.matrix import require_size
 
 _MAGIC = {b"\x93NUMPY": ".npy", b"PK\x03\x04": ".npz", b"MATLAB ": ".mat"}
 _DAMAGE = (

@@ -15,7 +15,7 @@ from dro_transformer._support import (
     finite_array,
     generator,
 )
-from dro_transformer.ecct._code import Code, syndrome
+from dro_transformer.ecct.codes.code import Code, syndrome
 
 Decibels = float | Sequence[float]
 

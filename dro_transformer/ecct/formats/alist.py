@@ -5,8 +5,8 @@ from collections import deque
 from scipy import sparse
 
 from dro_transformer._support import warn
-from dro_transformer.ecct._lines import Line
-from dro_transformer.ecct._matrix import from_ones, require_size
+from dro_transformer.ecct.codes.matrix import from_ones, require_size
+from dro_transformer.ecct.formats.lines import Line
 
 _RESTORE = "Correct the file, or fetch it again."
 

@@ -1,17 +1,47 @@
 """The sizes and norms that the bounds depend on, under the paper's symbols."""
 
 import math
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict
 
 from dro_transformer._support import InputError, one_of, probability, real_number, whole_number
-from dro_transformer.ecct._architecture import MAX_LAYERS
-from dro_transformer.ecct._channel import noise_level
-from dro_transformer.ecct._code import as_code
+from dro_transformer.ecct.codes.channel import noise_level
+from dro_transformer.ecct.codes.code import Code, as_code
+from dro_transformer.ecct.codes.matrix import Matrix
+from dro_transformer.ecct.decoders.architecture import MAX_LAYERS
 
 NORMS = ("L_sigma", "B_QK", "B_V", "B_F1", "B_F2", "B_emb", "b_o1", "b_o2", "w", "b_x", "sigma_0")
 MAX_SAMPLES = 10**30
 _MAX_SIZE = 10**12
+
+
+class BoundSettings(TypedDict, total=False):
+    """The keywords that the bounds take. `generalization_bound` describes each."""
+
+    parity_check: "Matrix | Code | None"
+    n: int | None
+    r: int | None
+    L: int | None
+    P: int | None
+    d: int | None
+    u: int | None
+    T: int | None
+    m: int | None
+    delta: float | None
+    rho: float | None
+    ebn0: float | None
+    L_sigma: float | None
+    sigma_0: float | None
+    B_QK: float | None
+    B_V: float | None
+    B_F1: float | None
+    B_F2: float | None
+    B_emb: float | None
+    b_o1: float | None
+    b_o2: float | None
+    w: float | None
+    b_x: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +70,10 @@ class Settings:
     rho: float | None = None
 
 
-def check_settings(theorem: int, given: dict[str, Any]) -> Settings:
+def check_settings(theorem: int, given: Mapping[str, Any]) -> Settings:
     """Check a caller's keywords, and return them as the theorem sees them."""
     one_of(theorem, "theorem", (1, 2, 3, 4))
-    known = [field.name for field in fields(Settings)] + ["r", "parity_check", "ebn0"]
+    known = BoundSettings.__annotations__
     values = {one_of(key, "setting", known): v for key, v in given.items() if v is not None}
     _take_from_code(values, needs_noise=theorem == 4)
     limits = dict.fromkeys("nrLPdu", _MAX_SIZE) | {"T": MAX_LAYERS, "m": MAX_SAMPLES}

@@ -1,0 +1,1 @@
+"""Binary linear codes, their matrices and the channel."""

@@ -1,0 +1,1 @@
+"""Transformer and classical decoders, their training and their error rates."""

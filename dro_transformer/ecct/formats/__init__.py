@@ -1,0 +1,1 @@
+"""The files in which a parity-check matrix can come."""
