@@ -35,12 +35,12 @@ from dro_transformer._support.extras import require_extra
 from dro_transformer._support.files import (
     PathLike,
     atomic_write,
+    decode_text,
     open_archive,
     read_arrays,
     readable_file,
     save_archive,
     to_json,
-    wide_encoding,
     write_text,
 )
 from dro_transformer._support.interrupts import catching_interrupt

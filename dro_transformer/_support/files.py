@@ -1,6 +1,5 @@
 """Atomic writes, strict JSON, and versioned archives of arrays."""
 
-import codecs
 import json
 import math
 import os
@@ -23,6 +22,7 @@ from dro_transformer._version import __version__
 PathLike = str | os.PathLike[str]
 
 _HEADER = "header"
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _DAMAGE = (
     OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile,
     zlib.error,
@@ -46,15 +46,20 @@ def readable_file(path: PathLike, *, limit: int = MAX_FILE_BYTES) -> Path:
     return file
 
 
-def wide_encoding(content: bytes) -> str | None:
-    """Return the encoding of text in UTF-16 or UTF-32, and None for one that extends ASCII."""
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if (start := content[:64]).count(0) > len(start) // 3:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return None
+def decode_text(content: bytes, source: object) -> tuple[str, str]:
+    """Return the text in `content`, and its encoding: ``"cp1252"``, ``"ascii"`` or a UTF."""
+    from charset_normalizer import from_bytes
+
+    # Among all code pages, the few letters of a table of numbers often suggest a wrong one. And
+    # such a table is no prose, so no reading is refused for looking odd.
+    match = from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match).rstrip("\x1a")):
+        raise InputError(
+            f"{source} is damaged or is not text, or its encoding is unknown. Save it as UTF-8."
+        )
+    return text, match.encoding
 
 
 @contextmanager

@@ -17,10 +17,10 @@ from dro_transformer._support import (
     InputError,
     Ints,
     PathLike,
+    decode_text,
     readable_file,
     require_memory,
     warn,
-    wide_encoding,
 )
 from dro_transformer.data.tables.spreadsheet import unguarded
 
@@ -84,11 +84,10 @@ def read_table(path: PathLike, expected: Collection[str] = ()) -> Table:
     If no row has any, the header is the row above the first full row that holds a number.
     """
     file = readable_file(path, limit=MAX_TABLE_BYTES)
-    content = file.read_bytes()
-    encoding = _encoding(content, file)
+    content = _text(file.read_bytes(), file).encode()
 
     def reopened() -> io.TextIOWrapper:
-        return io.TextIOWrapper(io.BytesIO(content), encoding, newline="")
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
 
     wanted = {plain(name) for name in expected}
     heads = {mark: _head(_filled_rows(reopened(), mark, file)) for mark in _SEPARATORS}
@@ -106,22 +105,16 @@ def read_table(path: PathLike, expected: Collection[str] = ()) -> Table:
     return Table(file, separator, names, *_read_body(body, names, file))
 
 
-def _encoding(content: bytes, file: Path) -> str:
+def _text(content: bytes, file: Path) -> str:
     if content.startswith(_BINARY):
         raise InputError(
             f"{file} is a workbook, an archive or another binary file. Save it as CSV, or as an "
             ".npz file with the arrays x and y."
         )
-    encoding = wide_encoding(content)
-    for candidate in [encoding] if encoding else ["utf-8-sig", "cp1252"]:
-        try:
-            content.decode(candidate)
-        except UnicodeError:
-            continue
-        if candidate == "cp1252":
-            warn(f"{file} is not UTF-8 and was read as Windows-1252. Check its names and labels.")
-        return candidate
-    raise InputError(f"{file} is damaged, or its text encoding is unknown. Save it as UTF-8 CSV.")
+    text, encoding = decode_text(content, file)
+    if encoding == "cp1252":
+        warn(f"{file} is not UTF-8 and was read as Windows-1252. Check its names and labels.")
+    return text
 
 
 def _filled_rows(

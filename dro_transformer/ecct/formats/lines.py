@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from dro_transformer._support import InputError, wide_encoding
+from dro_transformer._support import InputError, decode_text
 
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|%|//")  # but not a spreadsheet's #REF! or #N/A
 _NUMBER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE][+-]?\d{1,2})?")
@@ -43,7 +43,8 @@ class Line:
 def read_lines(file: Path) -> list[Line]:
     """Return the lines that hold data, without comments, blank lines and a title in words."""
     lines: list[Line] = []
-    for number, raw in enumerate(re.split(r"\r*\n|\r", _decode(file)), start=1):
+    content, _ = decode_text(file.read_bytes(), file)
+    for number, raw in enumerate(re.split(r"\r*\n|\r", content), start=1):
         text = _COMMENT.split(raw, maxsplit=1)[0].translate(_LOOKALIKES)
         line = Line(file, number, text.translate(_SEPARATORS).split())
         if not line.cells or (not lines and _is_title(line.cells)):
@@ -58,12 +59,3 @@ def read_lines(file: Path) -> list[Line]:
 
 def _is_title(cells: list[str]) -> bool:
     return cells[0][0].isalpha() and not any(_NUMBER.fullmatch(cell) for cell in cells)
-
-
-def _decode(file: Path) -> str:
-    data = file.read_bytes()
-    # Encodings that extend ASCII differ from UTF-8 only in comments.
-    text = data.decode(wide_encoding(data) or "utf-8", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{file} is not text, .npy, .npz or .mat. Save the matrix as one of them.")
-    return text
