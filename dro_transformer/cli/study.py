@@ -1,6 +1,5 @@
 """From the options of `train` and `compare` to a problem, its test data and its balls."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ from dro_transformer.cli import options as shared
 from dro_transformer.cli.options import TableOptions, data_option
 from dro_transformer.cli.problem_options import BallOptions, ModelOptions
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset, split
+from dro_transformer.data import Dataset, split, without_latest
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import RADII, Task, make_task
 
@@ -106,10 +105,8 @@ class Study:
         if self.source.holdout is not None:
             if train.windows:
                 # Later repeats of a series end earlier, so that each is tested on another period.
-                train = train[: len(train) - round(len(train) * _dropped(seed - self.source.seed))]
-            window = train.x.shape[1]
-            gap = math.ceil(window / (self.table.stride or window)) - 1
-            train, test = split(train, self.source.holdout, generator(seed).spawn(1)[0], gap)
+                train = without_latest(train, _dropped(seed - self.source.seed))
+            train, test = split(train, self.source.holdout, generator(seed).spawn(1)[0])
         balls = self._balls(WassersteinBall(0.0))
         problem = self.model.for_data(train, seed, balls)
         return Task(name=self.name, problem=problem, test=test, shifted=None, balls=tuple(balls))

@@ -3,5 +3,6 @@
 from dro_transformer.data.dataset import Arrangement, Dataset, sequences
 from dro_transformer.data.fingerprints import STRETCH, run_prints
 from dro_transformer.data.scaling import Scaling
-from dro_transformer.data.splitting import split
+from dro_transformer.data.splitting import fold_rows, split, without_latest
+from dro_transformer.data.timeline import shown_targets
 from dro_transformer.data.windows import cut_windows

@@ -7,7 +7,15 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import Floats, InputError, Seen, finite_array, normalized_weights
+from dro_transformer._support import (
+    Floats,
+    InputError,
+    Ints,
+    Seen,
+    finite_array,
+    normalized_weights,
+    read_only,
+)
 from dro_transformer.data.fingerprints import sample_prints, stretch_prints
 
 
@@ -38,7 +46,18 @@ class Dataset:
     input_names, target_names : sequence of str, optional
         A name for each coordinate.
     windows : bool
-        Whether the samples are windows of one series, and so not independent.
+        Whether the samples are windows of a series, in the order of time, and so not independent.
+    series : sequence of str, optional
+        For windows of several series, the name of each window's.
+    starts : array_like of int, shape (samples,), optional
+        The step of its series at which each window starts. Without it, overlaps between windows
+        are found from their values.
+
+    Examples
+    --------
+    >>> data = Dataset(np.zeros((5, 3, 2)), np.ones((5, 3, 1)), labels="abcde")
+    >>> data[-2:].labels
+    ('d', 'e')
     """
 
     x: Floats
@@ -49,6 +68,9 @@ class Dataset:
     target_names: tuple[str, ...] | None
     windows: bool
     _arrangement: Arrangement
+    # Datasets that were pickled without these two take the class's.
+    series: tuple[str, ...] | None = None
+    starts: Ints | None = None
 
     def __init__(
         self,
@@ -60,6 +82,8 @@ class Dataset:
         input_names: Iterable[object] | None = None,
         target_names: Iterable[object] | None = None,
         windows: bool = False,
+        series: Iterable[object] | None = None,
+        starts: ArrayLike | None = None,
     ):
         inputs, targets = sequences(x, "x"), sequences(y, "y")
         if inputs.shape[:2] != targets.shape[:2]:
@@ -74,7 +98,9 @@ class Dataset:
             "labels": _names(labels, "labels", len(inputs)),
             "input_names": _names(input_names, "input_names", inputs.shape[2]),
             "target_names": _names(target_names, "target_names", targets.shape[2]),
-            "windows": bool(windows),
+            "windows": bool(windows) or series is not None or starts is not None,
+            "series": _names(series, "series", len(inputs)),
+            "starts": None if starts is None else _steps(starts, len(inputs)),
             "_arrangement": Arrangement(),
         }
         for name, value in fields.items():
@@ -95,6 +121,8 @@ class Dataset:
             input_names=self.input_names,
             target_names=self.target_names,
             windows=self.windows,
+            series=None if self.series is None else [self.series[row] for row in rows],
+            starts=None if self.starts is None else self.starts[rows],
         )._arranged(self._arrangement)
 
     def _arranged(self, arrangement: Arrangement) -> "Dataset":
@@ -105,11 +133,25 @@ class Dataset:
     @cached_property
     def _seen(self) -> Seen:
         samples = sample_prints(self.x, self.y)
+        if not self.windows:
+            return Seen(samples)
         # Only targets count: a hold-out's first inputs are rightly the last targets of training.
-        return Seen(samples, stretch_prints(self.y)) if self.windows else Seen(samples)
+        stretches = [
+            stretch_prints(self.y[rows], None if self.starts is None else self.starts[rows])
+            for rows in series_rows(self)
+        ]
+        return Seen(samples, np.unique(np.concatenate(stretches)))
 
     def __repr__(self) -> str:
         return f"<Dataset with x of shape {self.x.shape} and y of shape {self.y.shape}>"
+
+
+def series_rows(data: Dataset) -> list[Ints]:
+    """Return the rows of each series' windows, in the order of time."""
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(data.series or [""]))}
+    owners = np.array([numbers[name] for name in data.series or [""] * len(data)])
+    order = np.lexsort([owners] if data.starts is None else [data.starts, owners])
+    return np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
 
 
 def sequences(value: ArrayLike, name: str) -> Floats:
@@ -123,6 +165,13 @@ def sequences(value: ArrayLike, name: str) -> Floats:
             f"least one of each; for tokens of one coordinate, use {name}[..., None]."
         )
     return array
+
+
+def _steps(starts: ArrayLike, count: int) -> Ints:
+    steps = finite_array(starts, "starts")
+    if steps.shape != (count,) or (steps != steps.round().clip(0, 2**40)).any():
+        raise InputError(f"starts must be {count:,} whole numbers from 0 to 2**40, one a window.")
+    return read_only(steps.astype(np.int64))
 
 
 def _names(values: Iterable[object] | None, name: str, count: int) -> tuple[str, ...] | None:

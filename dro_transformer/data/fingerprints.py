@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from dro_transformer._support import Fingerprints, Floats, Singles
+from dro_transformer._support import Fingerprints, Floats, Ints, Singles
 
 # A stretch of a series is so many steps, and so varied, that no other period repeats it by chance.
 STRETCH = 32
@@ -19,9 +19,9 @@ def sample_prints(x: Floats, y: Floats) -> Fingerprints:
     return np.frombuffer(digests, dtype="<u8")
 
 
-def stretch_prints(windows: Floats) -> Fingerprints:
+def stretch_prints(windows: Floats, starts: Ints | None) -> Fingerprints:
     """Return hashes of the stretches of a series, which do not depend on how it was cut."""
-    steps = _singles(_series(windows)).view("<u4").astype(np.uint64)
+    steps = _singles(_series(windows, starts)).view("<u4").astype(np.uint64)
     if len(steps) < STRETCH:
         return np.empty(0, np.uint64)
     prints = np.zeros(len(steps), np.uint64)
@@ -44,9 +44,12 @@ def run_prints(prints: Fingerprints, length: int) -> Fingerprints:
     return prints
 
 
-def _series(windows: Floats) -> Floats:
+def _series(windows: Floats, starts: Ints | None) -> Floats:
     """Join windows, taking each step once if they overlap."""
     _, length, dim = windows.shape
+    if starts is not None:
+        _, first = np.unique(starts[:, None] + np.arange(length), return_index=True)
+        return windows.reshape(-1, dim)[first]
     stride = next(
         (s for s in range(1, length) if np.array_equal(windows[1:, :-s], windows[:-1, s:])), length
     )

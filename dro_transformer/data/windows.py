@@ -72,7 +72,7 @@ def cut_windows(
         labels=[names[start] for start in starts],
         input_names=input_names,
         target_names=input_names if targets is None and target_names is None else target_names,
-        windows=True,
+        starts=starts,
     )._arranged(Arrangement(horizon=horizon, stride=stride))
 
 

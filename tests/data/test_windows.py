@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.data.splitting import split
 
 
 def test_windows_are_disjoint_and_end_with_the_series():
@@ -31,20 +30,3 @@ def test_horizon_stride_and_targets_of_another_width():
 def test_bad_windows(options, message):
     with pytest.raises(dt.InputError, match=message):
         dt.cut_windows(np.arange(10), **options)
-
-
-def test_a_series_is_split_by_time_and_no_target_is_in_both_parts():
-    data = dt.cut_windows(np.arange(40), 4, stride=1)
-    kept, aside = split(data, 0.25, np.random.default_rng(0), gap=3)
-    assert kept.y.max() + 1 == aside.y.min()
-    assert aside.y.max() == 39
-
-
-def test_other_samples_are_split_at_random():
-    x = np.arange(20).reshape(20, 1, 1)
-    parts = [split(dt.Dataset(x, x), 0.25, np.random.default_rng(seed)) for seed in (0, 1)]
-    for kept, aside in parts:
-        assert (len(aside), sorted([*kept.x.ravel(), *aside.x.ravel()])) == (5, list(range(20)))
-    assert set(parts[0][1].x.ravel()) != set(parts[1][1].x.ravel())
-    with pytest.raises(dt.InputError, match="none to train on"):
-        split(dt.Dataset(x[:1], x[:1]), 0.25, np.random.default_rng(0))

@@ -16,7 +16,7 @@ from dro_transformer.data.tables.spreadsheet import unguarded
 from dro_transformer.data.tables.table import Table, read_table
 from dro_transformer.data.windows import cut_windows
 
-TEXT_ARRAYS = ("labels", "input_names", "target_names")
+TEXT_ARRAYS = ("labels", "input_names", "target_names", "series")
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,8 @@ def read_samples(path: PathLike, layout: Layout, trained: Trained | None = None)
         with _blaming(path):
             names = {name: _texts(arrays, name) for name in TEXT_ARRAYS}
             windows = bool(np.any(arrays.get("windows", False)))
-            data = Dataset(
-                arrays["x"], arrays["y"], arrays.get("weights"), windows=windows, **names
-            )
+            x, y, weights, starts = map(arrays.get, ("x", "y", "weights", "starts"))
+            data = Dataset(x, y, weights, windows=windows, starts=starts, **names)  # type: ignore[arg-type]
         return _as_trained(data, trained, path)
     table, layout = _open_table(path, layout, trained)
     columns = layout.input_columns(table)
@@ -180,7 +179,9 @@ def _as_trained(data: Dataset, trained: Trained, path: PathLike) -> Dataset:
     if x is data.x and y is data.y:
         return data
     names = {"labels": data.labels, "input_names": inputs, "target_names": targets}
-    return Dataset(x, y, data.weights, windows=data.windows, **names)
+    return Dataset(
+        x, y, data.weights, windows=data.windows, series=data.series, starts=data.starts, **names
+    )
 
 
 def _open_table(path: PathLike, layout: Layout, trained: Trained) -> tuple[Table, Layout]:

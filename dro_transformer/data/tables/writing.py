@@ -24,7 +24,15 @@ def write_dataset(path: PathLike, data: Dataset) -> None:
     instance_of(data, "data", Dataset)
     if is_archive(path):
         texts = {name: getattr(data, name) for name in TEXT_ARRAYS}
-        _write_arrays(path, x=data.x, y=data.y, weights=data.weights, windows=data.windows, **texts)
+        _write_arrays(
+            path,
+            x=data.x,
+            y=data.y,
+            weights=data.weights,
+            windows=data.windows,
+            starts=data.starts,
+            **texts,
+        )
         return
     numbered = [
         *names_or_numbers(None, "x", data.x.shape[2]),
