@@ -35,7 +35,7 @@ def test_the_tables_fit_a_terminal_and_name_the_set(run):
 
 
 def test_results_keep_every_key_of_the_first_format(run):
-    kept = json.loads((Path(__file__).parent / "data" / "results_v1.json").read_text())
+    kept = json.loads((Path(__file__).parents[1] / "release/files/results.json").read_text())
     fresh = run(kept["command"].removeprefix("dro-transformer"))
 
     def check(old, new, key=""):

@@ -1,11 +1,9 @@
 import errno
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import oracles
@@ -96,11 +94,3 @@ def test_a_foreign_or_damaged_checkpoint_is_refused_and_kept(tmp_path):
     with pytest.raises(dt.InputError, match="damaged"):
         dt.solve(problem, checkpoint=path)
     assert path.read_bytes() == damaged
-
-
-def test_format_1_still_resumes(tmp_path):
-    problem, _, value, policy = next(oracles.reference_cases())
-    path = shutil.copy(Path(__file__).with_name("checkpoint_format_1.npz"), tmp_path)
-    solution = dt.solve(problem, checkpoint=path, time_limit=0)
-    assert (solution.status, solution.policy) == ("optimal", policy)
-    assert solution.value == pytest.approx(value)

@@ -90,7 +90,7 @@ def test_a_saved_model_comes_back_whole(tmp_path):
 
 def test_format_1_still_loads():
     model, problem = (
-        dt.Transformer.load(Path(__file__).with_name("model_format_1.npz")),
+        dt.Transformer.load(Path(__file__).parents[1] / "release/files/model_windows.npz"),
         rich_problem(),
     )
     assert model.predict(problem.data.x) == pytest.approx(
