@@ -79,7 +79,7 @@ def test_bad_input(run, line, fault):
 
 
 def test_codes_bounds_and_baselines_load_nothing_heavy():
-    checkpoint = Path(__file__).parent / "data" / "checkpoint_v1.npz"
+    checkpoint = Path(__file__).parents[1] / "release" / "files" / "decoder.npz"
     script = f"""
 import sys
 from dro_transformer import ecct

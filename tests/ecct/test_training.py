@@ -12,7 +12,7 @@ from dro_transformer.ecct.decoders.words import draw_words
 
 pytestmark = pytest.mark.usefixtures("torch")
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "release" / "files"
 SMALL = ecct.Architecture(layers=1, width=8, heads=2)
 
 
@@ -102,10 +102,10 @@ def test_the_theorems_refuse_a_practical_decoder(hamming):
 
 
 def test_format_1_loads_and_resumes(tmp_path):
-    decoder = ecct.Decoder.load(DATA / "checkpoint_v1.npz")
-    saved = json.loads((DATA / "checkpoint_v1.json").read_text())
+    decoder = ecct.Decoder.load(DATA / "decoder.npz")
+    saved = json.loads((DATA / "decoder.json").read_text())
     assert decoder.logits(saved["received"]) == pytest.approx(np.array(saved["logits"]), abs=1e-5)
-    (copy := tmp_path / "copy.npz").write_bytes((DATA / "checkpoint_v1.npz").read_bytes())
+    (copy := tmp_path / "copy.npz").write_bytes((DATA / "decoder.npz").read_bytes())
     run = decoder.code, decoder.architecture, decoder.training.recipe
     assert ecct.train(*run, checkpoint=copy, resume=True).training.fraction == 1
 
@@ -113,7 +113,7 @@ def test_format_1_loads_and_resumes(tmp_path):
 @pytest.mark.parametrize("name", ["W_o2", "ones", "largest_input"])
 @pytest.mark.parametrize("damage", [lambda a: a[:1], lambda a: a * np.nan])
 def test_a_damaged_file_is_named(tmp_path, name, damage):
-    with np.load(DATA / "checkpoint_v1.npz") as arrays:
+    with np.load(DATA / "decoder.npz") as arrays:
         np.savez(tmp_path / "bad.npz", **{**arrays, name: damage(arrays[name])})
     with pytest.raises(InputError, match=r"bad\.npz is a damaged decoder"):
         ecct.Decoder.load(tmp_path / "bad.npz")

@@ -142,8 +142,8 @@ def surface():
             name = f"{module.__name__}.{name}".removeprefix("dro_transformer.")
             if inspect.isclass(value):
                 classes[name] = value
-            error = name in classes and issubclass(value, BaseException)
-            found[name] = parameters(value) if callable(value) and not error else None
+            opaque = name in classes and issubclass(value, BaseException | dict)
+            found[name] = parameters(value) if callable(value) and not opaque else None
     for name, module in list(sys.modules.items()):
         if name.startswith("dro_transformer.") and "ecct" not in name:
             classes = {n: vars(module)[n] for n in RETURNED if n in vars(module)} | classes
