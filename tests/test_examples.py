@@ -1,4 +1,4 @@
-"""The code in the README and the manual runs, and so does every experiment at a tiny size."""
+"""The code in the README and the manual runs and prints what they show. Experiments run too."""
 
 import json
 import re
@@ -14,6 +14,9 @@ from experiments._harness import experiment_names
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(r"^\$ dro-transformer (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+# A comment on a print shows its output if it starts with a number or a bracket, or ends in dots.
+PRINTS = re.compile(r"^ *print\(.*  # ([-\d\[(].*|.*\.\.\.)$", re.MULTILINE)
 PAGES = [
     page
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -32,18 +35,43 @@ def exit_status(arguments):
     return 0
 
 
+def masked(text):
+    """Return the words of an output, without its timings and the lengths of its rules."""
+    return " ".join(re.sub(r"\b[\d.,]+ (ms|s|min)\b|─+", "_", text).split())
+
+
+def check_shown(shown, printed):
+    """Check that `printed` holds `shown`, in which ``...`` stands for anything."""
+    pattern = ".*".join(re.escape(part.strip()) for part in masked(shown).split("..."))
+    assert re.search(pattern, masked(printed)), f"The manual shows:\n{shown}\nPrinted:\n{printed}"
+
+
+def test_a_wrong_output_is_noticed():
+    check_shown("risk 0.07... 0.2 s", "the risk   0.0731\nafter 11.5 s")
+    with pytest.raises(AssertionError):
+        check_shown("risk 0.08... 0.2 s", "the risk   0.0731\nafter 11.5 s")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+def test_a_pages_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
             exec(compile(code, str(page), "exec"), names)
+            check_shown("...".join(PRINTS.findall(code)), capsys.readouterr().out)
             continue
-        for command in re.findall(
-            r"^\$ dro-transformer (.*)", code.replace("\\\n", " "), re.MULTILINE
-        ):
+        for command, shown in COMMAND.findall(code.replace("\\\n", " ")):
             assert exit_status(shlex.split(command, comments=True)) == 0, command
+            check_shown(shown, capsys.readouterr().out)
+
+
+def test_the_readmes_table_is_the_tutorials():
+    readme, tutorial = (
+        (ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/tutorial.md")
+    )
+    (table,) = re.findall(r"```text\n(.*?)```", readme, re.DOTALL)
+    assert table in tutorial
 
 
 @pytest.mark.parametrize("name", experiment_names())

@@ -14,12 +14,16 @@ from dro_transformer.cli.certify import certify
 from dro_transformer.cli.compare import compare
 from dro_transformer.cli.console import note
 from dro_transformer.cli.evaluate import evaluate
+from dro_transformer.cli.flags import add_command, in_flags
 from dro_transformer.cli.predict import predict
 from dro_transformer.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (compare, train, predict, evaluate, certify):
-    app.command()(command)
+add_command(app, compare, "data window task radius layers time_limit out")
+add_command(app, train, "data window task radius layers holdout time_limit out")
+add_command(app, predict, "data out")
+add_command(app, evaluate, "data task radius out")
+add_command(app, certify, "data task holdout radius delta")
 app.add_typer(_ecct.app, name="ecct")
 
 
@@ -55,12 +59,12 @@ def main(arguments: list[str] | None = None) -> None:
             text = "The figures' font lacks some characters of your labels, and shows boxes."
         if text not in shown:
             shown.add(text)
-            note(f"warning: {text}")
+            note(f"warning: {in_flags(text)}")
 
     with warnings.catch_warnings():
         warnings.showwarning = show_once  # type: ignore[assignment]
         try:
             app(arguments, prog_name="dro-transformer", obj=arguments)
         except (InputError, MissingExtraError) as error:
-            note(f"error: {error}")
+            note(f"error: {in_flags(str(error))}")
             sys.exit(2)

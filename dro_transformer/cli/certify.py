@@ -11,9 +11,9 @@ from dro_transformer.bounds.certificates import Certificate, is_training_set, tr
 from dro_transformer.bounds.certificates import certify as make_certificate
 from dro_transformer.bounds.constants import lipschitz_constants, quantization_errors
 from dro_transformer.cli import options as shared
-from dro_transformer.cli.console import Json, print_json, print_table, progress_bar
-from dro_transformer.cli.options import TableOptions, data_option, grouped, panel
-from dro_transformer.cli.output import print_text
+from dro_transformer.cli.console import Json, print_json, print_table, print_text, progress_bar
+from dro_transformer.cli.flags import in_flags, panel
+from dro_transformer.cli.options import TableOptions, data_option
 from dro_transformer.cli.problem_options import BallOptions, ModelOptions, radius_option
 from dro_transformer.cli.search_options import Threads, TimeLimit, saving_on_interrupt
 from dro_transformer.cli.study import DataOptions, Study
@@ -21,6 +21,7 @@ from dro_transformer.data import Dataset
 from dro_transformer.model import Transformer
 from dro_transformer.report.text import certificate as report
 from dro_transformer.robust import WassersteinBall
+from dro_transformer.studies import stamp
 from dro_transformer.training import solve
 
 _DEFAULT_HOLDOUT = 0.25
@@ -58,7 +59,6 @@ class Samples:
             return replace(source, test=Path(self.holdout))
 
 
-@grouped
 def certify(
     samples: Samples,
     table: TableOptions,
@@ -90,7 +90,7 @@ def certify(
 
     With a MODEL, --data is either exactly its training samples, or a hold-out set.
     """
-    probability(delta, "--delta")
+    probability(delta, "delta")
     with progress_bar() as progress:
         if model is not None:
             subject = _saved(model, samples.source, table, options)
@@ -178,14 +178,16 @@ def _ball(model: Transformer, radius: float | None, options: BallOptions) -> Was
 
 def _print(certificate: Certificate, model: Transformer, data: Dataset | None, json: bool) -> None:
     errors = {} if data is None else quantization_errors(model, data)
+    routes = {
+        name: replace(route, withheld=route.withheld and in_flags(route.withheld))
+        for name, route in certificate.routes.items()
+    }
+    caveats = tuple(map(in_flags, certificate.caveats))
+    certificate = replace(certificate, routes=routes, caveats=caveats)
     if json:
-        print_json(
-            certificate.to_dict()
-            | {
-                "lipschitz_constants": asdict(lipschitz_constants(model)),
-                "quantization_errors": {name: asdict(error) for name, error in errors.items()},
-            }
-        )
+        record = stamp("certificate") | certificate.to_dict()
+        record["lipschitz_constants"] = asdict(lipschitz_constants(model))
+        print_json(record | {"quantization_errors": {n: asdict(e) for n, e in errors.items()}})
         return
     print_text(report.certificate_headline(certificate), "")
     print_table(*report.certificate_table(certificate))

@@ -7,10 +7,18 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from dro_transformer._support import to_json, whole_number
-from dro_transformer.cli.console import Json, Overwrite, note, print_table, progress_bar
-from dro_transformer.cli.options import TableOptions, grouped
-from dro_transformer.cli.output import prepare_folder, print_text
+from dro_transformer._support import whole_number
+from dro_transformer.cli.console import (
+    Json,
+    Overwrite,
+    note,
+    print_json,
+    print_table,
+    print_text,
+    progress_bar,
+)
+from dro_transformer.cli.options import TableOptions
+from dro_transformer.cli.output import prepare_folder
 from dro_transformer.cli.problem_options import (
     BallOptions,
     ModelOptions,
@@ -27,7 +35,6 @@ from dro_transformer.studies import compare as compare_once
 _HOLDOUT = 0.25
 
 
-@grouped
 def compare(
     context: Context,
     source: DataOptions,
@@ -53,7 +60,7 @@ def compare(
     if source.data is not None and source.test is None and source.holdout is None:
         source = replace(source, holdout=_HOLDOUT)
     study = Study(source, table, model, adversary, *parse_radii(radius))
-    seeds = range(source.seed, source.seed + whole_number(repeats, "--repeats", most=10_000))
+    seeds = range(source.seed, source.seed + whole_number(repeats, "repeats", most=10_000))
     task = study.task(source.seed)
     description = describe_problem(study.name, task.problem, task.test_sets)
     if search.dry_run:
@@ -81,7 +88,7 @@ def compare(
             comparison = repeated.comparisons[0]
     command = shlex.join(["dro-transformer", *(context.obj or ["compare"])])
     if json:
-        print(to_json(results_record(study.name, command, comparison, repeated)))
+        print_json(results_record(study.name, command, comparison, repeated))
     else:
         print_text(description, "")
         for each in comparison_tables(comparison, repeated):

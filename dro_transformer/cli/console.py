@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
+from textwrap import TextWrapper
 from typing import Annotated, Any
 
 import typer
@@ -13,17 +13,25 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from dro_transformer._support import InputError, Progress, ProgressCallback, to_json
+from dro_transformer._support import Progress, ProgressCallback, to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")]
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
+_WRAPPER = TextWrapper(100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 _SECONDS_BETWEEN_LINES = 10.0
 _UNBOUNDED_WIDTH = 10_000
 
 
 def print_json(result: dict[str, Any]) -> None:
     print(to_json(result))
+
+
+def print_text(*paragraphs: str) -> None:
+    for text in paragraphs:
+        print(_WRAPPER.fill(text))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], title: str = "") -> None:
@@ -38,13 +46,6 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], title: st
 
 def note(message: str) -> None:
     print(message, file=sys.stderr)
-
-
-def refuse_to_overwrite(paths: Iterable[Path], overwrite: bool) -> None:
-    """Stop, before any work is done, if a result would replace a file unasked."""
-    for path in paths:
-        if path.exists() and not overwrite:
-            raise InputError(f"{path} exists. Choose another --out, or add --overwrite.")
 
 
 @contextmanager

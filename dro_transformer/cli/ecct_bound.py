@@ -54,7 +54,7 @@ def bound(
     json: Json = False,
 ) -> None:
     """Evaluate Theorems 1 to 4 for a code, or with the norms of a trained analysed decoder."""
-    real_number(gap, "--gap", positive=True)
+    real_number(gap, "gap", positive=True)
     shared.refuse_to_overwrite_figures(out, ["bounds", "mask"], overwrite)
     subject, trained = shared.load_subject(code, block_size, decoder)
     sizes = {"T": layers, "d": width, "u": expansion, "m": samples, "delta": delta}

@@ -8,8 +8,10 @@ from typer import Option
 
 from dro_transformer import ecct
 from dro_transformer._support import InputError
-from dro_transformer.cli.console import note, print_json, refuse_to_overwrite
+from dro_transformer.cli.console import note, print_json
+from dro_transformer.cli.output import prepare_folder
 from dro_transformer.report.figures import save_figure
+from dro_transformer.studies import stamp
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,7 +45,7 @@ def load_subject(
 def refuse_to_overwrite_figures(folder: Path | None, names: list[str], overwrite: bool) -> None:
     if folder is not None:
         paths = (folder / f"{name}.{kind}" for name in names for kind in ("png", "pdf"))
-        refuse_to_overwrite(paths, overwrite)
+        prepare_folder(folder, paths, overwrite)
 
 
 def save_figures(folder: Path | None, figures: Mapping[str, Callable[[], "Figure"]]) -> None:
@@ -53,7 +55,7 @@ def save_figures(folder: Path | None, figures: Mapping[str, Callable[[], "Figure
 
 
 def print_result(command: str, result: dict[str, Any]) -> None:
-    print_json({"kind": f"ecct {command}", "format_version": 1} | result)
+    print_json(stamp(f"ecct {command}") | result)
 
 
 def code_summary(code: ecct.Code) -> dict[str, Any]:

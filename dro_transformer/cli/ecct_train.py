@@ -3,25 +3,18 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
 from dro_transformer import ecct
 from dro_transformer._support import InputError
 from dro_transformer.cli import ecct_options as shared
-from dro_transformer.cli.console import Json, Overwrite, note, progress_bar
+from dro_transformer.cli.console import INTERRUPTED, Json, Overwrite, note, progress_bar
+from dro_transformer.cli.flags import panel
 
 _SHAPE, _RECIPE = ecct.Architecture(), ecct.Recipe()
-_INTERRUPTED = 130
-
-
-def _shape(text: str, **options: Any) -> Any:
-    return Option(help=text, rich_help_panel="Decoder", **options)
-
-
-def _recipe(text: str, **options: Any) -> Any:
-    return Option(help=text, rich_help_panel="Training", **options)
+_shape, _recipe = panel("Decoder"), panel("Training")
 
 
 def train(
@@ -93,7 +86,7 @@ def train(
     except KeyboardInterrupt as interrupt:
         if hasattr(interrupt, "decoder"):
             note(f"Stopped, and saved {out}. Repeat the command with --resume to go on.")
-        raise Exit(_INTERRUPTED) from None
+        raise Exit(INTERRUPTED) from None
     _report(decoder, out, json)
 
 

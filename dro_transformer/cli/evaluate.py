@@ -5,25 +5,32 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 from typer import Exit, Option
 
 from dro_transformer._support import InputError, to_json, warn, write_text
 from dro_transformer.bounds.certificates import is_training_set
 from dro_transformer.cli import options as shared
-from dro_transformer.cli.console import Json, Overwrite, note, print_table, progress_bar
-from dro_transformer.cli.options import TableOptions, grouped
-from dro_transformer.cli.output import prepare_files, print_text
+from dro_transformer.cli.console import (
+    INTERRUPTED,
+    Json,
+    Overwrite,
+    note,
+    print_json,
+    print_table,
+    print_text,
+    progress_bar,
+)
+from dro_transformer.cli.options import TableOptions
+from dro_transformer.cli.output import prepare_files
 from dro_transformer.cli.problem_options import BallOptions, parse_radii, radius_option
-from dro_transformer.cli.search_options import INTERRUPTED, Threads, TimeLimit
+from dro_transformer.cli.search_options import Threads, TimeLimit
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers, write_csv, write_dataset
 from dro_transformer.model import Transformer
 from dro_transformer.report.figures import plot_worst_case, save_figure
-from dro_transformer.report.text import rmse_cells, rmse_remark, words
+from dro_transformer.report.text import describe_adversary, scores_table, words, worst_case_table
 from dro_transformer.robust import AttackInterrupted, WassersteinBall, WorstCase, worst_case_path
 from dro_transformer.studies import (
-    Scores,
     Task,
     describe_worst_case,
     make_task,
@@ -36,7 +43,6 @@ _RESULTS = "evaluation.json"
 _LAW_FILES = (".npz", ".csv", "-moves.csv", ".png", ".pdf")
 
 
-@grouped
 def evaluate(
     file: shared.ModelFile,
     table: TableOptions,
@@ -100,11 +106,14 @@ def evaluate(
     record |= scores.to_dict() if data is None else {}
     record["worst_cases"] = [ball._record | describe_worst_case(worst) for ball, worst in rows]
     if json:
-        print(to_json(record))
+        print_json(record)
     else:
         print_text(f"{file} on {data or task}: {words.describe_data(centre)}.", "")
-        print_scores(scores)
-        _print_worst_cases(model, first, rows)
+        print_table(*scores_table(scores))
+        if rows:
+            print()
+            print_table(*worst_case_table(first, rows))
+            print_text("", describe_adversary(model, ball))
     if out is not None:
         write_text(out / _RESULTS, to_json(record) + "\n")
         for ball, worst in rows:
@@ -129,33 +138,8 @@ def _task_of(model: Transformer, name: str, seed: int) -> Task:
     return task
 
 
-def print_scores(scores: Scores) -> None:
-    columns = ["data", "risk in the box", f"RMSE in the data's units{rmse_remark(scores)}"]
-    cells = zip(scores.risk.items(), rmse_cells(scores), strict=True)
-    print_table(columns, [[name, words.number(risk), rmse] for (name, risk), rmse in cells])
-
-
 def _stem(ball: WassersteinBall) -> str:
     return f"worst-case-{ball.radius:.15g}"
-
-
-def _print_worst_cases(
-    model: Transformer, centre: str, rows: list[tuple[WassersteinBall, WorstCase]]
-) -> None:
-    if not rows:
-        return
-    cells = [
-        [
-            f"{ball.radius:g}",
-            words.bracket(worst.lower, worst.upper, worst.status == "optimal"),
-            "exact" if worst.status == "optimal" else worst.status,
-            f"{len(np.unique(worst.origins[worst.distances > 0])):,}",
-        ]
-        for ball, worst in rows
-    ]
-    print()
-    print_table(["radius", f"worst case around '{centre}'", "status", "samples moved"], cells)
-    print_text("", f"Worst case: {words.describe_ball(rows[0][0])}. {words.describe_units(model)}")
 
 
 def _write_law(stem: Path, model: Transformer, data: Dataset, worst: WorstCase) -> None:

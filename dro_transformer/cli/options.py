@@ -1,55 +1,18 @@
-"""The options that say which data a command reads, and how groups of options are shared.
+"""The options that say which data a command reads."""
 
-A group is a dataclass whose fields are options. A command decorated with `grouped` takes a group as
-one parameter, and Typer sees its fields.
-"""
-
-import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from dro_transformer._support import InputError
+from dro_transformer.cli.flags import panel
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import Layout, Trained, read_samples
 from dro_transformer.model import Transformer
 
 TASK_HELP = "fragile-feature, attention, denoise, sunspots or teacher."
-
-
-def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace each parameter that is a group by the group's options."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {
-        name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)
-    }
-    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-    @functools.wraps(command)
-    def gather(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field: values.pop(field) for field in members[name]})
-        command(**values)
-
-    flat = [
-        member.replace(kind=member.KEYWORD_ONLY)
-        for name, parameter in own.items()
-        for member in (members[name].values() if name in groups else [parameter])
-    ]
-    gather.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
-    gather.__annotations__ = {member.name: member.annotation for member in flat}
-    return gather
-
-
-def panel(title: str) -> Callable[..., Any]:
-    """Return a maker of options that --help lists under `title`."""
-    return lambda text, *flags, **options: Option(
-        *flags, help=text, rich_help_panel=title, **options
-    )
 
 
 data_option, _table = panel("Data"), panel("Tables")

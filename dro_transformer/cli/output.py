@@ -1,23 +1,10 @@
 """Where results go: checked before the work, so that none is lost after it."""
 
 import os
-import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
 from dro_transformer._support import InputError
-from dro_transformer.cli.console import refuse_to_overwrite
-
-_WIDTH = 100
-
-
-def print_text(*paragraphs: str) -> None:
-    for text in paragraphs:
-        print(
-            textwrap.fill(
-                text, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
-            )
-        )
 
 
 def prepare_folder(folder: Path, results: Iterable[Path], overwrite: bool) -> None:
@@ -29,7 +16,9 @@ def prepare_folder(folder: Path, results: Iterable[Path], overwrite: bool) -> No
         raise InputError(f"{nearest} is a file, not a folder. Choose another --out.")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"{nearest} may not be written to. Choose another --out.")
-    refuse_to_overwrite(results, overwrite)
+    for path in results:
+        if path.exists() and not overwrite:
+            raise InputError(f"{path} exists. Choose another --out, or add --overwrite.")
 
 
 def prepare_files(files: list[Path], overwrite: bool, inputs: Iterable[Path | None]) -> None:

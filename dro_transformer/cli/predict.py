@@ -9,7 +9,7 @@ from typer import Option
 from dro_transformer._support import InputError
 from dro_transformer.cli import options as shared
 from dro_transformer.cli.console import Json, Overwrite, note, print_json
-from dro_transformer.cli.options import TableOptions, grouped
+from dro_transformer.cli.options import TableOptions
 from dro_transformer.cli.output import prepare_files
 from dro_transformer.data.tables import (
     Inputs,
@@ -24,7 +24,6 @@ from dro_transformer.report.text import counted
 from dro_transformer.studies import make_task, stamp
 
 
-@grouped
 def predict(
     file: shared.ModelFile,
     table: TableOptions,

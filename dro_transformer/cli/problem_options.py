@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from dro_transformer._support import Floats, InputError, generator, warn
-from dro_transformer.cli.options import panel
+from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, Scaling
 from dro_transformer.data.tables import names_or_numbers, plain

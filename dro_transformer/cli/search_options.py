@@ -3,22 +3,21 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Exit
 
 from dro_transformer._support import InputError, format_bytes
-from dro_transformer.cli.console import note, print_json
-from dro_transformer.cli.options import panel
+from dro_transformer.cli.console import INTERRUPTED, note, print_json
+from dro_transformer.cli.flags import in_flags, panel
 from dro_transformer.control import Interrupted, Problem
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import write_dataset
 from dro_transformer.search import LEAST_MEMORY
 from dro_transformer.search import estimate as estimate_search
-
-INTERRUPTED = 130
+from dro_transformer.studies import stamp
 
 _search = panel("Search")
 
@@ -64,9 +63,9 @@ class SearchOptions:
     def print_estimate(self, problem: Problem, description: str, json: bool) -> None:
         estimate = estimate_search(problem, threads=self.threads)
         if json:
-            print_json({n: getattr(estimate, n) for n in ("policies", "samples", "seconds")})
+            print_json(stamp("estimate") | asdict(estimate))
             return
-        print(description, estimate, sep="\n")
+        print(description, in_flags(str(estimate)), sep="\n")
         print("That is one search at radius 0. A robust radius and --effort each take several.")
 
 

@@ -8,10 +8,17 @@ from typer import Option
 
 from dro_transformer._support import InputError, generator, probability
 from dro_transformer.bounds.certificates import Certificate
-from dro_transformer.cli.console import Json, Overwrite, print_json, progress_bar
-from dro_transformer.cli.evaluate import print_scores
-from dro_transformer.cli.options import TableOptions, grouped
-from dro_transformer.cli.output import prepare_files, print_text
+from dro_transformer.cli.console import (
+    Json,
+    Overwrite,
+    print_json,
+    print_table,
+    print_text,
+    progress_bar,
+)
+from dro_transformer.cli.flags import in_flags
+from dro_transformer.cli.options import TableOptions
+from dro_transformer.cli.output import prepare_files
 from dro_transformer.cli.problem_options import (
     BallOptions,
     ModelOptions,
@@ -20,10 +27,8 @@ from dro_transformer.cli.problem_options import (
 )
 from dro_transformer.cli.search_options import SearchOptions, saving_on_interrupt
 from dro_transformer.cli.study import DataOptions, Study
-from dro_transformer.control import Solution
 from dro_transformer.data.tables import write_dataset
-from dro_transformer.report.text import certificate_headline, words
-from dro_transformer.robust import WassersteinBall
+from dro_transformer.report.text import certificate_headline, describe_outcome, scores_table, words
 from dro_transformer.studies import (
     certify_all,
     describe_problem,
@@ -35,7 +40,6 @@ from dro_transformer.studies import (
 from dro_transformer.training import Trainer, with_radius_zero
 
 
-@grouped
 def train(
     source: DataOptions,
     table: TableOptions,
@@ -93,30 +97,14 @@ def train(
         bound = {"risk_bound": certificate.risk_bound, "risk_bound_vacuous": certificate.vacuous}
         print_json(head | ball._record | describe_solution(solution) | scores.to_dict() | bound)
         return
-    print_text(description, *_outcome(solution, ball, auto), "")
-    print_scores(scores)
+    chosen = [f"Validation chose the radius {ball.radius:g}."] if auto else []
+    print_text(description, *chosen, *describe_outcome(solution, ball), "")
+    print_table(*scores_table(scores))
     saved = f"Saved {out}" + (f", and the hold-out as {holdout_file}." if holdout_file else ".")
     print_text("", *_guarantee(certificate, task.test is not None), saved)
-
-
-def _outcome(solution: Solution, ball: WassersteinBall, auto: bool) -> list[str]:
-    optimal = solution.status == "optimal"
-    objective = f"worst-case risk at radius {ball.radius:g}" if ball.radius else "empirical risk"
-    value = words.bracket(solution.lower_bound, solution.value, optimal)
-    lines = [f"Validation chose the radius {ball.radius:g}."] if auto else []
-    lines.append(
-        f"Status {solution.status} after {solution.seconds:.1f} s: among "
-        f"{words.describe_class(solution.model)}, the least {objective} "
-        f"{'is' if optimal else 'lies in'} {value}."
-    )
-    if ball.radius:
-        lines.append(
-            f"Worst case: {words.describe_ball(ball)}. {words.describe_units(solution.model)}"
-        )
-    return lines
 
 
 def _guarantee(certificate: Certificate, tested: bool) -> list[str]:
     if certificate.vacuous and not tested:
         return ["To get a test risk and a certificate, set data aside with --holdout 0.25."]
-    return [certificate_headline(certificate), *certificate.caveats]
+    return [certificate_headline(certificate), *map(in_flags, certificate.caveats)]

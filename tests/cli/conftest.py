@@ -10,7 +10,10 @@ from dro_transformer.cli.app import main
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    """Run a command in a folder that holds a table of sequences and a series."""
+    """Run a command in a folder that holds a table of sequences and a series.
+
+    Return what it printed, or its message if it refused the input.
+    """
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     rows = [
@@ -27,6 +30,9 @@ def run(tmp_path, monkeypatch, capsys):
             main(shlex.split(line))
         out, invoke.err = capsys.readouterr()
         assert stop.value.code == status, invoke.err
+        if status == 2:
+            assert out == ""
+            return invoke.err
         if "--json" in line:
             return json.loads(out, parse_constant=pytest.fail)
         return out

@@ -1,91 +1,76 @@
-import json
-
 import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.cli.app import main
 
 SMALL = "--actions 5 --levels 5"
 BOUNDS = "--low -10 --high 10"
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def files(run):
     rng = np.random.default_rng(0)
     for name, shape in (("data", (200, 2, 1)), ("fresh", (90, 2, 1)), ("long", (9, 3, 1))):
         x = rng.uniform(-10, 10, shape)
         np.savez(f"{name}.npz", x=x, y=x / 2)
 
 
-@pytest.fixture
-def command(capsys):
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        out, error = capsys.readouterr()
-        assert stop.value.code == status, error
-        return error if status else json.loads(out) if "--json" in line else out
-
-    return run
-
-
 def samples_of(result, route):
     return result["routes"][route]["terms"].get("samples")
 
 
-def test_a_task_gets_the_certificate_of_the_library(command):
-    result = command(f"certify --task attention --samples 300 {SMALL} --delta 0.1 --json")
+def test_a_task_gets_the_certificate_of_the_library(run):
+    result = run(f"certify --task attention --samples 300 {SMALL} --delta 0.1 --json")
     task = dt.make_task("attention", samples=300, actions=5, levels=5)
     certificate = dt.certify(dt.solve(task.problem), delta=0.1, holdout=task.test)
+    assert (result["kind"], result["format_version"]) == ("certificate", 1)
     assert result["risk_bound"] == certificate.risk_bound
     assert result["quantization_errors"]["state"]["bound"] == pytest.approx(2**0.5 / 4)
 
 
-def test_a_file_without_bounds_is_certified_on_a_holdout(command):
-    fitted = command(f"certify --data data.npz {SMALL} --json")
+def test_a_file_without_bounds_is_certified_on_a_holdout(run):
+    fitted = run(f"certify --data data.npz {SMALL} --json")
     assert (samples_of(fitted, "finite_class"), samples_of(fitted, "holdout")) == (None, 50)
-    fixed = command(f"certify --data data.npz {SMALL} {BOUNDS} --radius 0.05 --json")
+    fixed = run(f"certify --data data.npz {SMALL} {BOUNDS} --radius 0.05 --json")
     assert [samples_of(fixed, name) for name in ("finite_class", "best_policy", "shift")] == [
         200
     ] * 3
 
 
-def test_a_saved_model_tells_its_training_samples_from_new_ones(command):
-    command(f"train --data data.npz {SMALL} {BOUNDS} --effort 0 --out plain.npz")
-    command(f"train --data data.npz {SMALL} {BOUNDS} --effort 0 --radius 0.05")
-    alone = command("certify model.npz --json")
+def test_a_saved_model_tells_its_training_samples_from_new_ones(run):
+    run(f"train --data data.npz {SMALL} {BOUNDS} --effort 0 --out plain.npz")
+    run(f"train --data data.npz {SMALL} {BOUNDS} --effort 0 --radius 0.05")
+    alone = run("certify model.npz --json")
     assert [samples_of(alone, name) for name in ("finite_class", "shift")] == [200, None]
-    own = command("certify model.npz --data data.npz --empirical plain.npz --radius 0.2 --json")
+    own = run("certify model.npz --data data.npz --empirical plain.npz --radius 0.2 --json")
     assert [samples_of(own, name) for name in ("holdout", "best_policy")] == [None, 200]
     assert own["routes"]["shift"]["terms"]["radius"] == 0.2
-    assert samples_of(command("certify model.npz --data fresh.npz --json"), "holdout") == 90
-    assert "no hold-out" in command("certify model.npz --holdout data.npz", status=2)
-    assert "long.npz has 3 tokens" in command("certify model.npz --holdout long.npz", status=2)
-    assert "Leave out --levels" in command("certify model.npz --levels 3", status=2)
+    assert samples_of(run("certify model.npz --data fresh.npz --json"), "holdout") == 90
+    assert "no hold-out" in run("certify model.npz --holdout data.npz", status=2)
+    assert "long.npz has 3 tokens" in run("certify model.npz --holdout long.npz", status=2)
+    assert "Leave out --levels" in run("certify model.npz --levels 3", status=2)
 
 
-def test_the_split_of_train_is_found_again(command):
-    command(f"train --data data.npz {SMALL} --effort 0 --holdout 0.3 --seed 4")
-    text = command("certify model.npz")
+def test_the_split_of_train_is_found_again(run):
+    run(f"train --data data.npz {SMALL} --effort 0 --holdout 0.3 --seed 4")
+    text = run("certify model.npz")
     assert text.startswith("Vacuous")
     assert "The data chose the scaling" in text
-    saved = command("certify model.npz --holdout model.holdout.npz --json")
-    again = command("certify model.npz --data data.npz --holdout 0.3 --seed 4 --json")
+    saved = run("certify model.npz --holdout model.holdout.npz --json")
+    again = run("certify model.npz --data data.npz --holdout 0.3 --seed 4 --json")
     assert saved["routes"] == again["routes"]
     assert not saved["vacuous"]
-    assert "not the one" in command("certify model.npz --data data.npz --holdout 0.3", status=2)
+    assert "not the one" in run("certify model.npz --data data.npz --holdout 0.3", status=2)
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("certify", "Give a saved MODEL"),
-        ("certify --task attention --delta 1", "--delta=1.0"),
+        ("certify --task attention --delta 1", "--delta 1.0"),
         ("certify missing.npz", "does not exist"),
         ("certify --task attention --empirical data.npz", "saved MODEL"),
     ],
 )
-def test_bad_input_gets_one_message(command, line, message):
-    assert message in command(line, status=2)
+def test_bad_input_gets_one_message(run, line, message):
+    assert message in run(line, status=2)

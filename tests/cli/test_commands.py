@@ -129,17 +129,23 @@ def test_default_levels_keep_the_adversary_quick(run):
 
 
 def test_a_dry_run_trains_nothing(run):
-    assert run("train --task attention --layers 3 --dry-run --json")["policies"] == 100**3
+    record = run("train --task attention --layers 3 --dry-run --json")
+    assert (record["kind"], record["format_version"], record["policies"]) == ("estimate", 1, 100**3)
     assert not Path("model.npz").exists()
 
 
-def test_each_radius_has_its_checkpoint(run):
-    line = (
-        f"compare {SMALL} --radius 0.1 --checkpoint run.npz --threads 1 --memory-limit 64MB --json"
-    )
-    first, second = ([row["policy"] for row in run(line)["results"]] for _ in range(2))
-    assert first == second
-    assert {path.name for path in Path().glob("run*")} == {"run.npz", "run-radius-0.1.npz"}
+@pytest.mark.parametrize("command", ["train --overwrite", "compare"])
+def test_each_radius_resumes_from_its_own_checkpoint(run, command):
+    def outcomes(options):
+        record = run(f"{command} --task denoise --layers 3 --actions 9 --levels 5 {options} --json")
+        return [(row["status"], row["value"]) for row in record.get("results", [record])]
+
+    # With no time to search, only a checkpoint can supply the proof.
+    assert {status for status, _ in outcomes("--radius 0.1 --time-limit 0")} == {"time_limit"}
+    proved = outcomes("--radius 0.1 --checkpoint run.npz")
+    assert {status for status, _ in proved} == {"optimal"}
+    assert outcomes("--radius 0.1 --checkpoint run.npz --time-limit 0") == proved
+    assert len(list(Path().glob("run*"))) == len(proved)
 
 
 def test_the_gradient_baseline(run):
@@ -154,13 +160,16 @@ def test_the_gradient_baseline(run):
         ("train", "either --data FILE or --task"),
         ("train --task mnist", "'mnist' is unknown"),
         ("train --data missing.csv", "missing.csv does not exist"),
-        ("compare --radius -1", "radius=-1.0"),
+        ("compare --radius -1", "--radius -1.0"),
         ("compare --radius big", "--radius big"),
-        ("compare --levels 1", "levels="),
+        ("compare --levels 1", "--levels 1.0 is"),
         ("compare --levels a", "--levels a"),
-        ("compare --repeats 0", "--repeats=0"),
+        ("compare --repeats 0", "--repeats 0"),
         ("compare --memory-limit 5", "--memory-limit 5"),
-        ("compare --order 3", "order=3"),
+        ("compare --order 3", "--order 3"),
+        ("compare --seed -1", "seed -1"),
+        ("compare --time-limit -1", "--time-limit -1.0"),
+        ("ecct train --code hamming-7-4 --width 12", "--width 12 is not a multiple of --heads 8"),
         ("compare --support grid", "--support grid"),
         ("compare --movable x9", "Choose from x1, x2"),
         ("compare --holdout 0.5", "its own test data"),
@@ -173,7 +182,7 @@ def test_the_gradient_baseline(run):
         (f"{TRAIN_FARM} --low 0", "both or neither"),
         (f"{TRAIN_FARM} --low 0 --high 1", "must lie inside"),
         (f"{TRAIN_FARM} --low 0,0 --high 40,9", "--target-low"),
-        (f"{TRAIN_FARM} --holdout 1.5", "holdout=1.5"),
+        (f"{TRAIN_FARM} --holdout 1.5", "--holdout 1.5"),
         (f"{TRAIN_FARM} --out load.csv", "--overwrite"),
         (f"{TRAIN_FARM} --out farm.csv --overwrite", "also an input"),
         ("predict farm.csv --task denoise", "farm.csv is damaged"),
@@ -184,9 +193,8 @@ def test_the_gradient_baseline(run):
 )
 def test_bad_input_gives_one_message(run, line, message):
     dt.make_task("denoise", test_samples=1).problem.model([0, 0]).save("saved.npz")
-    assert run(line, 2) == ""
+    assert message in run(line, 2)
     assert run.err.count("\n") == 1
-    assert message in run.err
 
 
 def test_help_and_version_load_nothing_heavy():

@@ -1,10 +1,11 @@
 """Results as sentences and tables."""
 
 from dro_transformer.report.text.certificate import certificate_headline
-from dro_transformer.report.text.tables import (
-    comparison_notes,
-    comparison_tables,
-    rmse_cells,
-    rmse_remark,
+from dro_transformer.report.text.model import (
+    describe_adversary,
+    describe_outcome,
+    scores_table,
+    worst_case_table,
 )
+from dro_transformer.report.text.tables import comparison_notes, comparison_tables
 from dro_transformer.report.text.words import counted, describe_problem

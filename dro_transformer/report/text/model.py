@@ -1,0 +1,48 @@
+"""One model's training, scores and worst cases, in words and as tables."""
+
+import numpy as np
+
+from dro_transformer.control import Solution
+from dro_transformer.model import Transformer
+from dro_transformer.report.text import words
+from dro_transformer.report.text.tables import rmse_cells, rmse_remark
+from dro_transformer.robust import WassersteinBall, WorstCase
+from dro_transformer.studies import Scores
+
+Cells = tuple[list[str], list[list[str]]]  # the columns and the rows
+
+
+def describe_outcome(solution: Solution, ball: WassersteinBall) -> list[str]:
+    """Say what is proved, and about which set of policies."""
+    optimal = solution.status == "optimal"
+    objective = f"worst-case risk at radius {ball.radius:g}" if ball.radius else "empirical risk"
+    status = (
+        f"Status {solution.status} after {solution.seconds:.1f} s: among "
+        f"{words.describe_class(solution.model)}, the least {objective} "
+        f"{'is' if optimal else 'lies in'} "
+        f"{words.bracket(solution.lower_bound, solution.value, optimal)}."
+    )
+    return [status, describe_adversary(solution.model, ball)] if ball.radius else [status]
+
+
+def describe_adversary(model: Transformer, ball: WassersteinBall) -> str:
+    return f"Worst case: {words.describe_ball(ball)}. {words.describe_units(model)}"
+
+
+def scores_table(scores: Scores) -> Cells:
+    columns = ["data", "risk in the box", f"RMSE in the data's units{rmse_remark(scores)}"]
+    cells = zip(scores.risk.items(), rmse_cells(scores), strict=True)
+    return columns, [[name, words.number(risk), rmse] for (name, risk), rmse in cells]
+
+
+def worst_case_table(centre: str, attacks: list[tuple[WassersteinBall, WorstCase]]) -> Cells:
+    rows = [
+        [
+            f"{ball.radius:g}",
+            words.bracket(worst.lower, worst.upper, worst.status == "optimal"),
+            "exact" if worst.status == "optimal" else worst.status,
+            f"{len(np.unique(worst.origins[worst.distances > 0])):,}",
+        ]
+        for ball, worst in attacks
+    ]
+    return ["radius", f"worst case around '{centre}'", "status", "samples moved"], rows
