@@ -49,4 +49,4 @@ class _Aliases:
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
 
 
-sys.meta_path.append(_Aliases())  # type: ignore[arg-type]
+sys.meta_path.append(_Aliases())

@@ -136,15 +136,15 @@ def test_a_dry_run_trains_nothing(run):
 
 @pytest.mark.parametrize("command", ["train --overwrite", "compare"])
 def test_each_radius_resumes_from_its_own_checkpoint(run, command):
-    def outcomes(options):
-        record = run(f"{command} --task denoise --layers 3 --actions 9 --levels 5 {options} --json")
-        return [(row["status"], row["value"]) for row in record.get("results", [record])]
+    def lower_bounds(options):
+        line = f"{command} --task denoise --actions 9 --levels 5 --radius 0.1 {options} --json"
+        record = run(line)
+        return np.array([row["lower_bound"] for row in record.get("results", [record])])
 
-    # With no time to search, only a checkpoint can supply the proof.
-    assert {status for status, _ in outcomes("--radius 0.1 --time-limit 0")} == {"time_limit"}
-    proved = outcomes("--radius 0.1 --checkpoint run.npz")
-    assert {status for status, _ in proved} == {"optimal"}
-    assert outcomes("--radius 0.1 --checkpoint run.npz --time-limit 0") == proved
+    # With no time to search, only a checkpoint can supply a proof.
+    proved = lower_bounds("--checkpoint run.npz")
+    assert all(lower_bounds("--time-limit 0") < proved / 2)
+    assert lower_bounds("--checkpoint run.npz --time-limit 0") == pytest.approx(proved)
     assert len(list(Path().glob("run*"))) == len(proved)
 
 

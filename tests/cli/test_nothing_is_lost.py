@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.cli import evaluate, train
-from dro_transformer.cli.compare import compare
+from dro_transformer.cli import compare, evaluate, train
 from dro_transformer.search import exact as _search
 from dro_transformer.studies import comparing
 from dro_transformer.training import path as _radius_path
