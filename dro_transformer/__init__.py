@@ -4,17 +4,26 @@ import importlib as _importlib
 from typing import TYPE_CHECKING, Any
 
 from dro_transformer import _released as _released
-from dro_transformer._support import DROWarning, InputError, LimitError, Progress
+from dro_transformer._support import DROWarning, InputError, LimitError, MissingExtraError, Progress
 from dro_transformer._version import __version__
-from dro_transformer.bounds.certificates import Certificate, certify
-from dro_transformer.bounds.constants import lipschitz_constants, paper_bound, quantization_errors
+from dro_transformer.bounds.certificates import Certificate, Route, certify
+from dro_transformer.bounds.constants import (
+    LipschitzConstants,
+    PaperBound,
+    QuantizationError,
+    lipschitz_constants,
+    paper_bound,
+    quantization_errors,
+)
 from dro_transformer.control import BellmanSolution, Interrupted, Problem, Solution, bellman
 from dro_transformer.data import Dataset, Scaling, cut_windows
 from dro_transformer.data.tables import read_dataset, write_dataset
 from dro_transformer.layers import ActionSet, Grid, Weights
-from dro_transformer.measures import Measure, wasserstein
-from dro_transformer.model import Provenance, Transformer, risk
+from dro_transformer.measures import Measure, MeasureLaw, wasserstein
+from dro_transformer.model import Provenance, Training, Transformer, risk
 from dro_transformer.robust import (
+    AttackInterrupted,
+    RadiusUnits,
     WassersteinBall,
     WorstCase,
     dataset_distance,
@@ -24,9 +33,18 @@ from dro_transformer.robust import (
     worst_case,
     worst_case_path,
 )
-from dro_transformer.robust.adversaries import MeasureLaw
-from dro_transformer.search import estimate
-from dro_transformer.studies import Comparison, Repeats, Task, compare, compare_repeats, make_task
+from dro_transformer.search import Estimate, estimate
+from dro_transformer.studies import (
+    Comparison,
+    Interval,
+    Repeats,
+    Result,
+    Scores,
+    Task,
+    compare,
+    compare_repeats,
+    make_task,
+)
 from dro_transformer.training import (
     RadiusChoice,
     choose_radius,
@@ -37,31 +55,43 @@ from dro_transformer.training import (
 )
 
 if TYPE_CHECKING:
-    from dro_transformer import ecct
+    from dro_transformer import ecct, report
     from dro_transformer.training.estimator import DPTransformerRegressor
 
 __all__ = [
     "ActionSet",
+    "AttackInterrupted",
     "BellmanSolution",
     "Certificate",
     "Comparison",
     "DPTransformerRegressor",
     "DROWarning",
     "Dataset",
+    "Estimate",
     "Grid",
     "InputError",
     "Interrupted",
+    "Interval",
     "LimitError",
+    "LipschitzConstants",
     "Measure",
     "MeasureLaw",
+    "MissingExtraError",
+    "PaperBound",
     "Problem",
     "Progress",
     "Provenance",
+    "QuantizationError",
     "RadiusChoice",
+    "RadiusUnits",
     "Repeats",
+    "Result",
+    "Route",
     "Scaling",
+    "Scores",
     "Solution",
     "Task",
+    "Training",
     "Transformer",
     "WassersteinBall",
     "Weights",
@@ -85,6 +115,7 @@ __all__ = [
     "radius_path",
     "read_dataset",
     "refine",
+    "report",
     "risk",
     "solve",
     "stable_radius",
@@ -97,9 +128,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Load on first use the two parts that are slow to import."""
-    if name == "ecct":
-        return _importlib.import_module("dro_transformer.ecct")
+    """Load on first use the parts that are slow to import."""
+    if name in ("ecct", "report"):
+        return _importlib.import_module(f"dro_transformer.{name}")
     if name == "DPTransformerRegressor":
         return getattr(_importlib.import_module("dro_transformer.training.estimator"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

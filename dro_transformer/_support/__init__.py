@@ -51,12 +51,19 @@ from dro_transformer._support.limits import (
     format_duration,
     require_memory,
 )
+from dro_transformer._support.options import DEFAULT_MEMORY, LEAST_MEMORY, Options
 from dro_transformer._support.origin import (
     NOTHING,
     ORIGINS,
+    Choice,
     Fingerprints,
     Origin,
     Seen,
     combined_origin,
+    marked,
+    origin_of,
+    seen_by,
 )
+from dro_transformer._support.overflow import exponential, log_product, logarithm, product
+from dro_transformer._support.pickling import FieldsOnly
 from dro_transformer._support.progress import Progress, ProgressCallback

@@ -1,8 +1,9 @@
 """Where a choice came from, which decides what may be certified about a model."""
 
+import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,3 +38,35 @@ class Seen:
 
 
 NOTHING = Seen()
+
+
+class Steered(Protocol):
+    """Something that data may have shaped: a dataset, a problem, a ball or a provenance."""
+
+    @property
+    def _seen(self) -> Seen: ...
+
+
+class Choice:
+    """A set of actions or a scaling, which records where it came from."""
+
+    _origin: Origin = "fixed"
+    _seen: Seen = NOTHING
+
+
+_C = TypeVar("_C", bound=Choice)
+
+
+def seen_by(subject: Steered) -> Seen:
+    return subject._seen
+
+
+def origin_of(choice: Choice) -> Origin:
+    return choice._origin
+
+
+def marked(choice: _C, origin: Origin, seen: Seen = NOTHING) -> _C:
+    """Return a copy of this origin, which has seen that data as well."""
+    other = copy.copy(choice)
+    vars(other).update(_origin=origin, _seen=choice._seen | seen)
+    return other

@@ -108,6 +108,7 @@ def certify(
             assume_fixed=assume_fixed,
             accuracy=accuracy,
             time_limit=time_limit,
+            threads=threads,
             progress=progress,
         )
     _print(certificate, subject["subject"], subject["data"] or subject["holdout"], json)

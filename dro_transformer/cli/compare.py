@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Context, Option
 
@@ -29,8 +29,7 @@ from dro_transformer.cli.search_options import SearchOptions, saving_on_interrup
 from dro_transformer.cli.study import DataOptions, Study
 from dro_transformer.report.html import earlier_results, results_record, write_report
 from dro_transformer.report.text import comparison_notes, comparison_tables, describe_problem
-from dro_transformer.studies import TASKS, Task, compare_repeats
-from dro_transformer.studies import compare as compare_once
+from dro_transformer.studies import TASKS, Design, Task, compare_with, repeats_with
 
 _HOLDOUT = 0.25
 
@@ -66,25 +65,22 @@ def compare(
     if search.dry_run:
         search.print_estimate(task.problem, description, json)
         return
-    options: dict[str, Any] = search.solve_options | {
-        "effort": search.effort_for(source.task is not None),
-        "baseline": baseline,
-        "choose": study.auto,
-        "validation": study.read(source.validation, task.problem),
-        "delta": delta,
-    }
+    effort, options = search.effort_for(source.task is not None), search.options()
+    design = Design(
+        effort, baseline, study.auto, study.read(source.validation, task.problem), delta
+    )
     if out is not None:
         prepare_folder(out, earlier_results(out), overwrite)
     unfinished = (out or Path()) / "interrupted.npz"
     with saving_on_interrupt(unfinished, every_radius=True), progress_bar() as progress:
-        options["progress"] = progress
+        options = replace(options, progress=progress)
         if repeats == 1:
             repeated = None
-            comparison = compare_once(
-                task.problem, task.balls, task.test_sets, rng=source.seed, **options
+            comparison = compare_with(
+                task.problem, task.balls, task.test_sets, source.seed, design, options
             )
         else:
-            repeated = compare_repeats(study.task, seeds, overlap=_overlap(source, task), **options)
+            repeated = repeats_with(study.task, seeds, design, options, _overlap(source, task))
             comparison = repeated.comparisons[0]
     command = shlex.join(["dro-transformer", *(context.obj or ["compare"])])
     if json:

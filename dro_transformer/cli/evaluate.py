@@ -26,10 +26,16 @@ from dro_transformer.cli.problem_options import BallOptions, parse_radii, radius
 from dro_transformer.cli.search_options import Threads, TimeLimit
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers, write_csv, write_dataset
-from dro_transformer.model import Transformer
+from dro_transformer.model import Transformer, setting_of
 from dro_transformer.report.figures import plot_worst_case, save_figure
 from dro_transformer.report.text import describe_adversary, scores_table, words, worst_case_table
-from dro_transformer.robust import AttackInterrupted, WassersteinBall, WorstCase, worst_case_path
+from dro_transformer.robust import (
+    AttackInterrupted,
+    WassersteinBall,
+    WorstCase,
+    ball_record,
+    worst_case_path,
+)
 from dro_transformer.studies import (
     Task,
     describe_worst_case,
@@ -89,7 +95,7 @@ def evaluate(
         names = [_RESULTS, *(_stem(ball) + end for ball in balls for end in _LAW_FILES)]
         prepare_files([out / name for name in names], overwrite, [file, data])
     # An attack warns about its own centre.
-    warn_of_clipping(model._setting, dict(list(datasets.items())[bool(balls) :]))
+    warn_of_clipping(setting_of(model), dict(list(datasets.items())[bool(balls) :]))
     scores = score_model(model, datasets)
     attacks, interrupted = [], False
     if balls:
@@ -104,7 +110,7 @@ def evaluate(
     first = next(iter(datasets))
     record = stamp("evaluation") | {"risk": scores.risk[first], "rmse": scores.rmse[first]}
     record |= scores.to_dict() if data is None else {}
-    record["worst_cases"] = [ball._record | describe_worst_case(worst) for ball, worst in rows]
+    record["worst_cases"] = [ball_record(ball) | describe_worst_case(worst) for ball, worst in rows]
     if json:
         print_json(record)
     else:

@@ -8,9 +8,9 @@ from typer import Argument
 
 from dro_transformer._support import InputError
 from dro_transformer.cli.flags import panel
-from dro_transformer.data import Dataset
+from dro_transformer.data import Dataset, arrangement_of
 from dro_transformer.data.tables import Layout, Trained, read_samples
-from dro_transformer.model import Transformer
+from dro_transformer.model import Transformer, setting_of
 
 TASK_HELP = "fragile-feature, attention, denoise, sunspots or teacher."
 
@@ -67,14 +67,14 @@ class TableOptions:
 
 
 def trained_on(model: Transformer) -> Trained:
-    window = model._setting.tokens if model.provenance.windows else None
+    window = setting_of(model).tokens if model.provenance.windows else None
     names = model.input_names or (), model.target_names or ()
-    return Trained(*names, window, model.provenance._arrangement)
+    return Trained(*names, window, arrangement_of(model.provenance))
 
 
 def require_shape(data: Dataset, source: object, model: Transformer) -> None:
     """Refuse data that the model does not take, naming where it came from."""
-    setting = model._setting
+    setting = setting_of(model)
     wanted = setting.tokens, setting.input_dim, setting.target_dim
     if (found := (*data.x.shape[1:], data.y.shape[2])) != wanted:
         shape = "{} tokens with {} input and {} target coordinates".format

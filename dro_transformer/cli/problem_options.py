@@ -2,23 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 
-from dro_transformer._support import Floats, InputError, generator, warn
+from dro_transformer._support import Floats, InputError, generator
 from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, Scaling
 from dro_transformer.data.tables import names_or_numbers, plain
-from dro_transformer.layers import ActionSet, Grid
-from dro_transformer.model import token_dim
-from dro_transformer.robust import WassersteinBall, sweepable_levels
+from dro_transformer.layers import ACTIVATIONS, ActionSet
+from dro_transformer.model import setting_of
+from dro_transformer.robust import SUPPORTS, WassersteinBall
+from dro_transformer.training import default_problem, with_levels
 
 SAMPLED_ACTIONS = 100
 
-_COARSE = 5  # levels
+_NAMED = ", ".join(SUPPORTS)
 
 _model, _ball = panel("Model"), panel("Ball")
 
@@ -54,7 +56,9 @@ class ModelOptions:
         str | None, _model("The inputs an adversary moves.", metavar="NAMES", show_default="all")
     ] = None
     beta: Annotated[float | None, _model("The factor on scores.", show_default="0.5")] = None
-    activation: Annotated[str | None, _model("relu or tanh.", show_default="relu")] = None
+    activation: Annotated[
+        str | None, _model(" or ".join(ACTIVATIONS) + ".", show_default="relu")
+    ] = None
     position_weight: Annotated[
         float | None, _model("λ; 0 compares sets.", show_default="tokens match by position")
     ] = None
@@ -62,24 +66,16 @@ class ModelOptions:
 
     def for_data(self, data: Dataset, seed: int, balls: list[WassersteinBall]) -> Problem:
         """Return the problem for a user's training data."""
-        position = data.windows if self.position is None else self.position
-        dim = token_dim(data.x.shape[2], data.y.shape[2], position)
         count = SAMPLED_ACTIONS if self.actions is None else self.actions
-        options: dict[str, Any] = {"scaling": Scaling.fit(data)} | self._changes(data)
-        problem = Problem(
-            data,
-            ActionSet.sample(count, dim, rng=generator(seed)),
-            self.layers,
-            position=position,
-            **options,
-        )
-        return self._with_levels(problem, balls)
+        sample = partial(ActionSet.sample, count, rng=generator(seed))
+        given: Any = self._changes(data) | {"layers": self.layers}
+        return default_problem(data, sample, balls, self._levels, self.position, given)
 
     def for_task(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
         """Return a task's problem with the options that were given."""
-        if self.position not in (None, problem._setting.position):
+        if self.position not in (None, setting_of(problem).position):
             raise InputError("A task has its own coordinates. Leave out --position/--no-position.")
-        return self._with_levels(problem.replace(**self._changes(problem.data)), balls)
+        return with_levels(problem.replace(**self._changes(problem.data)), balls, self._levels)
 
     def _changes(self, data: Dataset) -> dict[str, Any]:
         changes = {
@@ -108,28 +104,9 @@ class ModelOptions:
             )
         return Scaling(*inputs, target_low=low, target_high=high)
 
-    def _with_levels(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
-        """Set the grid. By default it is the finest on which an adversary, if any, is quick."""
-        setting, ball = problem._setting, next((ball for ball in balls if ball.radius), None)
-        if self.levels is not None:
-            return problem.replace(grid=Grid(levels=_numbers(self.levels, "--levels").tolist()))
-        if ball is None or isinstance(ball.support, Dataset):
-            return problem
-        swept = int(setting.movable.sum())
-        if not setting.matched:  # targets are then enumerated too
-            swept += int(setting.scored.sum()) * ball._moves_targets
-        finest = int(problem.grid.levels.max())
-        quick = sweepable_levels(setting.tokens, max(swept, 1), finest)
-        if quick < _COARSE:
-            warn(
-                f"The grid has only {quick} levels, since the exact adversary is slow with more on "
-                "sequences this large. Use fewer tokens or --movable columns, or give --levels 21 "
-                "and a --time-limit to get bounds on the worst case instead of its exact value."
-            )
-        levels = np.full(setting.dim, quick)
-        if setting.position:
-            levels[-1] = max(setting.tokens, finest)  # no adversary moves it, so it costs nothing
-        return problem.replace(grid=Grid(levels=levels))
+    @property
+    def _levels(self) -> list[float] | None:
+        return None if self.levels is None else _numbers(self.levels, "--levels").tolist()
 
 
 @dataclass(frozen=True)
@@ -143,17 +120,15 @@ class BallOptions:
     order: Annotated[int | None, _ball("Of the Wasserstein distance.", show_default="1")] = None
     support: Annotated[
         str | None,
-        _ball("sequences, measures, or a data file of scenarios.", show_default="sequences"),
+        _ball(f"{_NAMED}, or a data file of scenarios.", show_default="sequences"),
     ] = None
 
     @property
     def scenario_file(self) -> Path | None:
-        if self.support in (None, "sequences", "measures"):
+        if self.support is None or self.support in SUPPORTS:
             return None
         if not (file := Path(str(self.support))).exists():
-            raise InputError(
-                f"--support {self.support} is unknown. Give sequences, measures, or a data file."
-            )
+            raise InputError(f"--support {self.support} is unknown. Give {_NAMED}, or a data file.")
         return file
 
     def ball(self, default: WassersteinBall, scenarios: Dataset | None) -> WassersteinBall:

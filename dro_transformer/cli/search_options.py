@@ -5,17 +5,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit
 
-from dro_transformer._support import InputError, format_bytes
+from dro_transformer._support import (
+    LEAST_MEMORY,
+    InputError,
+    Options,
+    ProgressCallback,
+    format_bytes,
+)
 from dro_transformer.cli.console import INTERRUPTED, note, print_json
 from dro_transformer.cli.flags import in_flags, panel
-from dro_transformer.control import Interrupted, Problem
+from dro_transformer.control import Interrupted, Problem, finished_before
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import write_dataset
-from dro_transformer.search import LEAST_MEMORY
 from dro_transformer.search import estimate as estimate_search
 from dro_transformer.studies import stamp
 
@@ -54,11 +59,14 @@ class SearchOptions:
         default = 0.0 if is_task or self.checkpoint else 1.0
         return default if self.effort is None else self.effort
 
-    @property
-    def solve_options(self) -> dict[str, Any]:
+    def options(self, progress: ProgressCallback | None = None) -> Options:
         names = ("time_limit", "gap", "threads", "checkpoint", "device")
-        given = {name: getattr(self, name) for name in names}
-        return given | {"client": self.scheduler, "memory_limit": _parse_size(self.memory_limit)}
+        return Options(
+            **{name: getattr(self, name) for name in names},
+            client=self.scheduler,
+            memory_limit=_parse_size(self.memory_limit),
+            progress=progress,
+        )
 
     def print_estimate(self, problem: Problem, description: str, json: bool) -> None:
         estimate = estimate_search(problem, threads=self.threads)
@@ -86,7 +94,7 @@ def saving_on_interrupt(
         if holdout is not None:
             write_dataset(beside := _unused(file.with_suffix(".holdout.npz")), holdout)
             note(f"Saved the hold-out as {beside}.")
-        finished = {each.radius: each for each in interrupt._finished if every_radius}
+        finished = {each.radius: each for each in finished_before(interrupt) if every_radius}
         for radius, each in finished.items():
             each.model.save(beside := _unused(file.with_stem(f"{file.stem}-radius-{radius:.15g}")))
             note(f"Saved the model of radius {radius:g} ({each.status}) as {beside}.")

@@ -28,7 +28,9 @@ from dro_transformer.cli.problem_options import (
 from dro_transformer.cli.search_options import SearchOptions, saving_on_interrupt
 from dro_transformer.cli.study import DataOptions, Study
 from dro_transformer.data.tables import write_dataset
+from dro_transformer.model import setting_of
 from dro_transformer.report.text import certificate_headline, describe_outcome, scores_table, words
+from dro_transformer.robust import ball_record
 from dro_transformer.studies import (
     certify_all,
     describe_problem,
@@ -72,13 +74,13 @@ def train(
     inputs = source.data, source.test, source.shifted, source.validation, search.checkpoint
     prepare_files([out, *filter(None, [holdout_file])], overwrite, inputs)
     validation = study.read(source.validation, problem)
-    warn_of_clipping(problem._setting, task.test_sets)
+    warn_of_clipping(setting_of(problem), task.test_sets)
     effort = search.effort_for(source.task is not None)
     # With a checkpoint, the same command must be able to run again.
     unfinished = out.with_stem(f"{out.stem}-interrupted") if search.checkpoint else out
     holdout = None if holdout_file is None else task.test
     with saving_on_interrupt(unfinished, holdout=holdout), progress_bar() as progress:
-        options = search.solve_options | {"progress": progress}
+        options = search.options(progress)
         trainer = Trainer(effort, generator(source.seed).spawn(1)[0], options)
         if auto:
             balls = with_radius_zero(task.balls)
@@ -95,7 +97,9 @@ def train(
         files = {"model": str(out), "holdout": holdout_file and str(holdout_file)}
         head = stamp("training") | files | {"problem": describe_problem(solution.problem)}
         bound = {"risk_bound": certificate.risk_bound, "risk_bound_vacuous": certificate.vacuous}
-        print_json(head | ball._record | describe_solution(solution) | scores.to_dict() | bound)
+        print_json(
+            head | ball_record(ball) | describe_solution(solution) | scores.to_dict() | bound
+        )
         return
     chosen = [f"Validation chose the radius {ball.radius:g}."] if auto else []
     print_text(description, *chosen, *describe_outcome(solution, ball), "")

@@ -4,41 +4,51 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
-    Floats,
+    FieldsOnly,
     InputError,
-    Levels,
     Seen,
     combined_origin,
     format_count,
     instance_of,
+    origin_of,
+    seen_by,
     whole_number,
 )
-from dro_transformer.data import Dataset, Scaling
+from dro_transformer.data import Dataset, Scaling, arrangement_of
 from dro_transformer.layers import ActionSet, Grid
-from dro_transformer.model import HasSetting, Provenance, Setting, Transformer
+from dro_transformer.measures import Law
+from dro_transformer.model import HasSetting, Provenance, Setting, Transformer, setting_of
 
 MAX_LAYERS = 64
 
 Policy = tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Law:
-    """Quantized samples, as levels of shape (atoms, tokens, dim), with weights that sum to 1."""
+class Arguments(TypedDict, total=False):
+    """The arguments of a `Problem`."""
 
-    x: Levels
-    y: Levels
-    weights: Floats
+    data: Dataset
+    actions: ActionSet | Sequence[ActionSet]
+    layers: int | None
+    grid: Grid | None
+    beta: float
+    activation: str
+    position_weight: float | None
+    resolution: int | None
+    scaling: Scaling | None
+    scored: ArrayLike | None
+    movable: ArrayLike | None
+    position: bool
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Problem(HasSetting):
+class Problem(HasSetting, FieldsOnly):
     """Choose one action per layer so that the quantized flow takes the inputs to their targets.
 
     Parameters
@@ -131,7 +141,7 @@ class Problem(HasSetting):
         """The number of policies."""
         return math.prod(len(actions) for actions in self.actions)
 
-    def replace(self, **changes: Any) -> "Problem":
+    def replace(self, **changes: Unpack[Arguments]) -> "Problem":
         """Return the problem with some of its arguments changed."""
         shared = all(actions is self.actions[0] for actions in self.actions)
         kept: dict[str, Any] = {
@@ -140,7 +150,9 @@ class Problem(HasSetting):
         }
         if isinstance(changes.get("actions", kept["actions"]), ActionSet):
             changes.setdefault("layers", self.layers)
-        return Problem(**(kept | self._options | changes))
+        kept |= self._options
+        kept.update(changes)
+        return Problem(**kept)
 
     def model(self, policy: Sequence[int]) -> Transformer:
         """Return the Transformer whose layer ``t`` has the weights ``actions[t][policy[t]]``."""
@@ -150,8 +162,8 @@ class Problem(HasSetting):
                 f"{self.layers} layers."
             )
         provenance = Provenance(
-            actions=combined_origin(actions._origin for actions in self.actions),
-            scaling="fixed" if self.scaling is None else self.scaling._origin,
+            actions=combined_origin(origin_of(actions) for actions in self.actions),
+            scaling="fixed" if self.scaling is None else origin_of(self.scaling),
             radius="fixed",
             action_sets=self.actions,
             policy=tuple(
@@ -162,32 +174,37 @@ class Problem(HasSetting):
             equal_weights=bool(np.ptp(self.data.weights) == 0),
             windows=self.data.windows,
             training=None,
-            _arrangement=self.data._arrangement,
+            _arrangement=arrangement_of(self.data),
             _seen=self._seen,
         )
-        return Transformer(self._setting, provenance, self.data.input_names, self.data.target_names)
+        names = self.data.input_names, self.data.target_names
+        return Transformer(self._setting, provenance, *names)
 
     def __repr__(self) -> str:
         policies = format_count(self.policy_count)
         return f"<Problem of {len(self.data):,} samples, {self.layers} layers, {policies} policies>"
 
-    @property
-    def _tolerance(self) -> float:
-        """Values this close are tied. Of those tied for the optimum, the first policy wins."""
-        return 1e-12 * self._setting.diameter**2
-
-    @cached_property
-    def _law(self) -> Law:
-        """The quantized data."""
-        return Law(*self._setting.encode(self.data), self.data.weights)
-
     @cached_property
     def _seen(self) -> Seen:
         """The training data, and whatever data chose the actions or the scaling."""
-        seen = self.data._seen if self.scaling is None else self.data._seen | self.scaling._seen
+        seen = (
+            seen_by(self.data)
+            if self.scaling is None
+            else seen_by(self.data) | seen_by(self.scaling)
+        )
         for actions in self.actions:
-            seen |= actions._seen
+            seen |= seen_by(actions)
         return seen
+
+
+def samples_of(problem: Problem) -> Law:
+    """Return the training data in the box, not rounded."""
+    return setting_of(problem).to_box(problem.data)
+
+
+def empirical_law(problem: Problem) -> Law:
+    """Return the quantized training data."""
+    return samples_of(problem).rounded(problem.grid)
 
 
 def _per_layer(

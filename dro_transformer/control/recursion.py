@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dro_transformer._support import Floats, Ints, Levels, format_count, instance_of, require_memory
-from dro_transformer.control.problem import Policy, Problem
+from dro_transformer.control.problem import Policy, Problem, empirical_law
 from dro_transformer.control.solution import Outcome, Solution, make_solution
-from dro_transformer.layers import Weights
+from dro_transformer.layers import Weights, from_levels, to_levels, weights_at
+from dro_transformer.model import setting_of
 
 _MAX_TABLE_BYTES = 2**28
 _NUMBERS_AT_ONCE = 2**20
@@ -51,24 +52,25 @@ def bellman(problem: Problem) -> BellmanSolution:
     A layer whose successors would take more than 256 MiB before merging is refused.
     """
     started = time.monotonic()
-    setting, law = instance_of(problem, "problem", Problem)._setting, problem._law
-    states, transitions = [law.x[None]], []
+    setting, law = setting_of(instance_of(problem, "problem", Problem)), empirical_law(problem)
+    states, transitions = [to_levels(setting.grid, law.x)[None]], []
     for layer in range(problem.layers):
         successors, transition = _successors(problem, layer, states[-1])
         states.append(successors)
         transitions.append(transition)
 
-    targets = setting.grid._value(law.y)
     batches = np.array_split(states[-1], -(-states[-1].size // _NUMBERS_AT_ONCE))
-    costs = [setting.loss(setting.grid._value(batch), targets) @ law.weights for batch in batches]
+    costs = [
+        setting.loss(from_levels(setting.grid, batch), law.y) @ law.weights for batch in batches
+    ]
     values: list[Floats] = [np.concatenate(costs)]
     closed_loop: list[Ints] = []
     for transition in reversed(transitions):
         choices = values[0][transition]
         values.insert(0, choices.min(axis=1))
-        closed_loop.insert(0, np.argmax(choices <= values[0][:, None] + problem._tolerance, axis=1))
+        closed_loop.insert(0, np.argmax(choices <= values[0][:, None] + setting.tolerance, axis=1))
 
-    policy, value = _unroll(transitions, values, problem._tolerance)
+    policy, value = _unroll(transitions, values, setting.tolerance)
     solution = make_solution(
         problem, Outcome(policy, value, value, "optimal"), time.monotonic() - started
     )
@@ -83,7 +85,7 @@ def bellman(problem: Problem) -> BellmanSolution:
 
 def _successors(problem: Problem, layer: int, states: Levels) -> tuple[Levels, Ints]:
     """Apply every action to every state. Return the distinct results, and who leads to which."""
-    setting, actions = problem._setting, problem.actions[layer]
+    setting, actions = setting_of(problem), problem.actions[layer]
     pairs = len(states) * len(actions)
     require_memory(
         pairs * (states[0].nbytes + 8),
@@ -95,9 +97,8 @@ def _successors(problem: Problem, layer: int, states: Levels) -> tuple[Levels, I
     batch = max(_NUMBERS_AT_ONCE // (states[0].size * setting.tokens), 1)
     for start in range(0, pairs, batch):
         state, action = np.divmod(np.arange(start, min(start + batch, pairs)), len(actions))
-        weights = Weights(*(weight[:, None] for weight in actions._take(action)))
-        tokens = setting.layer(setting.grid._value(states[state]), weights)
-        moved[start : start + batch] = setting.grid._level(tokens)
+        weights = Weights(*(weight[:, None] for weight in weights_at(actions, action)))
+        moved[start : start + batch] = setting.layer.advance(states[state], weights)
     rows = moved.reshape(pairs, -1).view(np.dtype((np.void, moved[0].nbytes))).ravel()
     _, first, index = np.unique(rows, return_index=True, return_inverse=True)
     return moved[first], index.reshape(len(states), len(actions))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dro_transformer.control.problem import Policy, Problem
-from dro_transformer.model import Status, Training, Transformer, risk
+from dro_transformer.model import Status, Training, Transformer, risk, with_provenance
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,10 @@ def keeping(finished: list[Solution]) -> Iterator[None]:
         raise interrupted_after(finished) from None
 
 
+def finished_before(interrupt: Interrupted) -> list[Solution]:
+    return interrupt._finished
+
+
 def interrupted_after(solutions: list[Solution]) -> Interrupted:
     interrupt = Interrupted(solutions[-1])
     interrupt._finished = solutions[:-1]
@@ -111,6 +115,6 @@ def make_solution(
         radius=training.radius,
         attacked=attacked,
         seconds=seconds,
-        model=model._with_provenance(training=training),
+        model=with_provenance(model, training=training),
         problem=problem,
     )

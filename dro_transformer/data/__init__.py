@@ -1,6 +1,6 @@
 """Datasets, their generators, readers and writers, scaling and windows."""
 
-from dro_transformer.data.dataset import Arrangement, Dataset, sequences
+from dro_transformer.data.dataset import Arrangement, Dataset, arrangement_of, sequences
 from dro_transformer.data.fingerprints import STRETCH, run_prints
 from dro_transformer.data.scaling import Scaling
 from dro_transformer.data.splitting import fold_rows, split, without_latest

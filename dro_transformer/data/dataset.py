@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -113,7 +114,7 @@ class Dataset:
         rows = np.atleast_1d(
             np.arange(len(self))[key if isinstance(key, slice) else np.asarray(key)]
         )
-        return Dataset(
+        part = Dataset(
             self.x[rows],
             self.y[rows],
             self.weights[rows],
@@ -123,12 +124,8 @@ class Dataset:
             windows=self.windows,
             series=None if self.series is None else [self.series[row] for row in rows],
             starts=None if self.starts is None else self.starts[rows],
-        )._arranged(self._arrangement)
-
-    def _arranged(self, arrangement: Arrangement) -> "Dataset":
-        """Set the arrangement of a dataset that has just been made."""
-        object.__setattr__(self, "_arrangement", arrangement)
-        return self
+        )
+        return arranged(part, self._arrangement)
 
     @cached_property
     def _seen(self) -> Seen:
@@ -152,6 +149,23 @@ def series_rows(data: Dataset) -> list[Ints]:
     owners = np.array([numbers[name] for name in data.series or [""] * len(data)])
     order = np.lexsort([owners] if data.starts is None else [data.starts, owners])
     return np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
+
+
+class Arranged(Protocol):
+    """A dataset, or the provenance of a model that was trained on one."""
+
+    @property
+    def _arrangement(self) -> Arrangement: ...
+
+
+def arrangement_of(subject: Arranged) -> Arrangement:
+    return subject._arrangement
+
+
+def arranged(data: Dataset, arrangement: Arrangement) -> Dataset:
+    """Set the arrangement of a dataset that has just been made."""
+    object.__setattr__(data, "_arrangement", arrangement)
+    return data
 
 
 def sequences(value: ArrayLike, name: str) -> Floats:

@@ -1,25 +1,25 @@
 """The map from the user's units into the box."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
-    NOTHING,
+    Choice,
     Floats,
     InputError,
-    Origin,
-    Seen,
     instance_of,
+    marked,
     per_coordinate,
     real_number,
+    seen_by,
 )
 from dro_transformer.data.dataset import Dataset
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Scaling:
+class Scaling(Choice):
     """The data's bounds in its own units, which an affine map takes to the ends of the box.
 
     Bounds given here count as fixed without the data, and those from `fit` as chosen from it.
@@ -36,8 +36,6 @@ class Scaling:
     high: Floats
     target_low: Floats
     target_high: Floats
-    _origin: Origin = field(repr=False)
-    _seen: Seen = field(repr=False)
 
     def __init__(
         self,
@@ -62,7 +60,6 @@ class Scaling:
                 )
             object.__setattr__(self, f"{prefix}low", lows)
             object.__setattr__(self, f"{prefix}high", highs)
-        self._marked("fixed", NOTHING)
 
     @classmethod
     def fit(cls, data: Dataset, *, margin: float = 0.0) -> "Scaling":
@@ -74,13 +71,7 @@ class Scaling:
         margin = real_number(margin, "margin")
         (low, high), (target_low, target_high) = _range(data.x, margin), _range(data.y, margin)
         scaling = cls(low, high, target_low=target_low, target_high=target_high)
-        return scaling._marked("chosen", data._seen)
-
-    def _marked(self, origin: Origin, seen: Seen) -> "Scaling":
-        """Set the origin of a scaling that has just been made."""
-        object.__setattr__(self, "_origin", origin)
-        object.__setattr__(self, "_seen", seen)
-        return self
+        return marked(scaling, "chosen", seen_by(data))
 
 
 def _range(values: Floats, margin: float) -> tuple[Floats, Floats]:

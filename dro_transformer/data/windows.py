@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import Floats, InputError, finite_array, require_memory, whole_number
-from dro_transformer.data.dataset import Arrangement, Dataset
+from dro_transformer.data.dataset import Arrangement, Dataset, arranged
 
 
 def cut_windows(
@@ -66,14 +66,15 @@ def cut_windows(
     size = 8 * len(starts) * window * (inputs.shape[1] + outputs.shape[1])
     require_memory(size, f"{len(starts):,} windows", "Raise the stride or shorten the window.")
     steps = starts[:, None] + np.arange(window)
-    return Dataset(
+    data = Dataset(
         inputs[steps],
         outputs[steps + horizon],
         labels=[names[start] for start in starts],
         input_names=input_names,
         target_names=input_names if targets is None and target_names is None else target_names,
         starts=starts,
-    )._arranged(Arrangement(horizon=horizon, stride=stride))
+    )
+    return arranged(data, Arrangement(horizon=horizon, stride=stride))
 
 
 def _steps(value: ArrayLike, name: str) -> Floats:

@@ -1,16 +1,22 @@
 """The grid, actions and their families, and the layer."""
 
-from dro_transformer.layers.actions import ActionSet
-from dro_transformer.layers.families import (
-    Family,
-    Joined,
-    Lattice,
-    Listed,
-    Product,
-    describe,
-    restore,
+from dro_transformer.layers.actions import ActionSet, action_set, family_of, weights_at
+from dro_transformer.layers.activations import ACTIVATIONS
+from dro_transformer.layers.families import Family, Lattice, Listed, describe, restore, stacked
+from dro_transformer.layers.grid import (
+    MAX_LEVELS,
+    MAX_MAGNITUDE,
+    TIE_NUDGE,
+    Grid,
+    from_levels,
+    in_steps,
+    to_levels,
+    with_dim,
 )
-from dro_transformer.layers.grid import MAX_LEVELS, MAX_MAGNITUDE, TIE_NUDGE, Grid
-from dro_transformer.layers.layer import ACTIVATIONS, Weights, activate, apply_layer, weight_shapes
+from dro_transformer.layers.intervals import image
+from dro_transformer.layers.jacobian import Trace, backward, forward
+from dro_transformer.layers.layer import Layer
+from dro_transformer.layers.lipschitz import layer_constant, weight_constant
 from dro_transformer.layers.packing import FastLayers, Layers, pack
 from dro_transformer.layers.structured import linear_layers
+from dro_transformer.layers.weights import Weights

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
     NOTHING,
+    Choice,
     Floats,
     InputError,
     LimitError,
@@ -21,6 +22,7 @@ from dro_transformer._support import (
     format_count,
     generator,
     instance_of,
+    marked,
     one_of,
     read_only,
     real_number,
@@ -28,9 +30,10 @@ from dro_transformer._support import (
     whole_number,
 )
 from dro_transformer.layers import families
+from dro_transformer.layers.activations import ACTIVATIONS
 from dro_transformer.layers.grid import MAX_MAGNITUDE
-from dro_transformer.layers.layer import ACTIVATIONS, Weights, weight_shapes
 from dro_transformer.layers.structured import structured_layers
+from dro_transformer.layers.weights import Weights, weight_shapes
 
 MAX_ACTIONS = 2**62
 
@@ -44,7 +47,7 @@ _AXES = {
 }
 
 
-class ActionSet:
+class ActionSet(Choice):
     """A finite set of actions, each the weights of one layer.
 
     ``a + b`` joins two sets, ``actions[i]`` gives one action's `Weights`, and ``actions[i:j]`` a
@@ -63,8 +66,6 @@ class ActionSet:
     """
 
     _family: families.Family
-    _origin: Origin
-    _seen: Seen = NOTHING
 
     def __init__(
         self,
@@ -99,7 +100,7 @@ class ActionSet:
         scale = _scale(scale)
         _require_room(count, widths)
         entries = generator(rng).uniform(-scale, scale, (count, families.entry_count(widths)))
-        return cls._of(families.Listed(families.from_entries(entries, widths)), "fixed")
+        return action_set(families.Listed(families.from_entries(entries, widths)), "fixed")
 
     @classmethod
     def lattice(
@@ -123,7 +124,7 @@ class ActionSet:
                 f"actions, above the limit of {format_count(MAX_ACTIONS)}. Reduce levels, hidden "
                 "or key_dim."
             )
-        return cls._of(families.Lattice(widths, levels, _scale(scale)), "fixed")
+        return action_set(families.Lattice(widths, levels, _scale(scale)), "fixed")
 
     @classmethod
     def structured(cls, dim: int, *, activation: str = "relu") -> "ActionSet":
@@ -138,7 +139,7 @@ class ActionSet:
             whole_number(dim, "dim", most=64),
             one_of(activation, "activation", ACTIVATIONS),
         )
-        return cls._of(families.Listed(structured_layers(dim, activation)), "fixed")
+        return action_set(families.Listed(structured_layers(dim, activation)), "fixed")
 
     @classmethod
     def product(
@@ -151,25 +152,7 @@ class ActionSet:
         sets = _of_one_dim(feed_forward=feed_forward, scores=scores, values=values)
         family = families.Product(tuple(actions._family for actions in sets))
         origin = combined_origin(actions._origin for actions in sets)
-        return cls._of(family, origin, feed_forward._seen | scores._seen | values._seen)
-
-    @classmethod
-    def _of(cls, family: families.Family, origin: Origin, seen: Seen = NOTHING) -> "ActionSet":
-        if family.size > MAX_ACTIONS:
-            raise LimitError(
-                f"The set would have {format_count(family.size)} actions, above the limit of "
-                f"{format_count(MAX_ACTIONS)}. Combine smaller sets."
-            )
-        actions = cls.__new__(cls)
-        actions._family, actions._origin, actions._seen = family, origin, seen
-        return actions
-
-    def _with_origin(self, origin: Origin, seen: Seen = NOTHING) -> "ActionSet":
-        return self._of(self._family, origin, self._seen | seen)
-
-    def _take(self, indices: ArrayLike) -> Weights:
-        """Write out the actions at a vector of valid, nonnegative indices."""
-        return self._family.take(np.asarray(indices, dtype=np.int64))
+        return action_set(family, origin, feed_forward._seen | scores._seen | values._seen)
 
     @property
     def dim(self) -> int:
@@ -187,7 +170,7 @@ class ActionSet:
     def __add__(self, other: "ActionSet") -> "ActionSet":
         _of_one_dim(left=self, right=other)
         origin = combined_origin([self._origin, other._origin])
-        return self._of(
+        return action_set(
             families.join([self._family, other._family]), origin, self._seen | other._seen
         )
 
@@ -199,12 +182,14 @@ class ActionSet:
         if not isinstance(key, slice):
             if not -len(self) <= (index := operator.index(key)) < len(self):
                 raise IndexError(f"There is no action {index} in a set of {len(self):,}.")
-            return Weights(*(read_only(weight[0]) for weight in self._take([index % len(self)])))
+            return Weights(
+                *(read_only(weight[0]) for weight in weights_at(self, [index % len(self)]))
+            )
         if not (chosen := range(len(self))[key]):
             raise InputError("The slice leaves an empty action set. Keep at least one action.")
         _require_room(len(chosen), self._family.widths)
-        weights = self._take(np.arange(chosen.start, chosen.stop, chosen.step))
-        return self._of(families.Listed(weights), self._origin, self._seen)
+        weights = weights_at(self, np.arange(chosen.start, chosen.stop, chosen.step))
+        return action_set(families.Listed(weights), self._origin, self._seen)
 
     def __iter__(self) -> Iterator[Weights]:
         return (self[index] for index in range(len(self)))
@@ -213,11 +198,31 @@ class ActionSet:
         if name not in Weights._fields:
             raise AttributeError(f"'ActionSet' object has no attribute {name!r}")
         _require_room(len(self), self._family.widths)
-        weight: Floats = getattr(self._take(np.arange(len(self))), name)
+        weight: Floats = getattr(weights_at(self, np.arange(len(self))), name)
         return read_only(weight)
 
     def __repr__(self) -> str:
         return f"<ActionSet of {format_count(len(self))} actions, dim={self.dim}>"
+
+
+def action_set(family: families.Family, origin: Origin, seen: Seen = NOTHING) -> ActionSet:
+    if family.size > MAX_ACTIONS:
+        raise LimitError(
+            f"The set would have {format_count(family.size)} actions, above the limit of "
+            f"{format_count(MAX_ACTIONS)}. Combine smaller sets."
+        )
+    actions = ActionSet.__new__(ActionSet)
+    actions._family = family
+    return marked(actions, origin, seen)
+
+
+def family_of(actions: ActionSet) -> families.Family:
+    return actions._family
+
+
+def weights_at(actions: ActionSet, indices: ArrayLike) -> Weights:
+    """Write out the actions at a vector of valid, nonnegative indices."""
+    return actions._family.take(np.asarray(indices, dtype=np.int64))
 
 
 def _complete(arrays: dict[str, Floats]) -> Weights:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dro_transformer._support import Array, Floats, Ints, read_only
-from dro_transformer.layers.layer import Weights, weight_shapes
+from dro_transformer.layers.weights import Weights, weight_shapes
 
 Widths = tuple[int, int, int]  # dim, hidden, key_dim
 
@@ -147,3 +147,9 @@ def restore(record: dict[str, Any], arrays: dict[str, Array]) -> Family:
         return Lattice((dim, hidden, key_dim), record["levels"], record["scale"])
     members = tuple(restore(member, arrays) for member in record["members"])
     return Product(members) if record["family"] == "product" else Joined(members)
+
+
+def stacked(layers: Sequence[Weights]) -> Weights:
+    """Put single actions, which may differ in their widths, along a leading axis."""
+    singles = [Listed(Weights(*(weight[None] for weight in weights))) for weights in layers]
+    return join(singles).take(np.arange(len(layers)))

@@ -78,25 +78,41 @@ class Grid:
 
     def quantize(self, values: ArrayLike) -> Floats:
         """Move values, of shape (..., dim), to their nearest grid points."""
-        return self._value(self._level(finite_array(values, "values")))
+        return from_levels(self, to_levels(self, finite_array(values, "values")))
 
     @cached_property
     def _ends_and_step(self) -> tuple[Floats, Floats, Floats]:
         return collapsed(self.low), collapsed(self.high), collapsed(self.step)
 
-    def _level(self, values: Floats) -> Levels:
-        low, high, step = self._ends_and_step
-        position = (np.clip(values, low, high) - low) / step
-        return np.asarray(position + 0.5 + TIE_NUDGE).astype(np.uint16)  # which rounds down
 
-    def _value(self, levels: Array) -> Floats:
-        low, _, step = self._ends_and_step
-        return np.asarray(low + levels * step)
+def clip_to(grid: Grid, values: Floats) -> Floats:
+    return np.clip(values, *grid._ends_and_step[:2])
 
-    def _with_dim(self, dim: int) -> "Grid":
-        if self.low.size not in (1, dim):
-            raise InputError(
-                f"The grid has {self.low.size} coordinates, but tokens have {dim}. Give low, high "
-                f"and levels as single numbers, or {dim} of each."
-            )
-        return Grid(*(np.broadcast_to(part, dim) for part in (self.low, self.high, self.levels)))
+
+def to_levels(grid: Grid, values: Floats) -> Levels:
+    """Return the nearest level of each value."""
+    low, _, step = grid._ends_and_step
+    position = (clip_to(grid, values) - low) / step
+    return np.asarray(position + 0.5 + TIE_NUDGE).astype(np.uint16)  # which rounds down
+
+
+def from_levels(grid: Grid, levels: Array) -> Floats:
+    low, _, step = grid._ends_and_step
+    return np.asarray(low + levels * step)
+
+
+def in_steps(grid: Grid, values: Floats) -> Floats:
+    """Count values in steps from the low end, without rounding. Grid points give whole numbers."""
+    step, levels = grid._ends_and_step[2], to_levels(grid, values)
+    offsets = (values - from_levels(grid, levels)) / step
+    return np.clip(levels + offsets, 0, collapsed(grid.levels.astype(float) - 1))
+
+
+def with_dim(grid: Grid, dim: int) -> Grid:
+    """Return the grid with one entry for each of `dim` coordinates."""
+    if grid.low.size not in (1, dim):
+        raise InputError(
+            f"The grid has {grid.low.size} coordinates, but tokens have {dim}. Give low, high "
+            f"and levels as single numbers, or {dim} of each."
+        )
+    return Grid(*(np.broadcast_to(part, dim) for part in (grid.low, grid.high, grid.levels)))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Floats, Singles
-from dro_transformer.layers.grid import Grid
-from dro_transformer.layers.layer import Weights
+from dro_transformer.layers.layer import Layer
+from dro_transformer.layers.weights import Weights
 
 _UNIT = 2.0**-24  # the relative error of one float32 operation
 _DOUBLE = 2.0**-26  # eight float64 errors, in those units
@@ -28,7 +28,7 @@ class ExactLayers(NamedTuple):
     high: Floats
     step: Floats
     beta: float
-    tanh: bool
+    activation: int
 
 
 class FastLayers(NamedTuple):
@@ -49,7 +49,7 @@ class FastLayers(NamedTuple):
     margin: Singles
     masses: Singles
     centre: Singles
-    tanh: bool
+    activation: int
 
 
 class Layers(NamedTuple):
@@ -59,19 +59,19 @@ class Layers(NamedTuple):
     fast: FastLayers
 
 
-def pack(weights: Weights, masses: Floats, grid: Grid, beta: float, activation: str) -> Layers:
-    """Prepare actions, stacked along a leading axis, for a grid with one entry per coordinate."""
-    arrays = (*weights[:3], weights.Q.mT @ weights.K, weights.V, masses, grid.low, grid.high)
+def pack(layer: Layer, weights: Weights) -> Layers:
+    """Prepare actions, stacked along a leading axis, for a layer that has kernels."""
+    grid, sigma = layer.grid, layer.sigma
+    assert sigma.kernel is not None
+    arrays = (*weights[:3], weights.Q.mT @ weights.K, weights.V, layer.masses, grid.low, grid.high)
     # Writable copies: numba would compile a kernel again for each mix of read-only arguments.
     W, A, b, scores, V, masses, low, high = (np.array(a, np.float64, order="C") for a in arrays)
-    exact = ExactLayers(
-        W, A, b, scores, V, masses, low, high, grid.step, beta, activation == "tanh"
-    )
+    exact = ExactLayers(W, A, b, scores, V, masses, low, high, grid.step, layer.beta, sigma.kernel)
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-        return Layers(exact, _in_levels(exact, (grid.levels - 1) / 2))
+        return Layers(exact, _in_levels(exact, (grid.levels - 1) / 2, sigma.kernel_error))
 
 
-def _in_levels(exact: ExactLayers, centre: Floats) -> FastLayers:
+def _in_levels(exact: ExactLayers, centre: Floats, sigma_error: float) -> FastLayers:
     step, middle = exact.step, (exact.low + exact.high) / 2
     keys = exact.scores.mT * (exact.beta * math.log2(math.e) * step[:, None])
     W, A, b = exact.W / step[:, None], exact.A * step, exact.b + _times(exact.A, middle)
@@ -86,7 +86,7 @@ def _in_levels(exact: ExactLayers, centre: Floats) -> FastLayers:
     far = np.maximum(abs(exact.low), abs(exact.high)) / step
     size = centre + _DOUBLE * far
     unit_size = _times(abs(A), size) + abs(b)
-    unit_error = (dim + 2) * _UNIT * unit_size + (2 * _EXP_ERROR if exact.tanh else 0.0)
+    unit_error = (dim + 2) * _UNIT * unit_size + sigma_error
     score_size = _times(_times(abs(scores), centre) + abs(query), centre)
     score_size += _DOUBLE * _times(_times(abs(scores), far), far)
     # Attention weights that are each off by a factor within e^±ε move the mean by at most ε times
@@ -111,7 +111,9 @@ def _in_levels(exact: ExactLayers, centre: Floats) -> FastLayers:
         array[unsafe] = 0.0
     margin[unsafe] = _SAFE
     arrays = (W, A, b, scores, query, V, offset, margin, exact.masses, centre)
-    return FastLayers._make([*(np.array(a, np.float32, order="C") for a in arrays), exact.tanh])
+    return FastLayers._make(
+        [*(np.array(a, np.float32, order="C") for a in arrays), exact.activation]
+    )
 
 
 def _times(arrays: Floats, vector: Floats) -> Floats:

@@ -5,22 +5,27 @@ import itertools
 import numpy as np
 
 from dro_transformer._support import Floats
-from dro_transformer.layers.layer import Weights
+from dro_transformer.layers.activations import ACTIVATIONS
+from dro_transformer.layers.weights import Weights
 
-_TANH_GAIN = 2.0**-10  # tanh(g x) / g is within g² |x|³ / 3 of x
+_GAIN = 2.0**-10  # tanh(g x) / g is within g² |x|³ / 3 of x
 
 
-def linear_layers(maps: Floats, activation: str, tanh_gain: float = _TANH_GAIN) -> Weights:
+def linear_layers(maps: Floats, activation: str, gain: float = _GAIN) -> Weights:
     """Return the actions ``x -> M x`` for matrices of shape (actions, dim, dim).
 
-    They rest on ``x = relu(x) - relu(-x)``, which is exact, or on the straight middle of tanh.
+    They rest on ``x = relu(x) - relu(-x)``, which is exact, or on the straight middle of a curve.
     """
     count, dim, _ = maps.shape
-    gain, slope = (tanh_gain, 2 * tanh_gain) if activation == "tanh" else (1.0, 1.0)
+    sigma = ACTIVATIONS[activation]
+    gain = 1.0 if sigma.homogeneous else gain
     both_signs = np.concatenate([np.eye(dim), -np.eye(dim)])
     A = np.tile(gain * both_signs, (count, 1, 1))
     return Weights(
-        maps @ both_signs.T / slope, A, np.zeros((count, 2 * dim)), *np.zeros((3, count, dim, dim))
+        maps @ both_signs.T / (sigma.odd_slope * gain),
+        A,
+        np.zeros((count, 2 * dim)),
+        *np.zeros((3, count, dim, dim)),
     )
 
 

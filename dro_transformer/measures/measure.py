@@ -15,7 +15,7 @@ from dro_transformer._support import (
     real_number,
     whole_number,
 )
-from dro_transformer.layers import ACTIVATIONS, Grid, Weights, apply_layer
+from dro_transformer.layers import ACTIVATIONS, Grid, Layer, Weights
 from dro_transformer.measures.quantizer import reznik_counts
 
 
@@ -69,8 +69,8 @@ class Measure:
     ) -> "Measure":
         """Move every atom by one layer, clipped to the grid's box but not quantized."""
         beta, activation = real_number(beta, "beta"), one_of(activation, "activation", ACTIVATIONS)
-        moved = apply_layer(self.points, self.masses, weights, grid, beta, activation)
-        return Measure(self.positions, moved, self.masses)
+        layer = Layer(grid, self.masses, beta, activation, quantized=False)
+        return Measure(self.positions, layer(self.points, weights), self.masses)
 
     def quantize(self, grid: Grid, resolution: int) -> "Measure":
         """Move atoms to the grid, and masses to multiples of ``1 / resolution`` (Reznik's rule)."""

@@ -1,13 +1,11 @@
 """A model as a torch module. Importing this module loads torch."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from dro_transformer.layers import Weights
-from dro_transformer.layers.torch import torch_layer, torch_level
-from dro_transformer.model.setting import Setting
+from dro_transformer.layers.torch import torch_level
+from dro_transformer.model.network import Network
 
 
 class TorchTransformer(nn.Module):
@@ -26,20 +24,21 @@ class TorchTransformer(nn.Module):
     target_low: Tensor
     target_scale: Tensor
 
-    def __init__(self, setting: Setting, layers: Sequence[Weights], quantized: bool):
+    def __init__(self, network: Network):
         super().__init__()
-        self.beta, self.activation, self.quantized = setting.beta, setting.activation, quantized
+        setting = network.setting
+        self._layer = setting.layer
         self.layers = nn.ModuleList(
             nn.ParameterDict(
                 {name: torch.tensor(array) for name, array in weights._asdict().items()}
             )
-            for weights in layers
+            for weights in network.weights
         )
         buffers = {
             "low": setting.grid.low,
             "high": setting.grid.high,
             "step": setting.grid.step,
-            "masses": setting.masses(quantized),
+            "masses": setting.layer.masses,
             "filler": setting.inputs.filler[:, setting.input_dim :],
             "input_low": setting.inputs.low,
             "input_scale": setting.inputs.scale,
@@ -57,15 +56,13 @@ class TorchTransformer(nn.Module):
         tokens = self._settle(torch.cat([own, self.filler.expand(*x.shape[:-1], -1)], dim=-1))
         for layer in self.layers:
             weights = [getattr(layer, name) for name in Weights._fields]
-            tokens = self._settle(
-                torch_layer(tokens, self.masses, weights, self.beta, self.activation)
-            )
+            tokens = self._settle(self._layer.unclipped(tokens, weights, torch))
         outputs = (
             self.target_low + (tokens - self.low)[..., : len(self.target_low)] * self.target_scale
         )
         return outputs.to(x.dtype) if x.is_floating_point() else outputs
 
     def _settle(self, tokens: Tensor) -> Tensor:
-        if self.quantized:
+        if self._layer.quantized:
             return self.low + torch_level(tokens, self.low, self.high, self.step) * self.step
         return tokens.clamp(self.low, self.high)

@@ -1,6 +1,6 @@
 """The model file: a JSON header and arrays in one ``.npz``."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -12,28 +12,46 @@ from dro_transformer._support import (
     Origin,
     PathLike,
     Seen,
+    marked,
     one_of,
     open_archive,
+    origin_of,
     save_archive,
+    seen_by,
     whole_number,
 )
-from dro_transformer.data import Arrangement, Scaling
-from dro_transformer.layers import ActionSet, Grid, describe, restore
-from dro_transformer.model.provenance import Provenance, Training
+from dro_transformer.data import Arrangement, Scaling, arrangement_of
+from dro_transformer.layers import (
+    ActionSet,
+    Grid,
+    action_set,
+    describe,
+    family_of,
+    restore,
+    weights_at,
+)
+from dro_transformer.model.provenance import Provenance, Training, steering_prints, training_prints
 from dro_transformer.model.setting import Setting
 
 FORMAT_VERSION = 1
+
+# What a model file holds of its setting, and what a checkpoint must match, in format 1. A later
+# field is to be written only where it differs from its default, so that older files still match.
+_SETTING = (
+    "tokens", "input_dim", "target_dim", "position", "grid", "beta", "activation",
+    "position_weight", "resolution", "scaling", "scored", "movable",
+)  # fmt: skip
 
 Names = tuple[str, ...] | None
 
 
 def describe_setting(setting: Setting) -> dict[str, Any]:
     """Return a setting as JSON."""
-    record = {field.name: getattr(setting, field.name) for field in fields(setting)}
+    record = {name: getattr(setting, name) for name in _SETTING}
     scaling = None
     if setting.scaling is not None:
-        bounds = {name: v for name, v in vars(setting.scaling).items() if not name.startswith("_")}
-        scaling = bounds | {"origin": setting.scaling._origin}
+        bounds = asdict(setting.scaling)
+        scaling = bounds | {"origin": origin_of(setting.scaling)}
     return record | {"grid": asdict(setting.grid), "scaling": scaling}
 
 
@@ -41,7 +59,7 @@ def describe_action_sets(sets: tuple[ActionSet, ...], arrays: dict[str, Array]) 
     """Return one set per layer as JSON, adding to `arrays`. A set that layers share stands once."""
     distinct = list(dict.fromkeys(sets))
     return {
-        "sets": [{"origin": s._origin, **describe(s._family, arrays)} for s in distinct],
+        "sets": [{"origin": origin_of(s), **describe(family_of(s), arrays)} for s in distinct],
         "set_of_layer": [distinct.index(actions) for actions in sets],
     }
 
@@ -54,9 +72,9 @@ def write_model(
     target_names: Names,
 ) -> None:
     arrays: dict[str, Array] = {
-        "trained_on": provenance._trained_on,
-        "also_saw": provenance._also_saw,
-        "stretches": provenance._seen.stretches,
+        "trained_on": training_prints(provenance),
+        "also_saw": steering_prints(provenance),
+        "stretches": seen_by(provenance).stretches,
     }
     header = {
         "setting": describe_setting(setting),
@@ -68,7 +86,7 @@ def write_model(
         "samples": provenance.samples,
         "equal_weights": provenance.equal_weights,
         "windows": provenance.windows,
-        "arrangement": asdict(provenance._arrangement),
+        "arrangement": asdict(arrangement_of(provenance)),
         "training": None if provenance.training is None else asdict(provenance.training),
     }
     save_archive(path, "model", FORMAT_VERSION, header, arrays)
@@ -79,7 +97,7 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
         seen = Seen(np.append(arrays["trained_on"], arrays["also_saw"]), arrays["stretches"])
         setting = _restore_setting(header["setting"], seen)
         sets = [
-            ActionSet._of(restore(record, arrays), *_origin(record["origin"], seen))
+            action_set(restore(record, arrays), *_origin(record["origin"], seen))
             for record in header["sets"]
         ]
         action_sets = tuple(sets[index] for index in header["set_of_layer"])
@@ -88,7 +106,7 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
             for index, actions in zip(header["policy"], action_sets, strict=True)
         )
         for actions, index in zip(action_sets, policy, strict=True):
-            if ActionSet(*actions._take([index])).dim != setting.dim:
+            if ActionSet(*weights_at(actions, [index])).dim != setting.dim:
                 raise ValueError("its weights do not fit its grid")
         if (training := header["training"]) is not None:
             unbounded = {name: float(training[name]) for name in ("radius", "label_weight")}
@@ -117,6 +135,6 @@ def _origin(name: Origin, seen: Seen) -> tuple[Origin, Seen]:
 def _restore_setting(record: dict[str, Any], seen: Seen) -> Setting:
     if (scaling := record["scaling"]) is not None:
         origin = _origin(scaling.pop("origin"), seen)
-        scaling = Scaling(**scaling)._marked(*origin)
+        scaling = marked(Scaling(**scaling), *origin)
     record.update(grid=Grid(**record["grid"]), scaling=scaling)
     return Setting.build(**record)

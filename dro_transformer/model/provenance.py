@@ -5,7 +5,7 @@ from typing import Literal
 
 from dro_transformer._support import Fingerprints, Origin, Seen
 from dro_transformer.data import Arrangement
-from dro_transformer.layers import ActionSet
+from dro_transformer.layers import ActionSet, Weights
 
 # "optimal" is proved. The others say why a run ended first: the clock, the fixed amount of work,
 # Ctrl-C, the gap that the user accepts, or an adversary whose bounds did not meet.
@@ -70,10 +70,16 @@ class Provenance:
     # The training samples come first, and then all others that steered a choice.
     _seen: Seen = field(repr=False)
 
-    @property
-    def _trained_on(self) -> Fingerprints:
-        return self._seen.samples[: self.samples]
 
-    @property
-    def _also_saw(self) -> Fingerprints:
-        return self._seen.samples[self.samples :]
+def chosen_weights(provenance: Provenance) -> tuple[Weights, ...]:
+    chosen = zip(provenance.action_sets, provenance.policy, strict=True)
+    return tuple(actions[index] for actions, index in chosen)
+
+
+def training_prints(provenance: Provenance) -> Fingerprints:
+    return provenance._seen.samples[: provenance.samples]
+
+
+def steering_prints(provenance: Provenance) -> Fingerprints:
+    """Return the hashes of the other samples that steered a choice."""
+    return provenance._seen.samples[provenance.samples :]

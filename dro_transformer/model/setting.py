@@ -1,8 +1,8 @@
 """Everything but the weights that defines a model's predictions and its loss."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,10 +10,9 @@ from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
     Bools,
+    FieldsOnly,
     Floats,
     InputError,
-    Ints,
-    Levels,
     instance_of,
     one_of,
     read_only,
@@ -21,8 +20,8 @@ from dro_transformer._support import (
     whole_number,
 )
 from dro_transformer.data import Dataset, Scaling
-from dro_transformer.layers import ACTIVATIONS, Grid, Layers, Weights, apply_layer, pack
-from dro_transformer.measures import positional_encodings, reznik_counts
+from dro_transformer.layers import ACTIVATIONS, Grid, Layer, with_dim
+from dro_transformer.measures import Law, Loss, Metric, positional_encodings, reznik_counts
 from dro_transformer.model.units import Units
 
 MAX_TOKENS = 1024
@@ -31,11 +30,13 @@ _SCORES_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Setting:
+class Setting(FieldsOnly):
     """The checked options of a `Problem`, with every default filled in. Make one with `build`.
 
     A token has `dim` coordinates: as many as the wider of inputs and targets, and one more for the
     position if `position` is set. The grid and both masks have one entry for each.
+
+    The setting of the base model, `base`, rounds neither tokens nor masses.
     """
 
     tokens: int
@@ -50,6 +51,7 @@ class Setting:
     scaling: Scaling | None
     scored: Bools
     movable: Bools
+    quantized: bool = True
 
     @classmethod
     def build(
@@ -70,7 +72,7 @@ class Setting:
     ) -> "Setting":
         tokens = whole_number(tokens, "tokens", most=MAX_TOKENS)
         dim = token_dim(input_dim, target_dim, position)
-        grid = instance_of(grid, "grid", Grid)._with_dim(dim)
+        grid = with_dim(instance_of(grid, "grid", Grid), dim)
         if position_weight is None:
             position_weight = tokens**2 * _squared_diameter(grid)
         if resolution is None:
@@ -109,20 +111,29 @@ class Setting:
         threshold = self.tokens**2 * _squared_diameter(self.grid)
         return self.tokens == 1 or self.position_weight >= threshold * (1 - 1e-14)
 
-    @cached_property
-    def counts(self) -> Ints:
-        """Each token's mass in the quantized model, in units of ``1 / resolution``."""
-        return read_only(reznik_counts(np.full(self.tokens, 1 / self.tokens), self.resolution))
-
-    def masses(self, quantized: bool = True) -> Floats:
-        """Return each token's mass. They are equal in the base model."""
-        return self.counts / self.resolution if quantized else np.full(self.tokens, 1 / self.tokens)
+    @property
+    def tolerance(self) -> float:
+        """Values this close are tied. Of those tied for the optimum, the first policy wins."""
+        return 1e-12 * self.diameter**2
 
     @cached_property
-    def travel(self) -> Floats:
-        """``λ |p_i - p_j|²``, the cost of a change of position."""
+    def base(self) -> "Setting":
+        return replace(self, quantized=False, resolution=self.tokens)
+
+    @cached_property
+    def metric(self) -> Metric:
+        counts = reznik_counts(np.full(self.tokens, 1 / self.tokens), self.resolution)
         positions = positional_encodings(self.tokens)
-        return self.position_weight * (positions[:, None] - positions) ** 2
+        travel = self.position_weight * (positions[:, None] - positions) ** 2
+        return Metric(read_only(counts), travel, self.matched)
+
+    @cached_property
+    def layer(self) -> Layer:
+        return Layer(self.grid, self.metric.masses, self.beta, self.activation, self.quantized)
+
+    @cached_property
+    def loss(self) -> Loss:
+        return Loss(self.metric, self.grid, self.scored)
 
     @cached_property
     def inputs(self) -> Units:
@@ -148,65 +159,15 @@ class Setting:
             filler[:, -1] = np.linspace(grid.low[-1], grid.high[-1], self.tokens)
         return Units(name, np.broadcast_to(low, width), np.broadcast_to(high, width), grid, filler)
 
-    def encode(self, data: Dataset) -> tuple[Levels, Levels]:
-        """Return the levels of inputs and targets, each of shape (samples, tokens, dim)."""
-        x, y = self.inputs.to_box(data.x), self.targets.to_box(data.y)
-        return self.grid._level(x), self.grid._level(y)
-
-    def decode(self, x: Levels, y: Levels, weights: Floats) -> Dataset:
-        """Return the samples at these levels, in the user's units."""
-        inputs, targets = self.grid._value(x), self.grid._value(y)
-        return Dataset(self.inputs.from_box(inputs), self.targets.from_box(targets), weights)
-
-    def layer(self, tokens: Floats, weights: Weights, quantized: bool = True) -> Floats:
-        """Apply one layer to tokens in the box, of shape (..., tokens, dim)."""
-        masses = self.masses(quantized)
-        moved = apply_layer(tokens, masses, weights, self.grid, self.beta, self.activation)
-        return self.grid._value(self.grid._level(moved)) if quantized else moved
+    def to_box(self, data: Dataset, *, quiet: bool = False) -> Law:
+        """Return the samples in the box, not rounded. Clipping warns, unless `quiet`."""
+        x, y = self.inputs.to_box(data.x, quiet=quiet), self.targets.to_box(data.y, quiet=quiet)
+        return Law(x, y, data.weights)
 
     def batches(self, samples: int) -> Iterator[slice]:
         """Cut samples into batches whose attention scores stay in the processor's cache."""
         size = max(_SCORES_AT_ONCE // self.tokens**2, 1)
         return (slice(start, start + size) for start in range(0, samples, size))
-
-    def outputs(self, tokens: Floats, layers: Sequence[Weights], quantized: bool = True) -> Floats:
-        """Map samples in the box through several layers."""
-        outputs = np.empty_like(tokens)
-        for batch in self.batches(len(tokens)):
-            moved = self.grid.quantize(tokens[batch]) if quantized else tokens[batch]
-            for weights in layers:
-                moved = self.layer(moved, weights, quantized)
-            outputs[batch] = moved
-        return outputs
-
-    def pack(self, weights: Weights) -> Layers:
-        """Prepare stacked actions for the compiled quantized layer."""
-        return pack(weights, self.masses(), self.grid, self.beta, self.activation)
-
-    def loss(self, outputs: Floats, targets: Floats, quantized: bool = True) -> Floats:
-        """Return ``W_λ²`` on the scored coordinates, broadcasting over leading axes."""
-        if not self.scored.all():
-            outputs, targets = outputs[..., self.scored], targets[..., self.scored]
-        return self.squared_distance(outputs, targets, quantized)
-
-    def squared_distance(self, first: Floats, second: Floats, quantized: bool = True) -> Floats:
-        """Return ``W_λ²`` between sequences in the box, broadcasting over leading axes."""
-        if self.matched:
-            squares = (first - second) ** 2
-            masses = np.repeat(self.masses(quantized), squares.shape[-1])
-            flat = squares.reshape(*squares.shape[:-2], len(masses))
-            return np.asarray(np.einsum("...e,e->...", flat, masses))
-        from dro_transformer.measures.compiled import squared_distances
-
-        shape = np.broadcast_shapes(first.shape, second.shape)
-        first, second = (
-            np.array(np.broadcast_to(side, shape), np.float64, order="C").reshape(-1, *shape[-2:])
-            for side in (first, second)
-        )
-        counts = self.counts.copy() if quantized else np.ones(self.tokens, np.int64)
-        distances = np.empty(len(first))
-        squared_distances(first, second, counts, self.travel, distances)
-        return distances.reshape(shape[:-2])
 
 
 class HasSetting:
@@ -245,6 +206,11 @@ class HasSetting:
     @property
     def movable(self) -> Bools:
         return self._setting.movable
+
+
+def setting_of(subject: HasSetting, quantized: bool = True) -> Setting:
+    """Return the setting of a problem or a model, or of its base model."""
+    return subject._setting if quantized else subject._setting.base
 
 
 def token_dim(input_dim: int, target_dim: int, position: bool) -> int:

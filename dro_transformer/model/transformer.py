@@ -1,25 +1,33 @@
 """The trained model and its risk."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import Floats, PathLike, Seen, instance_of, require_extra
+from dro_transformer._support import (
+    FieldsOnly,
+    Floats,
+    PathLike,
+    Seen,
+    instance_of,
+    require_extra,
+    seen_by,
+)
 from dro_transformer.data import Dataset, sequences
 from dro_transformer.layers import Weights
 from dro_transformer.model.file import read_model, write_model
-from dro_transformer.model.provenance import Provenance
-from dro_transformer.model.setting import HasSetting, Setting
+from dro_transformer.model.network import Network
+from dro_transformer.model.provenance import Provenance, chosen_weights
+from dro_transformer.model.setting import HasSetting, Setting, setting_of
 
 if TYPE_CHECKING:
     import torch
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Transformer(HasSetting):
+class Transformer(HasSetting, FieldsOnly):
     """A Transformer with fixed weights, which alone defines its predictions and its loss.
 
     Get one from `Solution.model`, `Problem.model` or `load`. It has the attributes ``grid``,
@@ -28,6 +36,8 @@ class Transformer(HasSetting):
 
     Attributes
     ----------
+    weights : tuple of Weights
+        The weights of each layer.
     provenance : Provenance
         What the model was chosen from, and with which data.
     input_names, target_names : tuple of str, or None
@@ -38,12 +48,14 @@ class Transformer(HasSetting):
     provenance: Provenance
     input_names: tuple[str, ...] | None
     target_names: tuple[str, ...] | None
+    weights: tuple[Weights, ...] = ()
 
-    @cached_property
-    def weights(self) -> tuple[Weights, ...]:
-        """The weights of each layer."""
-        chosen = zip(self.provenance.action_sets, self.provenance.policy, strict=True)
-        return tuple(actions[index] for actions, index in chosen)
+    def __post_init__(self) -> None:
+        vars(self)["weights"] = self.weights or chosen_weights(self.provenance)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__post_init__()
 
     def predict(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
         """Map inputs of shape (samples, tokens, dim) to outputs, both in the user's units.
@@ -51,8 +63,7 @@ class Transformer(HasSetting):
         Inputs outside the trained range are clipped, with a warning. With ``quantized=False`` this
         is the base model, which rounds neither tokens nor masses.
         """
-        tokens = self._setting.inputs.to_box(sequences(x, "x"))
-        return self._setting.targets.from_box(self._outputs(tokens, quantized))
+        return network_of(self, quantized).predict(sequences(x, "x"))
 
     def flow(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
         """Return the tokens in the box before and after each layer.
@@ -60,10 +71,7 @@ class Transformer(HasSetting):
         The result has shape (layers + 1, samples, tokens, dim).
         """
         tokens = self._setting.inputs.to_box(sequences(x, "x"))
-        states = [self.grid.quantize(tokens) if quantized else tokens]
-        for weights in self.weights:
-            states.append(self._setting.layer(states[-1], weights, quantized))
-        return np.stack(states)
+        return np.stack(list(network_of(self, quantized).flow(tokens)))
 
     def save(self, path: PathLike) -> None:
         """Write the model to an ``.npz`` file, which every later release can read."""
@@ -82,30 +90,23 @@ class Transformer(HasSetting):
         require_extra("torch", "Exporting a model")
         from dro_transformer.model.export import TorchTransformer
 
-        return TorchTransformer(self._setting, self.weights, quantized)
+        return TorchTransformer(network_of(self, quantized))
 
     def __repr__(self) -> str:
         tokens, dim = self._setting.tokens, self._setting.dim
         return f"<Transformer of {len(self.weights)} layers, {tokens=}, {dim=}>"
 
-    def _with_provenance(self, **changes: Any) -> "Transformer":
-        return replace(self, provenance=replace(self.provenance, **changes))
 
-    def _having_seen(self, seen: Seen) -> "Transformer":
-        return self._with_provenance(_seen=self.provenance._seen | seen)
+def network_of(model: Transformer, quantized: bool = True) -> Network:
+    return Network(setting_of(model, quantized), model.weights)
 
-    def _outputs(self, tokens: Floats, quantized: bool = True) -> Floats:
-        return self._setting.outputs(tokens, self.weights, quantized)
 
-    def _losses(self, data: Dataset, quantized: bool = True, *, quiet: bool = False) -> Floats:
-        """Return each sample's loss. Clipping warns, unless `quiet`."""
-        setting = self._setting
-        x, y = (
-            setting.inputs.to_box(data.x, quiet=quiet),
-            setting.targets.to_box(data.y, quiet=quiet),
-        )
-        targets = self.grid.quantize(y) if quantized else y
-        return setting.loss(self._outputs(x, quantized), targets, quantized)
+def with_provenance(model: Transformer, **changes: Any) -> Transformer:
+    return replace(model, provenance=replace(model.provenance, **changes))
+
+
+def having_seen(model: Transformer, seen: Seen) -> Transformer:
+    return with_provenance(model, _seen=seen_by(model.provenance) | seen)
 
 
 def risk(model: Transformer, data: Dataset, *, quantized: bool = True) -> float:
@@ -115,4 +116,4 @@ def risk(model: Transformer, data: Dataset, *, quantized: bool = True) -> float:
     the risk of the base model, on data that is not quantized either.
     """
     model, data = instance_of(model, "model", Transformer), instance_of(data, "data", Dataset)
-    return float(data.weights @ model._losses(data, quantized))
+    return float(data.weights @ network_of(model, quantized).losses(data))

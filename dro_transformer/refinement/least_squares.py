@@ -17,27 +17,12 @@ import numpy as np
 from scipy.linalg import lapack
 
 from dro_transformer._support import Bools, Floats
-from dro_transformer.control import Problem
-from dro_transformer.refinement.jacobian import Trace, backward, forward
-from dro_transformer.refinement.matching import best_matching
+from dro_transformer.layers import Trace, backward, forward
+from dro_transformer.measures import Law
 from dro_transformer.refinement.space import WeightSpace
 
 PROBES = 12  # most directions per sample in which the outputs are differentiated
 _PRIOR_VARIANCE = 1.0  # of a weight, in its units
-
-
-class Samples(NamedTuple):
-    """Tokens in the box, of shape (samples, tokens, dim), and weights that sum to 1."""
-
-    x: Floats
-    y: Floats
-    weights: Floats
-
-    @classmethod
-    def of(cls, problem: Problem) -> "Samples":
-        """Return the training data, not rounded."""
-        setting, data = problem._setting, problem.data
-        return cls(setting.inputs.to_box(data.x), setting.targets.to_box(data.y), data.weights)
 
 
 class Fit(NamedTuple):
@@ -68,9 +53,7 @@ class Batch:
     observations: float  # how many independent errors the batch holds
 
     @classmethod
-    def draw(
-        cls, space: WeightSpace, samples: Samples, size: int, rng: np.random.Generator
-    ) -> "Batch":
+    def draw(cls, space: WeightSpace, samples: Law, size: int, rng: np.random.Generator) -> "Batch":
         """Take about `size` samples. Few samples are repeated, each time with other noise."""
         setting = space.setting
         chosen, weights = np.flatnonzero(samples.weights), samples.weights
@@ -80,8 +63,12 @@ class Batch:
         shares = weights[chosen] / weights[chosen].sum()
         copies = size // len(chosen)
         chosen = np.tile(chosen, copies)
-        x, y = (np.ascontiguousarray(side[chosen].transpose(1, 2, 0)) for side in samples[:2])
-        importance = np.outer(setting.masses(), setting.scored)[..., None] * np.tile(shares, copies)
+        x, y = (
+            np.ascontiguousarray(side[chosen].transpose(1, 2, 0)) for side in (samples.x, samples.y)
+        )
+        importance = np.outer(setting.metric.masses, setting.scored)[..., None] * np.tile(
+            shares, copies
+        )
         grid = setting.grid
         noise = rng.uniform(-0.5, 0.5, (space.layers, *x.shape)) * grid.step[:, None]
         off_grid = abs(x - grid.quantize(x.mT).mT) > 1e-6 * grid.step[:, None]
@@ -136,7 +123,7 @@ class Batch:
         space, tokens = self.space, self.x.transpose(2, 0, 1)
         for row in rows[:-1]:
             tokens = space.setting.layer(tokens, space.weights(row))
-        trace = forward(space, rows[-1], tokens.transpose(1, 2, 0))
+        trace = forward(space.setting.layer, space.split(rows[-1]), tokens.transpose(1, 2, 0))
         targets, _ = self._targets(trace.output)
         scale = self.scale.max(axis=1, keepdims=True)
         features, wanted = (
@@ -154,21 +141,19 @@ class Batch:
         setting = self.space.setting
         if setting.matched:
             return self.y, 0.0
-        order, travel = best_matching(
-            setting, outputs.transpose(2, 0, 1), self.y.transpose(2, 0, 1)
-        )
+        order, travel = setting.loss.matching(outputs.transpose(2, 0, 1), self.y.transpose(2, 0, 1))
         cost = float(np.sum(travel.T * self.scale.max(axis=1) ** 2))
         return np.take_along_axis(self.y, order.T[:, None], axis=0), cost
 
     def _run(self, rows: Floats) -> _Pass:
-        grid = self.space.setting.grid
+        layer, grid = self.space.setting.layer, self.space.setting.grid
         low, high = grid.low[:, None], grid.high[:, None]
-        traces, inside = [forward(self.space, rows[0], self.x)], []
+        traces, inside = [forward(layer, self.space.split(rows[0]), self.x)], []
         for row, noise in zip(rows[1:], self.noise, strict=False):
             moved = traces[-1].output + noise
             tokens = np.minimum(np.maximum(moved, low), high)
             inside.append(tokens == moved)
-            traces.append(forward(self.space, row, tokens))
+            traces.append(forward(layer, self.space.split(row), tokens))
         # An output past the box is left unclipped, so that it is drawn back, unless its target
         # lies on that very edge.
         outputs = traces[-1].output
@@ -186,7 +171,11 @@ class Batch:
         for layer in reversed(range(len(rows))):
             seeds *= now.inside[layer]
             part, seeds = backward(
-                self.space, rows[layer], now.traces[layer], seeds, to_tokens=layer > 0
+                self.space.setting.layer,
+                self.space.split(rows[layer]),
+                now.traces[layer],
+                seeds,
+                to_tokens=layer > 0,
             )
             parts.append(part * self.space.units[:, None, None])
         jacobian = np.concatenate(parts[::-1])

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.linalg import eigh
 
 from dro_transformer._support import Floats
-from dro_transformer.refinement.least_squares import PROBES, Batch, Fit, Samples
+from dro_transformer.measures import Law
+from dro_transformer.refinement.least_squares import PROBES, Batch, Fit
 from dro_transformer.refinement.space import WeightSpace
 
 _STARTS = 6  # of one race
@@ -23,7 +24,7 @@ class Proposer:
     def __init__(
         self,
         space: WeightSpace,
-        samples: Samples,
+        samples: Law,
         rng: np.random.Generator,
         check: Callable[[], None],
     ):
@@ -49,7 +50,7 @@ class Proposer:
         contends = fit.loss <= _CONTENDER * min(best.loss for best in self._best.values())
         return self._variants(self._large, fit.rows) if contends else []
 
-    def continued(self, rows: Floats, samples: Samples) -> list[Floats]:
+    def continued(self, rows: Floats, samples: Law) -> list[Floats]:
         """Return points on the way from a model to its fit on other samples."""
         batch = self._batch(samples, self._polish_tokens(samples))
         own = self._fitted(rows)
@@ -109,10 +110,10 @@ class Proposer:
             rows = rows[1:]
         return rows
 
-    def _polish_tokens(self, samples: Samples) -> int:
+    def _polish_tokens(self, samples: Law) -> int:
         return min(max(_POLISH_TOKENS, len(samples.x) * self._space.setting.tokens), _MOST_TOKENS)
 
-    def _batch(self, samples: Samples, tokens: int) -> Batch:
+    def _batch(self, samples: Law, tokens: int) -> Batch:
         """Draw about so many tokens, but enough samples to pin down every weight."""
         space, setting = self._space, self._space.setting
         probes = min(setting.tokens * int(setting.scored.sum()), PROBES)

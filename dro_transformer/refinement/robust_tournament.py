@@ -1,4 +1,4 @@
-"""The chain of searches for the worst-case risk.
+"""The tournament for the worst-case risk.
 
 The ball does not depend on the weights, so every law that the adversary has played bounds the worst
 case of any later proposal from below. A search over those laws discards most proposals unattacked.
@@ -12,14 +12,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dro_transformer._support import Floats
-from dro_transformer.control import Law, Policy, Problem, Solution
+from dro_transformer.control import Policy, Problem, Solution, samples_of
 from dro_transformer.layers import ActionSet
-from dro_transformer.model import Status
-from dro_transformer.refinement.least_squares import Samples
+from dro_transformer.measures import Law
+from dro_transformer.model import Status, network_of, setting_of
 from dro_transformer.refinement.space import WeightSpace
-from dro_transformer.refinement.tournament import LEAST_ROOM, Ladder
-from dro_transformer.robust import Attacks, WassersteinBall, finish, minimax
-from dro_transformer.robust.adversaries import Adversary, Attack, MeasureTable
+from dro_transformer.refinement.tournament import LEAST_ROOM, Tournament
+from dro_transformer.robust import (
+    Attacks,
+    WassersteinBall,
+    budget_of,
+    finish,
+    minimax,
+    support_around,
+)
+from dro_transformer.robust.adversaries import Attack
 from dro_transformer.search import Run, search
 
 ATTACK_WORK = 5e7  # at most, on one proposal
@@ -40,7 +47,7 @@ class _Contender:
     law: Law
 
 
-class RobustLadder(Ladder):
+class RobustTournament(Tournament):
     """Minimizes the worst-case risk. `value` is exact if an attack ends within `ATTACK_WORK`.
 
     Attributes
@@ -51,23 +58,26 @@ class RobustLadder(Ladder):
 
     def __init__(self, problem: Problem, space: WeightSpace, run: Run, ball: WassersteinBall):
         super().__init__(problem, space, run, _SHARE)
-        self._ball, self._adversary = ball, Adversary(problem._setting, self._law, ball)
+        self._ball, self._support = (
+            ball,
+            support_around(samples_of(problem), setting_of(problem), ball),
+        )
         # Laws of measures cannot be searched over, so there nearly every policy is attacked.
-        self._searchable = not isinstance(self._adversary.table, MeasureTable)
+        self._law, self._searchable = self._support.centre, self._support.of_sequences
         self.room = self.room if self._searchable else LEAST_ROOM
         self._laws = [self._law]
         self._finalists: list[_Contender] = []
         self._attacked, self.work = 0, 0.0
 
-    def hard_samples(self, rng: np.random.Generator) -> Samples:
+    def hard_samples(self, rng: np.random.Generator) -> Law:
         """Return a random mixture of the incumbent's worst-case law and the latest others."""
         laws = [self._finalists[0].law, *self._laws[-_MIXED_LAWS:]]
         shares = rng.dirichlet([2.0] + [0.5] * (len(laws) - 1))
         pairs = np.concatenate([np.stack([law.x, law.y], axis=1) for law in laws])
         masses = np.concatenate([s * law.weights for s, law in zip(shares, laws, strict=True)])
         atoms, kinds = np.unique(pairs, axis=0, return_inverse=True)
-        x, y = self._problem.grid._value(atoms.swapaxes(0, 1))
-        return Samples(x, y, np.bincount(kinds.ravel(), masses).astype(np.float64))
+        x, y = atoms.swapaxes(0, 1)
+        return Law(x, y, np.bincount(kinds.ravel(), masses).astype(np.float64))
 
     def solution(self, stopped: Status | None) -> Solution:
         """Solve the robust problem over the layers of the best few models, with true bounds."""
@@ -76,13 +86,13 @@ class RobustLadder(Ladder):
         problem = self._over(self._sets([one.rows for one in finalists]))
         attacks = Attacks(problem, self._ball)
         attacks.made = {(k,) * problem.layers: one.attack for k, one in enumerate(finalists)}
-        run = replace(self._run, time_limit=0.0) if stopped == "interrupted" else self._run
+        run = self._run.until(0.0) if stopped == "interrupted" else self._run
         outcome, attacked = minimax(problem, self._ball, run, [(0,) * problem.layers], attacks)
         if stopped and outcome.status != "interrupted":
             outcome = replace(outcome, status=stopped)
         return finish(problem, self._ball, outcome, self._run, self._attacked + attacked)
 
-    def _climb(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
+    def _compete(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
         """Attack the winners over the known laws until none could beat the incumbent."""
         problem, limit = self._over(sets), self.work + _THOROUGH_WORK
         if not self._searchable:
@@ -96,17 +106,17 @@ class RobustLadder(Ladder):
             recent = [*(one.law for one in self._finalists), *self._laws[-_RECENT_LAWS:]]
             laws = self._laws if thorough else list(dict.fromkeys(recent))
             outcome = search(problem, laws, self._part())
-            if outcome.value >= self.value - problem._tolerance:
+            if outcome.value >= self.value - setting_of(problem).tolerance:
                 return self._heed(outcome.status)
             if outcome.status == "optimal" or self.value == math.inf:
                 self._attack(problem, outcome.policy)
             self._heed(outcome.status)
 
     def _attack(self, problem: Problem, policy: Policy) -> None:
-        attack, part = self._adversary.attack(problem.model(policy)), self._part()
+        attack, part = self._support.attack(network_of(problem.model(policy))), self._part()
         whole = False
         try:
-            attack.tighten([self._ball._budget], part, ATTACK_WORK)
+            attack.tighten([budget_of(self._ball)], part, ATTACK_WORK)
             whole = part.seconds_left > 0
         finally:
             self._attacked, self.work = self._attacked + 1, self.work + max(part.work, _LEAST_WORK)
@@ -115,9 +125,9 @@ class RobustLadder(Ladder):
                 self._enter(self._rows_of(problem, policy), attack)
 
     def _enter(self, rows: Floats, attack: Attack) -> None:
-        plan, law = attack.plan(self._ball._budget), self._law
+        plan, law = attack.plan(budget_of(self._ball)), self._law
         if self._searchable:
-            law = Law(plan.points.atoms[:, 0], plan.points.atoms[:, 1], plan.masses)
+            law = self._support.law(plan)
             self._laws.append(law)
         self._finalists.append(_Contender(rows, attack, plan.value, law))
         self._finalists = sorted(self._finalists, key=lambda one: one.value)[:_FINALISTS]

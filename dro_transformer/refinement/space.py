@@ -5,10 +5,18 @@ from functools import cached_property
 
 import numpy as np
 
-from dro_transformer._support import Floats, LimitError, Seen
+from dro_transformer._support import Floats, LimitError, Seen, seen_by
 from dro_transformer.control import Problem
-from dro_transformer.layers import MAX_MAGNITUDE, ActionSet, Listed, Weights, linear_layers
-from dro_transformer.model import Setting
+from dro_transformer.layers import (
+    MAX_MAGNITUDE,
+    ActionSet,
+    Listed,
+    Weights,
+    action_set,
+    family_of,
+    linear_layers,
+)
+from dro_transformer.model import Setting, setting_of
 
 MAX_WEIGHTS = 4096
 MAX_FITTED_TOKENS = 256
@@ -26,9 +34,11 @@ class WeightSpace:
     @classmethod
     def of(cls, problem: Problem) -> "WeightSpace":
         """Return the space with two hidden units a coordinate, or as many as the actions have."""
-        setting = problem._setting
-        hidden = max(2 * setting.dim, *(actions._family.widths[1] for actions in problem.actions))
-        space = cls(setting, hidden, problem.layers, problem._seen)
+        setting = setting_of(problem)
+        hidden = max(
+            2 * setting.dim, *(family_of(actions).widths[1] for actions in problem.actions)
+        )
+        space = cls(setting, hidden, problem.layers, seen_by(problem))
         if (weights := space.layers * space.size) > MAX_WEIGHTS:
             raise LimitError(
                 f"The model has {weights:,} weights, above the limit of {MAX_WEIGHTS:,} for "
@@ -75,7 +85,7 @@ class WeightSpace:
         """Return rows of shape (actions, size) as a set that was chosen from the data."""
         usable = np.clip(np.nan_to_num(rows), -MAX_MAGNITUDE, MAX_MAGNITUDE)
         family = Listed(Weights(*map(np.array, self.weights(usable))))
-        return ActionSet._of(family, "chosen", self.seen)
+        return action_set(family, "chosen", self.seen)
 
     @cached_property
     def units(self) -> Floats:
@@ -96,7 +106,7 @@ class WeightSpace:
 
     @cached_property
     def near_identity(self) -> Floats:
-        """`identity` with weights of ordinary size, which with tanh is only roughly the same."""
+        """`identity` with weights of ordinary size, which is exact only for ReLU."""
         return self._identity(0.7)
 
     @property
@@ -118,9 +128,9 @@ class WeightSpace:
             V += (middle - V @ middle)[..., None] * middle / (middle @ middle)
         return rows
 
-    def _identity(self, tanh_argument: float) -> Floats:
+    def _identity(self, argument: float) -> Floats:
         setting = self.setting
-        gain = tanh_argument / np.maximum(abs(setting.grid.low), abs(setting.grid.high)).max()
+        gain = argument / np.maximum(abs(setting.grid.low), abs(setting.grid.high)).max()
         row: Floats = self.rows(linear_layers(np.eye(setting.dim)[None], setting.activation, gain))[
             0
         ]

@@ -1,4 +1,4 @@
-"""A chain of exact searches over changing action sets, which keeps the best model found."""
+"""A tournament: exact searches over changing action sets, whose winner meets the next ones."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from dro_transformer._support import Floats
-from dro_transformer.control import Law, Policy, Problem, Solution
+from dro_transformer._support import Floats, marked
+from dro_transformer.control import Policy, Problem, Solution, empirical_law
 from dro_transformer.layers import ActionSet
-from dro_transformer.model import Status
+from dro_transformer.model import Status, setting_of
 from dro_transformer.refinement.space import WeightSpace
 from dro_transformer.robust import finish
 from dro_transformer.search import Run, search
@@ -27,7 +27,7 @@ class OutOfTime(Exception):
     """The time for proposing and searching is spent."""
 
 
-class Ladder:
+class Tournament:
     """Minimizes the empirical risk. Its work ends at `share` of the run's time limit.
 
     Attributes
@@ -40,8 +40,10 @@ class Ladder:
 
     def __init__(self, problem: Problem, space: WeightSpace, run: Run, share: float = 1.0):
         self._problem, self._space, self._run = problem, space, run
-        self._deadline = share * (math.inf if run.time_limit is None else run.time_limit)
-        setting = problem._setting
+        self._deadline = share * (
+            math.inf if run.options.time_limit is None else run.options.time_limit
+        )
+        setting, self._law = setting_of(problem), empirical_law(problem)
         self._cells = len(problem.data) * max(setting.tokens**2 * setting.dim, space.size) / 32
         self.room = int(np.clip(_NEAR_CELLS / self._cells, LEAST_ROOM, _MOST_ROOM))
         self.rows, self.value = np.empty((0, space.size)), math.inf
@@ -63,7 +65,7 @@ class Ladder:
         while math.prod(map(len, sets)) > allowed:
             layer = max(range(len(sets)), key=lambda t: len(sets[t]))
             sets[layer] = sets[layer][: min(len(sets[layer]) * 3 // 4, _LARGEST_SET)]
-        self._climb(sets, thorough)
+        self._compete(sets, thorough)
 
     def search_models(self, models: Sequence[Floats]) -> None:
         """Search all combinations of the layers of the incumbent and of other models.
@@ -72,14 +74,14 @@ class Ladder:
         """
         if self.value == math.inf or (len(models) + 1) ** self._space.layers > self.room:
             for rows in models:
-                self._climb(self._sets([rows]))
+                self._compete(self._sets([rows]))
         elif models:
-            self._climb(self._sets([self.rows, *models]))
+            self._compete(self._sets([self.rows, *models]))
 
     def search_around(self, neighbours: Mapping[int, Floats]) -> None:
         """Search the incumbent with other rows for some of its layers."""
         layers = (np.vstack([row, *neighbours.get(t, ())]) for t, row in enumerate(self.rows))
-        self._climb([self._space.action_set(rows) for rows in layers])
+        self._compete([self._space.action_set(rows) for rows in layers])
 
     def stop_with(self, rows: Floats) -> None:
         """End all work at once. If there is no incumbent yet, `rows` becomes it."""
@@ -93,21 +95,19 @@ class Ladder:
         problem, outcome = self._won
         return finish(problem, None, replace(outcome, status=stopped or outcome.status), self._run)
 
-    def _climb(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
+    def _compete(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
         problem = self._over(sets)
-        outcome = search(problem, [self._law], self._part())
-        if outcome.value <= self.value + 1e-3 * problem._tolerance:  # sums may round otherwise
+        outcome = search(problem, [self._law], self._part(self._run.options.gap))
+        if (
+            outcome.value <= self.value + 1e-3 * setting_of(problem).tolerance
+        ):  # sums may round otherwise
             self._won = problem, outcome
             self.rows, self.value = self._rows_of(problem, outcome.policy), outcome.value
         self._heed(outcome.status)
 
-    @property
-    def _law(self) -> Law:
-        return self._problem._law
-
-    def _part(self) -> Run:
+    def _part(self, gap: float = 0.0) -> Run:
         """Return a run for one piece of work, whose size is bounded already."""
-        return Run(time_limit=self.seconds_left, threads=self._run.threads)
+        return Run(replace(self._run.options, time_limit=self.seconds_left, gap=gap, progress=None))
 
     def _heed(self, status: Status) -> None:
         if status == "interrupted":
@@ -119,7 +119,7 @@ class Ladder:
 
     def _over(self, sets: Sequence[ActionSet]) -> Problem:
         # Even a given set counts as chosen: it is kept only if the data prefers it to the others.
-        chosen = [actions._with_origin("chosen", self._space.seen) for actions in sets]
+        chosen = [marked(actions, "chosen", self._space.seen) for actions in sets]
         return self._problem.replace(actions=chosen)
 
     def _rows_of(self, problem: Problem, policy: Policy) -> Floats:

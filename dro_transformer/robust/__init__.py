@@ -1,8 +1,18 @@
 """The Wasserstein ball, its adversaries and the minimax loop."""
 
-from dro_transformer.robust.ball import WassersteinBall, checked_balls
+from dro_transformer.robust.ball import (
+    SUPPORTS,
+    WassersteinBall,
+    ball_record,
+    budget_of,
+    checked_balls,
+    ground_cost,
+    kind_of,
+    shape_of,
+    support_around,
+)
 from dro_transformer.robust.bracket import AttackInterrupted, WorstCase, worst_case, worst_case_path
-from dro_transformer.robust.distance import dataset_distance, radius_in_units
+from dro_transformer.robust.distance import RadiusUnits, dataset_distance, radius_in_units
 from dro_transformer.robust.dual import dual_upper_bounds
 from dro_transformer.robust.game import Attacks, minimax
 from dro_transformer.robust.limits import sweepable_levels

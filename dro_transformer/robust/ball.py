@@ -1,13 +1,19 @@
 """The set of laws that the adversary chooses from."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import numpy as np
-
-from dro_transformer._support import NOTHING, Floats, InputError, Seen, one_of, real_number
+from dro_transformer._support import NOTHING, InputError, Seen, one_of, real_number, seen_by
 from dro_transformer.data import Dataset
+from dro_transformer.measures import GroundCost, Law
+from dro_transformer.model import Setting
+from dro_transformer.robust.adversaries.measures import Measures
+from dro_transformer.robust.adversaries.scenarios import Scenarios
+from dro_transformer.robust.adversaries.sequences import Sequences
+from dro_transformer.robust.adversaries.support import Support
+
+SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Measures)}
 
 _LABEL_WEIGHTS = (1e-12, 1e12)  # beyond these, costs and their slopes leave the range of floats
 _UNBOUNDED = 1e100  # a radius that reaches every law, and whose square is still finite
@@ -51,53 +57,53 @@ class WassersteinBall:
                 f"label_weight={weight!r} is not allowed. Give a number from {least:g} to "
                 f"{most:g}, or infinity to keep the targets fixed."
             )
-        named = isinstance(self.support, str) and self.support in ("sequences", "measures")
+        named = isinstance(self.support, str) and self.support in SUPPORTS
         if not (named or isinstance(self.support, Dataset)):
             shown = repr(self.support) if isinstance(self.support, str) else type(self.support)
             raise InputError(
-                f"support={shown} is unknown. Give 'sequences', 'measures', or a Dataset of "
-                "scenarios."
+                f"support={shown} is unknown. Give {', '.join(map(repr, SUPPORTS))}, or a "
+                "Dataset of scenarios."
             )
         object.__setattr__(self, "radius", radius)
         object.__setattr__(self, "label_weight", weight)
         object.__setattr__(self, "order", int(one_of(self.order, "order", (1, 2))))
 
     @property
-    def _budget(self) -> float:
-        """``ρ^p``, the most that the adversary may pay on average."""
-        return float(min(self.radius, _UNBOUNDED) ** self.order)
-
-    @property
-    def _moves_targets(self) -> bool:
-        return self.label_weight < math.inf
-
-    @property
-    def _shape(self) -> tuple[Any, ...]:
-        """All but the radius. One attack serves all balls of the same shape."""
-        return self.label_weight, self.order, self.support
-
-    @property
-    def _record(self) -> dict[str, Any]:
-        """The ball as `Training` holds it."""
-        return {
-            "radius": self.radius,
-            "label_weight": self.label_weight,
-            "order": self.order,
-            "support": self.support if isinstance(self.support, str) else "scenarios",
-        }
-
-    @property
     def _seen(self) -> Seen:
         """The scenarios, if they steer training."""
-        return self.support._seen if self.radius and isinstance(self.support, Dataset) else NOTHING
+        return (
+            seen_by(self.support) if self.radius and isinstance(self.support, Dataset) else NOTHING
+        )
 
-    def _cost(self, inputs: Floats, targets: Floats) -> Floats:
-        """Return ``d^p`` from the squared distances of inputs and of targets."""
-        if self._moves_targets:
-            distance = np.sqrt(inputs) + self.label_weight * np.sqrt(targets)
-        else:
-            distance = np.where(targets > 0, np.inf, np.sqrt(inputs))
-        return np.asarray(distance if self.order == 1 else distance**2)
+
+def budget_of(ball: WassersteinBall) -> float:
+    """Return ``ρ^p``, the most that the adversary may pay on average."""
+    return float(min(ball.radius, _UNBOUNDED) ** ball.order)
+
+
+def ground_cost(ball: WassersteinBall) -> GroundCost:
+    return GroundCost(ball.label_weight, ball.order)
+
+
+def shape_of(ball: WassersteinBall) -> WassersteinBall:
+    """Return all but the radius. One attack serves all balls of the same shape."""
+    return replace(ball, radius=0.0)
+
+
+def ball_record(ball: WassersteinBall) -> dict[str, Any]:
+    """Return the ball as `Training` holds it."""
+    return {"radius": ball.radius, **ground_cost(ball)._asdict(), "support": kind_of(ball).name}
+
+
+def kind_of(ball: WassersteinBall) -> type[Support]:
+    return Scenarios if isinstance(ball.support, Dataset) else SUPPORTS[ball.support]
+
+
+def support_around(samples: Law, setting: Setting, ball: WassersteinBall) -> Support:
+    """Return where the ball lets samples in the box go, or refuse it if it cannot be honoured."""
+    if isinstance(ball.support, Dataset):
+        return Scenarios(setting, samples, ground_cost(ball), ball.support)
+    return SUPPORTS[ball.support](setting, samples, ground_cost(ball))
 
 
 def checked_balls(balls: object) -> list[WassersteinBall]:

@@ -9,6 +9,7 @@ from dro_transformer._support import (
     Floats,
     InputError,
     Ints,
+    Options,
     ProgressCallback,
     catching_interrupt,
     instance_of,
@@ -16,14 +17,20 @@ from dro_transformer._support import (
     read_only,
     warn,
 )
-from dro_transformer.control import Law
 from dro_transformer.data import Dataset
-from dro_transformer.model import Status, Transformer
-from dro_transformer.robust.adversaries.adversary import Adversary
+from dro_transformer.measures import Law, MeasureLaw
+from dro_transformer.model import Network, Status, Transformer, network_of, setting_of
 from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.measures import MeasureLaw, MeasureTable
+from dro_transformer.robust.adversaries.support import Support
+from dro_transformer.robust.adversaries.tables import Table
 from dro_transformer.robust.adversaries.transport_lp import solve_transport
-from dro_transformer.robust.ball import WassersteinBall, checked_balls
+from dro_transformer.robust.ball import (
+    WassersteinBall,
+    budget_of,
+    checked_balls,
+    shape_of,
+    support_around,
+)
 from dro_transformer.robust.envelopes import Plan
 from dro_transformer.search import Run
 
@@ -112,24 +119,23 @@ def worst_case(
 
     Raises
     ------
-    KeyboardInterrupt
-        On Ctrl-C, with the bounds so far as the list ``worst_cases``.
+    AttackInterrupted
+        On Ctrl-C. It is a `KeyboardInterrupt` with the bounds so far as ``worst_cases``.
     """
     instance_of(ball, "ball", WassersteinBall)
     if one_of(solver, "solver", ("envelopes", "lp")) == "envelopes":
         return worst_case_path(
             model, data, [ball], time_limit, gap=gap, threads=threads, progress=progress
         )[0]
-    centre = centre_of(model, data)
-    adversary = Adversary(model._setting, centre, ball)
-    if adversary.table is None:
+    network, samples = _checked(model, data)
+    if not isinstance(support := support_around(samples, network.setting, ball), Table):
         raise InputError(
             "solver='lp' needs a list of the places that mass may go. Give the ball a Dataset of "
             "scenarios as its support, or use solver='envelopes'."
         )
-    plan, upper = solve_transport(adversary.table, model, centre.weights, ball._budget)
-    met = upper - plan.value <= _LP_TOLERANCE * model._setting.diameter**2
-    return _result(model, data, ball, adversary, plan, upper, "optimal" if met else "bracketed")
+    plan, upper = solve_transport(support, network, budget_of(ball))
+    met = upper - plan.value <= _LP_TOLERANCE * setting_of(model).diameter ** 2
+    return _result(data, ball, support, plan, upper, "optimal" if met else "bracketed")
 
 
 def worst_case_path(
@@ -146,19 +152,19 @@ def worst_case_path(
 
     The time limit is for all of them together.
     """
-    balls, centre = checked_balls(balls), centre_of(model, data)
-    run = Run(time_limit=time_limit, gap=gap, threads=threads, progress=progress)
+    balls, (network, samples) = checked_balls(balls), _checked(model, data)
+    run = Run(Options(time_limit=time_limit, gap=gap, threads=threads, progress=progress))
     budgets: dict[object, list[float]] = {}
-    attacks: dict[object, tuple[Adversary, Attack]] = {}
+    attacks: dict[object, tuple[Support, Attack]] = {}
     for ball in balls:
-        budgets.setdefault(ball._shape, []).append(ball._budget)
-        if ball._shape not in attacks:
-            adversary = Adversary(model._setting, centre, ball)
-            attacks[ball._shape] = adversary, adversary.attack(model)
+        budgets.setdefault(shape_of(ball), []).append(budget_of(ball))
+        if shape_of(ball) not in attacks:
+            support = support_around(samples, network.setting, ball)
+            attacks[shape_of(ball)] = support, support.attack(network)
     with catching_interrupt() as interruption:
         work = 1e7  # each attack gets a turn of this much, which doubles, so that none is starved
         while not run.stop_reason() and any(
-            attack.gap(budget) > run.gap
+            attack.gap(budget) > run.options.gap
             for shape, (_, attack) in attacks.items()
             for budget in budgets[shape]
         ):
@@ -168,11 +174,11 @@ def worst_case_path(
     ending: Status = "interrupted" if interruption.happened else run.stop_reason() or "gap_reached"
     results = []
     for ball in balls:
-        adversary, attack = attacks[ball._shape]
-        plan, upper = attack.plan(ball._budget), attack.upper(ball._budget)
+        support, attack = attacks[shape_of(ball)]
+        plan, upper = attack.plan(budget_of(ball)), attack.upper(budget_of(ball))
         left = upper - plan.value
-        status = "optimal" if left == 0 else "gap_reached" if left <= run.gap else ending
-        results.append(_result(model, data, ball, adversary, plan, upper, status))
+        status = "optimal" if left == 0 else "gap_reached" if left <= run.options.gap else ending
+        results.append(_result(data, ball, support, plan, upper, status))
     if interruption.happened:
         raise AttackInterrupted(results)
     if (widest := max(results, key=lambda result: result.gap)).status == "work_limit":
@@ -184,40 +190,21 @@ def worst_case_path(
     return results
 
 
-def centre_of(model: Transformer, data: Dataset) -> Law:
-    """Return the data as the model quantizes it."""
-    model, data = instance_of(model, "model", Transformer), instance_of(data, "data", Dataset)
-    return Law(*model._setting.encode(data), data.weights)
+def _checked(model: Transformer, data: Dataset) -> tuple[Network, Law]:
+    network = network_of(instance_of(model, "model", Transformer))
+    return network, network.setting.to_box(instance_of(data, "data", Dataset))
 
 
 def _result(
-    model: Transformer,
-    data: Dataset,
-    ball: WassersteinBall,
-    adversary: Adversary,
-    plan: Plan,
-    upper: float,
-    status: Status,
+    data: Dataset, ball: WassersteinBall, support: Support, plan: Plan, upper: float, status: Status
 ) -> WorstCase:
-    origins, costs, _, atoms = plan.points
-    law: Dataset | MeasureLaw
-    if isinstance(adversary.table, MeasureTable):
-        law = adversary.table.law(atoms, plan.masses)
-    else:
-        plain = model._setting.decode(atoms[:, 0], atoms[:, 1], plan.masses)
-        law = Dataset(
-            plain.x,
-            plain.y,
-            plain.weights,
-            input_names=data.input_names,
-            target_names=data.target_names,
-        )
+    origins, costs, _, _ = plan.points
     return WorstCase(
         lower=plan.value,
         upper=max(upper, plan.value),
         status=status,
         ball=ball,
-        law=law,
+        law=support.in_units(plan, data),
         origins=read_only(origins),
         distances=read_only(np.asarray(costs ** (1 / ball.order))),
     )

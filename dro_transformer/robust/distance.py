@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Bools, Floats, Levels, instance_of
+from dro_transformer._support import Floats, instance_of
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
 from dro_transformer.measures import transport_cost
-from dro_transformer.model import Setting, Transformer
-from dro_transformer.robust.ball import WassersteinBall
+from dro_transformer.model import Setting, Transformer, setting_of
+from dro_transformer.robust.ball import WassersteinBall, ground_cost
+from dro_transformer.robust.costs import move_costs
 from dro_transformer.robust.limits import require_table
 
 
@@ -70,9 +71,9 @@ def dataset_distance(
     setting, ball = _setting_of(model), WassersteinBall(0.0, label_weight, order)
     first, second = instance_of(first, "first", Dataset), instance_of(second, "second", Dataset)
     require_table(len(first), len(second), "other samples", "Compare subsets of the datasets.")
-    here, there = (np.stack(setting.encode(data), axis=1) for data in (first, second))
-    costs = move_costs(setting, ball, here, there)
-    if ball._moves_targets:
+    here, there = (setting.to_box(data).levels(setting.grid) for data in (first, second))
+    costs = move_costs(setting, ground_cost(ball), here, there)
+    if ground_cost(ball).moves_targets:
         return float(transport_cost(first.weights, second.weights, costs) ** (1 / ball.order))
     # Mass stays among the samples with one target, so each target is a problem of its own.
     total, allowed = 0.0, np.isfinite(costs)
@@ -86,32 +87,9 @@ def dataset_distance(
     return float(total ** (1 / ball.order))
 
 
-def move_costs(setting: Setting, ball: WassersteinBall, first: Levels, second: Levels) -> Floats:
-    """Tabulate ``d^p`` between two lists of samples, each of shape (samples, 2, tokens, dim)."""
-    counted = np.stack([np.ones(setting.dim, bool), setting.scored])
-    if not setting.matched:
-        sides = (_squared_distances(setting, first[:, s], second[:, s], counted[s]) for s in (0, 1))
-        return ball._cost(*sides)
-    from dro_transformer.robust.distance_kernels import matched_costs
-
-    here, there = (
-        np.array(levels.reshape(len(levels), 2, -1).transpose(1, 2, 0), np.float64, order="C")
-        for levels in (first, second)
-    )
-    prices = (setting.masses()[:, None] * (setting.grid.step**2 * counted)[:, None]).reshape(2, -1)
-    costs = np.empty((len(first), len(second)))
-    matched_costs(here, there, prices, ball.label_weight, ball.order, costs)
-    return costs
-
-
-def _squared_distances(setting: Setting, first: Levels, second: Levels, counted: Bools) -> Floats:
-    here, there = (setting.grid._value(levels)[..., counted] for levels in (first, second))
-    return np.stack([setting.squared_distance(sequence, there) for sequence in here])
-
-
 def _setting_of(model: Transformer | Problem) -> Setting:
     if not isinstance(model, Transformer | Problem):
         raise TypeError(
             f"model must be a Transformer or a Problem, but it is a {type(model).__name__}."
         )
-    return model._setting
+    return setting_of(model)

@@ -1,4 +1,4 @@
-"""The table of moving costs in the matched case, compiled. Its twin is `WassersteinBall._cost`."""
+"""The table of moving costs in the matched case, compiled. Its twin is `GroundCost`."""
 
 import math
 

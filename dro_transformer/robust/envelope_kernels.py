@@ -47,7 +47,7 @@ def undominated(costs: Floats, order: Ints, kept: Ints) -> int:
 
 @helper
 def height(pieces: Floats, first: int, end: int, cost: float) -> float:
-    """Evaluate the function made of ``pieces[first:end]`` of a `Bar`."""
+    """Evaluate the function made of ``pieces[first:end]`` of a `Majorant`."""
     while end - first > 1:
         middle = (first + end) >> 1
         if pieces[middle, 0] <= cost:
@@ -59,7 +59,7 @@ def height(pieces: Floats, first: int, end: int, cost: float) -> float:
 
 @inner
 def heights(starts: Ints, pieces: Floats, samples: Ints, costs: Floats, out: Floats) -> None:
-    """Evaluate a `Bar` for each pair of a sample and a cost."""
+    """Evaluate a `Majorant` for each pair of a sample and a cost."""
     for point in range(len(samples)):
         sample = samples[point]
         out[point] = height(pieces, starts[sample], starts[sample + 1], costs[point])

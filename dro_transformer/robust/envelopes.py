@@ -46,8 +46,8 @@ class Plan:
         return float(self.masses @ self.points.losses)
 
 
-class Bar(NamedTuple):
-    """For each sample, the piecewise linear function of cost that a loss must pass to matter.
+class Majorant(NamedTuple):
+    """For each sample, the concave, piecewise linear function of cost that a loss must pass.
 
     Sample ``k`` has the rows ``starts[k]`` to ``starts[k + 1]`` of `pieces`. Each holds the cost at
     which a piece starts, its height there, and its slope.
@@ -113,7 +113,7 @@ class Envelopes:
         rows = np.flatnonzero(masses)
         return Plan(self.vertices.take(rows), masses[rows], price)
 
-    def bar(self, least: float, most: float, slack: float) -> Bar:
+    def majorant(self, least: float, most: float, slack: float) -> Majorant:
         """Return the least of ``φ_γ + γ cost + slack`` over the prices from `least` to `most`.
 
         A point below it raises no such ``φ_γ`` by more than `slack`.
@@ -129,4 +129,4 @@ class Envelopes:
         leading = np.column_stack([np.zeros(len(late)), heights, np.full(len(late), most)])
         owners = np.insert(owners, late, owners[late])
         starts = np.searchsorted(owners, np.arange(len(self.starts) + 1))
-        return Bar(starts, np.insert(pieces, late, leading, axis=0))
+        return Majorant(starts, np.insert(pieces, late, leading, axis=0))

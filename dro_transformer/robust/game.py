@@ -5,7 +5,6 @@ policy's worst case from below. The exact search minimizes that, the adversary a
 and its law joins the others, until the winner's worst case meets the bound.
 """
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,14 +14,13 @@ from typing import Any
 import numpy as np
 
 from dro_transformer._support import Array, Progress, ProgressCallback, catching_interrupt, warn
-from dro_transformer.control import Law, Outcome, Policy, Problem
-from dro_transformer.model import Status
-from dro_transformer.robust.adversaries.adversary import Adversary
+from dro_transformer.control import Outcome, Policy, Problem, samples_of
+from dro_transformer.measures import Law
+from dro_transformer.model import Status, network_of, setting_of
 from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.measures import MeasureTable
-from dro_transformer.robust.ball import WassersteinBall
-from dro_transformer.robust.limits import QUICK_INPUTS
-from dro_transformer.search import WORK_LIMIT, Run, policies_below, search
+from dro_transformer.robust.adversaries.tables import Table
+from dro_transformer.robust.ball import WassersteinBall, budget_of, support_around
+from dro_transformer.search import WORK_LIMIT, Run, policies_below, restored, search, stored
 
 _FIRST_WORK = 3e6  # spent on a winner before its law is judged
 _ATTACK_SHARE = 0.25  # of a limit, which searches leave for bounding the last winner's worst case
@@ -38,7 +36,7 @@ class Attacks:
 
     def __init__(self, problem: Problem, ball: WassersteinBall):
         self._problem = problem
-        self.adversary = Adversary(problem._setting, problem._law, ball)
+        self.support = support_around(samples_of(problem), setting_of(problem), ball)
         self.made: dict[Policy, Attack] = {}
 
     def on(self, policy: Policy) -> Attack:
@@ -46,7 +44,7 @@ class Attacks:
             sizes = [sum(a.nbytes for a in one.envelopes.vertices) for one in self.made.values()]
             while len(sizes) >= _MOST_KEPT or (len(sizes) > 1 and sum(sizes) > _KEPT_BYTES):
                 del self.made[next(iter(self.made))], sizes[0]
-            self.made[policy] = self.adversary.attack(self._problem.model(policy))
+            self.made[policy] = self.support.attack(network_of(self._problem.model(policy)))
         return self.made[policy]
 
 
@@ -63,13 +61,12 @@ def minimax(
     Ctrl-C gives the status "interrupted" instead of raising.
     """
     attacks = attacks or Attacks(problem, ball)
-    if ball._budget == 0:
-        return search(problem, [problem._law], run, hints=hints), 0
-    game = _Game(problem, ball._budget, run, hints, attacks)
+    if budget_of(ball) == 0:
+        return search(problem, [attacks.support.centre], run, hints=hints), 0
+    game = _Game(problem, budget_of(ball), run, hints, attacks)
     status: Status = "interrupted"
     with catching_interrupt():
-        table = attacks.adversary.table
-        status = game.enumerate(table) if isinstance(table, MeasureTable) else game.play()
+        status = game.play() if attacks.support.of_sequences else game.enumerate()
     outcome, run.work = game.outcome(status), game.run.work
     if status == "bracketed":
         warn(
@@ -87,15 +84,15 @@ class _Game:
         self, problem: Problem, budget: float, run: Run, hints: Sequence[Policy], attacks: Attacks
     ):
         self.problem, self.budget, self.attacks = problem, budget, attacks
-        self.gap, self.run = run.gap, copy.copy(run)
-        self.run.gap /= 2  # half for the search, and half for the adversary
-        if run.progress is not None:
-            self.run.progress = partial(self._relay, run.progress)
+        relay = run.options.progress and partial(self._relay, run.options.progress)
+        # Half of the gap is for the search, and half for the adversary.
+        self.gap, self.tolerance = run.options.gap, setting_of(problem).tolerance
+        self.run = replace(run, options=replace(run.options, gap=self.gap / 2, progress=relay))
         self.hints, self.known = list(hints), set(attacks.made)
         self.winner: Policy = hints[0] if hints else (0,) * problem.layers
         self.lower = 0.0
         self.uppers: dict[Policy, float] = {}  # a proved bound for each policy that was attacked
-        self.laws = [problem._law]
+        self.laws = [attacks.support.centre]
         if run.checkpoint is not None and (section := run.checkpoint.get("minimax")):
             self._restore(*section)
 
@@ -116,7 +113,7 @@ class _Game:
             work = _FIRST_WORK
             while True:
                 attack = self._attack(found.policy, run, work)
-                beaten = attack.plan(self.budget).value > found.value + self.problem._tolerance
+                beaten = attack.plan(self.budget).value > found.value + self.tolerance
                 left, work = attack.gap(self.budget), 2 * work
                 if not beaten and left == 0 and found.status == "optimal":
                     return "optimal"
@@ -127,7 +124,9 @@ class _Game:
                     return "bracketed" if stuck else self._wind_up(reason)
                 if beaten or not finished:
                     break
-                if left <= run.gap:  # only rounding can have kept the gap from being reached
+                if (
+                    left <= run.options.gap
+                ):  # only rounding can have kept the gap from being reached
                     return "gap_reached"
             # Towards the deadline slices grow, and a winner that stands gets all the time.
             share = _SLICE if beaten and run.seconds < 0.9 * deadline else 1.0
@@ -135,9 +134,10 @@ class _Game:
                 self.laws.append(self._law(found.policy))
                 self._save()
 
-    def enumerate(self, table: MeasureTable) -> Status:
+    def enumerate(self) -> Status:
         """Attack each policy that its empirical risk leaves a chance: no search takes measures."""
-        run, tolerance = self.run, self.problem._tolerance
+        run, tolerance, table = self.run, self.tolerance, self.attacks.support
+        assert isinstance(table, Table)
         found = self._search(self._deadline())
         least = self._attack(found.policy, run).upper(self.budget)
         if found.status not in ("optimal", "gap_reached"):
@@ -167,17 +167,13 @@ class _Game:
 
     def _deadline(self) -> float:
         """Return when searches must end, so that the last winner can still be attacked."""
-        limit, setting = self.run.time_limit, self.problem._setting
+        limit, quick = self.run.options.time_limit, self.attacks.support.quick
         if limit is None or limit == math.inf:
             return math.inf
-        inputs = math.prod(setting.grid.levels[setting.movable].tolist()) ** setting.tokens
-        quick = self.attacks.adversary.table or (setting.matched and inputs <= QUICK_INPUTS)
         return limit - min(_ATTACK_SHARE * limit, 1 + 0.02 * limit if quick else math.inf)
 
     def _search(self, deadline: float) -> Outcome:
-        part = copy.copy(self.run)
-        if deadline < math.inf:
-            part.time_limit = deadline
+        part = self.run.until(deadline) if deadline < math.inf else replace(self.run)
         hints = list(dict.fromkeys([*self.hints, *list(self.uppers)[-_HINTS:]]))
         found = search(self.problem, self.laws, part, hints=hints, lower_bound=self.lower)
         self.winner, self.lower = found.policy, max(self.lower, found.lower_bound)
@@ -186,13 +182,12 @@ class _Game:
 
     def _wind_up(self, status: Status) -> Status:
         """Spend what is left on the upper bounds of the policies that look best."""
-        part, work = copy.copy(self.run), _FIRST_WORK
-        part.work = (1 - _ATTACK_SHARE) * WORK_LIMIT
+        part, work = replace(self.run, work=(1 - _ATTACK_SHARE) * WORK_LIMIT), _FIRST_WORK
         for policy in [self.winner, *self.hints]:
             self._attack(policy, part, work)
         while not part.stop_reason():
             policy = self._promising()[0]
-            closed = self._attack(policy, part, work).gap(self.budget) <= part.gap
+            closed = self._attack(policy, part, work).gap(self.budget) <= part.options.gap
             if closed and policy == self._promising()[0]:
                 break
             work *= 1.3
@@ -219,8 +214,7 @@ class _Game:
         callback(replace(progress, lower=self.lower, upper=upper))
 
     def _law(self, policy: Policy) -> Law:
-        plan = self.attacks.on(policy).plan(self.budget)
-        return Law(plan.points.atoms[:, 0], plan.points.atoms[:, 1], plan.masses)
+        return self.attacks.support.law(self.attacks.on(policy).plan(self.budget))
 
     def _save(self) -> None:
         if self.run.checkpoint is not None:
@@ -230,11 +224,12 @@ class _Game:
                 "uppers": list(self.uppers.items()),
                 "sizes": [len(law.weights) for law in laws],
             }
-            arrays = {name: np.concatenate([getattr(law, name) for law in laws]) for name in _LAW}
+            whole = Law(*(np.concatenate([getattr(law, name) for law in laws]) for name in _LAW))
+            arrays = dict(zip(_LAW, stored(whole, self.problem.grid), strict=True))
             self.run.checkpoint.put("minimax", record, arrays)
 
     def _restore(self, record: dict[str, Any], arrays: dict[str, Array]) -> None:
         self.lower = record["lower_bound"]
         self.uppers = {tuple(policy): value for policy, value in record["uppers"]}
         parts = (np.split(arrays[name], np.cumsum(record["sizes"])[:-1]) for name in _LAW)
-        self.laws += [Law(*fields) for fields in zip(*parts, strict=True)]
+        self.laws += [restored(x, y, w, self.problem.grid) for x, y, w in zip(*parts, strict=True)]

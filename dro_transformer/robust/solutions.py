@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from dro_transformer._support import warn
+from dro_transformer._support import seen_by, warn
 from dro_transformer.control import Interrupted, Outcome, Problem, Solution, make_solution
-from dro_transformer.robust.ball import WassersteinBall
+from dro_transformer.model import having_seen
+from dro_transformer.robust.ball import WassersteinBall, ball_record
 from dro_transformer.search import Run
 
 
@@ -30,5 +31,5 @@ def solution_for(
     """Return an outcome's solution, whose model records the ball and any scenarios that it saw."""
     if ball is None:
         return make_solution(problem, outcome, seconds, attacked)
-    solution = make_solution(problem, outcome, seconds, attacked, **ball._record)
-    return replace(solution, model=solution.model._having_seen(ball._seen))
+    solution = make_solution(problem, outcome, seconds, attacked, **ball_record(ball))
+    return replace(solution, model=having_seen(solution.model, seen_by(ball)))

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from dro_transformer._support import instance_of, warn, whole_number
-from dro_transformer.control import Outcome, Policy, Problem
-from dro_transformer.robust.adversaries.adversary import Adversary
-from dro_transformer.robust.ball import WassersteinBall
+from dro_transformer._support import Options, instance_of, warn, whole_number
+from dro_transformer.control import Outcome, Policy, Problem, empirical_law, samples_of
+from dro_transformer.model import network_of, setting_of
+from dro_transformer.robust.ball import WassersteinBall, support_around
 from dro_transformer.search import Run, policies_below, search
 
 
@@ -26,14 +26,14 @@ def empirical_minimizers(
         As in `solve`, counted from this call. If the optimum is not proved in time, nothing is
         listed.
     """
-    problem, run = instance_of(problem, "problem", Problem), Run(time_limit=time_limit)
+    problem, run = instance_of(problem, "problem", Problem), Run(Options(time_limit=time_limit))
     return _minimizers(problem, None if most is None else whole_number(most, "most"), run)
 
 
 def _minimizers(problem: Problem, most: int | None, run: Run) -> Iterator[Policy]:
     best = _search(problem, run)
     if best.status == "optimal":
-        tied = policies_below(problem, best.value + problem._tolerance, run)
+        tied = policies_below(problem, best.value + setting_of(problem).tolerance, run)
         for count, policy in enumerate(tied):
             if count == most:
                 warn(f"There are more than {most:,} empirical minimizers. Raise most to list them.")
@@ -60,16 +60,16 @@ def stable_radius(
     time_limit : float, optional
         As in `solve`. If a limit is met, the radius is still valid but smaller, with a warning.
     """
-    problem, run = instance_of(problem, "problem", Problem), Run(time_limit=time_limit)
+    problem, run = instance_of(problem, "problem", Problem), Run(Options(time_limit=time_limit))
     ball = WassersteinBall(0.0) if ball is None else instance_of(ball, "ball", WassersteinBall)
-    adversary = Adversary(problem._setting, problem._law, ball)
+    support = support_around(samples_of(problem), setting_of(problem), ball)
     best, radius, proved = _search(problem, run), 0.0, False
     if best.status == "optimal":
-        second = _search(problem, run, above=best.value + problem._tolerance)
+        second = _search(problem, run, above=best.value + setting_of(problem).tolerance)
         if second.lower_bound == math.inf:
             return math.inf
-        slope, exact = adversary.attack(problem.model(best.policy)).steepest(run)
-        margin = max(second.lower_bound - best.value - problem._tolerance, 0.0)
+        slope, exact = support.attack(network_of(problem.model(best.policy))).steepest(run)
+        margin = max(second.lower_bound - best.value - setting_of(problem).tolerance, 0.0)
         radius = (margin / slope) ** (1 / ball.order) if slope > 0 else math.inf if margin else 0.0
         proved = exact and second.status == "optimal"
     if not proved:
@@ -81,7 +81,7 @@ def stable_radius(
 
 
 def _search(problem: Problem, run: Run, above: float = -math.inf) -> Outcome:
-    outcome = search(problem, [problem._law], run, above=above)
+    outcome = search(problem, [empirical_law(problem)], run, above=above)
     if outcome.status == "interrupted":
         raise KeyboardInterrupt
     return outcome

@@ -8,14 +8,17 @@ import numpy as np
 
 from dro_transformer._support import (
     Array,
+    Floats,
     InputError,
     PathLike,
     open_archive,
     save_archive,
     to_json,
 )
-from dro_transformer.control import Problem
-from dro_transformer.model import describe_action_sets, describe_setting
+from dro_transformer.control import Problem, empirical_law
+from dro_transformer.layers import Grid, from_levels, to_levels
+from dro_transformer.measures import Law
+from dro_transformer.model import describe_action_sets, describe_setting, setting_of
 
 FORMAT_VERSION = 1
 
@@ -31,9 +34,12 @@ class Checkpoint:
     def __init__(self, path: PathLike, problem: Problem, *objective: Any):
         arrays: dict[str, Array] = {}
         sets = describe_action_sets(problem.actions, arrays)
-        setting, law = describe_setting(problem._setting), problem._law
+        setting, law = (
+            describe_setting(setting_of(problem)),
+            stored(empirical_law(problem), problem.grid),
+        )
         self._path = Path(path)
-        self._owner = digest(setting, sets, *arrays.values(), law.x, law.y, law.weights, *objective)
+        self._owner = digest(setting, sets, *arrays.values(), *law, *objective)
         self._sections: dict[str, Section] = {}
         if not self._path.exists():
             self._write()
@@ -66,6 +72,22 @@ class Checkpoint:
             arrays.update({f"{name}.{key}": array for key, array in own.items()})
         header = {"problem": self._owner, "sections": sections}
         save_archive(self._path, "checkpoint", FORMAT_VERSION, header, arrays)
+
+
+def stored(law: Law, grid: Grid) -> tuple[Array, Array, Floats]:
+    """Return a law as a checkpoint holds it: in levels where those lose nothing."""
+
+    def side(values: Floats) -> Array:
+        levels = to_levels(grid, values)
+        return levels if np.array_equal(from_levels(grid, levels), values) else values
+
+    return side(law.x), side(law.y), law.weights
+
+
+def restored(x: Array, y: Array, weights: Floats, grid: Grid) -> Law:
+    """Invert `stored`."""
+    x, y = (from_levels(grid, side) if side.dtype == np.uint16 else side for side in (x, y))
+    return Law(x, y, weights)
 
 
 def digest(*parts: Any) -> str:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dro_transformer._support import format_count, format_duration, instance_of
-from dro_transformer.control import Problem
+from dro_transformer._support import Options, format_count, format_duration, instance_of
+from dro_transformer.control import Problem, empirical_law
+from dro_transformer.model import setting_of
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.local_search import first_guess, improve
@@ -42,11 +43,16 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     finds better policies. A robust run makes one such search for each policy that it attacks.
     """
     instance_of(problem, "problem", Problem)
-    run, rng = Run(threads=threads), np.random.default_rng(0)
+    run, rng = Run(Options(threads=threads)), np.random.default_rng(0)
     tree = Tree(
-        Objective(problem._setting, [problem._law]), problem.actions, None, run.memory_limit
+        Objective(setting_of(problem), [empirical_law(problem)]),
+        problem.actions,
+        None,
+        run.options.memory_limit,
     )
-    guess = Walk(tree, first_guess(tree, Incumbent(problem._tolerance))[0], run.stop_reason)
+    guess = Walk(
+        tree, first_guess(tree, Incumbent(setting_of(problem).tolerance))[0], run.stop_reason
+    )
     improve(guess, 0)
     incumbent = guess.incumbent
     # The median, since the first probe may have to load kernels.
@@ -56,8 +62,8 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     return Estimate(
         policies=problem.policy_count,
         samples=len(problem.data),
-        threads=run.thread_count,
-        seconds=float(seconds) / run.thread_count,
+        threads=run.options.thread_count,
+        seconds=float(seconds) / run.options.thread_count,
     )
 
 

@@ -13,9 +13,10 @@ from dataclasses import replace
 from typing import Any
 
 from dro_transformer._support import catching_interrupt, format_count, format_duration, warn
-from dro_transformer.control import Law, Outcome, Policy, Problem
-from dro_transformer.model import Status
-from dro_transformer.search.checkpoint import digest
+from dro_transformer.control import Outcome, Policy, Problem
+from dro_transformer.measures import Law
+from dro_transformer.model import Status, setting_of
+from dro_transformer.search.checkpoint import digest, stored
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.local_search import first_guess
 from dro_transformer.search.objective import Objective
@@ -49,16 +50,23 @@ def search(
     is one already proved. With `above`, only values greater than it count, and the value is
     infinite if there is none. Ctrl-C gives the status "interrupted" instead of raising.
     """
-    tree = Tree(Objective(problem._setting, laws), problem.actions, run.device, run.memory_limit)
+    tree = Tree(
+        Objective(setting_of(problem), laws),
+        problem.actions,
+        run.options.device,
+        run.options.memory_limit,
+    )
     tried = [(policy, tree.value(policy)) for policy in hints or [(0,) * problem.layers]]
-    state = _Search(tree, run, Incumbent(problem._tolerance, above).offered(tried), lower_bound)
+    state = _Search(
+        tree, run, Incumbent(setting_of(problem).tolerance, above).offered(tried), lower_bound
+    )
     state.resume(laws)
     status: Status = "interrupted"
     try:
         with catching_interrupt():
             status = state.finish()
     except Stopped:
-        status = "work_limit" if run.time_limit is None else "time_limit"
+        status = "work_limit" if run.options.time_limit is None else "time_limit"
     state.save()
     candidates = state.incumbent.candidates or [(tried[0][0], math.inf)]
     policy, value = candidates[0 if status == "optimal" else -1]
@@ -82,7 +90,9 @@ class _Search:
     def resume(self, laws: Sequence[Law]) -> None:
         """Take up the checkpoint's search, if it was for these laws."""
         if (checkpoint := self.run.checkpoint) is not None:
-            arrays = (array for law in laws for array in (law.x, law.y, law.weights))
+            arrays = (
+                array for law in laws for array in stored(law, self.tree.objective.setting.grid)
+            )
             self._key = digest(*arrays, self.incumbent.above)
             if (section := checkpoint.get("search")) and section[0]["objective"] == self._key:
                 self._restore(section[0])
@@ -97,7 +107,7 @@ class _Search:
         pending: deque[tuple[Stream, Job, Any]] = deque()
         with Workers(self.tree, self.run) as workers:
             # Only where the result cannot depend on it does the window grow with the workers.
-            exact = self.run.time_limit is not None and self.run.gap == 0
+            exact = self.run.options.time_limit is not None and self.run.options.gap == 0
             window, widest = 3, max(_WINDOW, 4 * workers.count) if exact else _WINDOW
             while not (status := self._conclusion()):
                 self._keep_watch()
@@ -119,8 +129,10 @@ class _Search:
         return status
 
     def _incumbent_for(self, stream: Stream) -> Incumbent:
-        if stream is self.sweep and self.run.gap > 0:
-            self.sweep.ceiling = min(self.sweep.ceiling, self.incumbent.value - self.run.gap)
+        if stream is self.sweep and self.run.options.gap > 0:
+            self.sweep.ceiling = min(
+                self.sweep.ceiling, self.incumbent.value - self.run.options.gap
+            )
         return (
             replace(self.incumbent, ceiling=stream.ceiling)
             if isinstance(stream, Sweep)
@@ -138,7 +150,9 @@ class _Search:
             self._low_work, self.low_sweep = self._low_work + self.low_sweep.work, None
         if self.proved:
             return "optimal"
-        within = self.run.gap > 0 and self.incumbent.value - self.lower <= self.run.gap
+        within = (
+            self.run.options.gap > 0 and self.incumbent.value - self.lower <= self.run.options.gap
+        )
         return "gap_reached" if within or self.sweep.complete else None
 
     def _neediest(self) -> Stream | None:
@@ -168,9 +182,11 @@ class _Search:
 
     def _shortfall(self) -> float:
         """Return the ratio of what the full sweep needs to what is left."""
-        if self.run.time_limit is None:
+        if self.run.options.time_limit is None:
             return self.sweep.work_left / max(self.run.work_left, 1.0)
-        if self.run.gap > 0 or self.run.time_limit == math.inf:  # the clock must not steer these
+        if (
+            self.run.options.gap > 0 or self.run.options.time_limit == math.inf
+        ):  # the clock must not steer these
             return self.sweep.work_left / (100 * WORK_LIMIT)
         return self._seconds_needed() / max(self.run.seconds_left, 1e-3)
 
@@ -187,8 +203,8 @@ class _Search:
         if self.sweep.work >= _TRIAL_WORK and self.sweep.work_left < math.inf:
             needed = format_duration(self._seconds_needed())
             stage = f"searching (about {needed} to a proof)"
-            hopeless = run.time_limit is None and self._shortfall() > 10
-            endless = run.time_limit == math.inf and self._seconds_needed() > _LONG_SECONDS
+            hopeless = run.options.time_limit is None and self._shortfall() > 10
+            endless = run.options.time_limit == math.inf and self._seconds_needed() > _LONG_SECONDS
             if (hopeless or endless) and not self._warned:
                 self._warned = True
                 warn(
@@ -230,6 +246,8 @@ class _Search:
         self.guesses = LocalSearches(self.tree, record["seed"])
         self.low_sweep = record["low_sweep"] and sweep(record["low_sweep"])
         # A sweep that was content with a wider gap has skipped policies that now matter.
-        needed = self.incumbent.value - self.run.gap if self.run.gap > 0 else math.inf
+        needed = (
+            self.incumbent.value - self.run.options.gap if self.run.options.gap > 0 else math.inf
+        )
         if float(record["sweep"]["ceiling"]) >= needed:
             self.sweep = sweep(record["sweep"])

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dro_transformer.control import Policy, Problem
+from dro_transformer.control import Policy, Problem, empirical_law
+from dro_transformer.model import setting_of
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.objective import Objective
@@ -19,10 +20,13 @@ def policies_below(problem: Problem, ceiling: float, run: Run) -> Iterator[Polic
     The list ends early if the run reaches a limit, which ``run.stop_reason()`` then names.
     """
     tree = Tree(
-        Objective(problem._setting, [problem._law]), problem.actions, run.device, run.memory_limit
+        Objective(setting_of(problem), [empirical_law(problem)]),
+        problem.actions,
+        run.options.device,
+        run.options.memory_limit,
     )
     # The bounds that prune are exact but for rounding, so they get the room of a tie.
-    walk = Walk(tree, Incumbent(problem._tolerance, ceiling=ceiling), run.stop_reason)
+    walk = Walk(tree, Incumbent(setting_of(problem).tolerance, ceiling=ceiling), run.stop_reason)
     try:
         for leaves, alive in walk.descend(tree.root(), problem.layers - 1, merge=False):
             for piece in leaves.pieces(2**16) if alive else ():

@@ -6,7 +6,7 @@ import numpy as np
 
 from dro_transformer._support import Ints
 from dro_transformer.control import Policy
-from dro_transformer.layers import ActionSet, Listed
+from dro_transformer.layers import Listed, action_set, weights_at
 from dro_transformer.search.beam import beam_search
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.tree import Tree
@@ -83,7 +83,7 @@ def _search_part(walk: Walk, choices: list[Ints]) -> None:
     """Offer the incumbent what is better among the policies made of each layer's `choices`."""
     tree, known = walk.tree, walk.incumbent
     pairs = zip(tree.sets, choices, strict=True)
-    sets = [ActionSet._of(Listed(actions._take(own)), "chosen") for actions, own in pairs]
+    sets = [action_set(Listed(weights_at(actions, own)), "chosen") for actions, own in pairs]
     part = Tree(tree.objective, sets, tree.device, tree.memory_limit)
     better = Incumbent(known.tolerance, known.above, known.value - 2 * known.tolerance)
     local = Walk(part, better, walk.stop)

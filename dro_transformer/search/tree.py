@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dro_transformer.control import Policy
-from dro_transformer.layers import ActionSet
-from dro_transformer.search.backends.backend import make_backend
+from dro_transformer.layers import ActionSet, family_of, from_levels, weights_at
+from dro_transformer.model import Network
+from dro_transformer.search.backends.choice import make_backend
 from dro_transformer.search.block import Block
-from dro_transformer.search.objective import Objective, distinct_rows
+from dro_transformer.search.objective import Objective
 
 if TYPE_CHECKING:
-    from dro_transformer.search.backends.sieve import LastLayer
+    from dro_transformer.layers.compiled import LastLayer
 
 # Sizes of one step, in cells: one sample under one action. They keep a step to a fraction of a
 # second, so that the clock and Ctrl-C are heard.
@@ -41,7 +42,7 @@ class Tree:
         self._prepared: dict[tuple[ActionSet, range], Any] = {}
         self._prepared_bytes = 0
         tokens, dim = objective.x.shape[1:]
-        hidden = max(actions._family.widths[1] for actions in sets)
+        hidden = max(family_of(actions).widths[1] for actions in sets)
         # The work of one cell, which is 1 at 4 tokens, 2 coordinates and 4 hidden units.
         self.cell_work = max(tokens * (tokens * (dim + 6) + dim * (hidden + dim + 6)) / 224, 0.25)
 
@@ -63,19 +64,19 @@ class Tree:
         )
         pays = self.policy_count >= max(2 * cells * len(last), _SIEVE_POLICIES)
         if not (
-            self.device is None
+            self.backend.has_sieve
             and setting.matched
             and setting.tokens <= _SIEVE_TOKENS
             and fits
             and pays
         ):
             return None
-        from dro_transformer.search.backends.sieve import tabulate
+        from dro_transformer.layers.compiled import tabulate
 
-        return tabulate(setting, last._take(np.arange(len(last))))
+        return tabulate(setting.layer, weights_at(last, np.arange(len(last))))
 
     def root(self) -> Block:
-        first, ids = distinct_rows(self.objective.x)
+        first, ids = self.backend.distinct(self.objective.x)
         prefixes = np.empty((1, 0), np.int64)
         return Block(
             prefixes, self.objective.x[first], ids[None], range(len(self.sets[0])), 0.0, 1.0
@@ -121,7 +122,7 @@ class Tree:
         """Return actions in the back end's form, kept while they fit an eighth of the memory."""
         key = self.sets[depth], actions
         if (prepared := self._prepared.get(key)) is None:
-            weights = self.sets[depth]._take(np.arange(actions.start, actions.stop))
+            weights = weights_at(self.sets[depth], np.arange(actions.start, actions.stop))
             prepared = self.backend.prepare(weights)
             self._prepared_bytes += 2 * sum(weight.nbytes for weight in weights) + 4096
             if self._prepared_bytes <= self.memory_limit // 8:
@@ -131,5 +132,5 @@ class Tree:
     def value(self, policy: Policy) -> float:
         setting = self.objective.setting
         layers = [actions[index] for actions, index in zip(self.sets, policy, strict=True)]
-        outputs = setting.outputs(setting.grid._value(self.objective.x), layers)
+        outputs = Network(setting, layers).outputs(from_levels(setting.grid, self.objective.x))
         return float(self.objective.values(outputs[None])[0])

@@ -7,10 +7,9 @@ import numpy as np
 
 from dro_transformer._support import Bools, Floats, Ints, Levels
 from dro_transformer.control import Policy
-from dro_transformer.layers import Weights
+from dro_transformer.layers import Weights, from_levels, weights_at
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Candidate, Incumbent
-from dro_transformer.search.objective import distinct_rows
 from dro_transformer.search.tree import Tree
 
 _NUMPY_WORK = 30  # a cell in NumPy takes about as long as this many compiled ones
@@ -72,35 +71,23 @@ class Walk:
         self, block: Block, merge: bool = True, wanted: Bools | None = None
     ) -> Block | None:
         """Apply a block's actions to its nodes, and return the children that can matter."""
-        from dro_transformer.search.backends.kernels import branch
-
         tree, width, threshold = self.tree, len(block.actions), self._threshold(block)
         if threshold < 0:
             return None
         moved = tree.backend.advance(tree.prepared(block.depth, block.actions), block.table)
         moved = moved.reshape(-1, *moved.shape[2:])
-        first, transitions = distinct_rows(moved)
+        first, transitions = tree.backend.distinct(moved)
         if wanted is None:
             wanted = np.ones((len(block.ids), width), bool)
-        ids = np.empty((len(block.ids) * width, len(tree.objective)), np.uint32)
-        kept = np.empty(len(ids), np.int64)
-        schedule, features = tree.objective.schedule, tree.objective.features
-        count = branch(
-            block.ids,
-            transitions.reshape(width, -1),
-            wanted,
-            schedule,
-            features,
-            threshold,
-            ids,
-            kept,
+        ids, kept = tree.backend.branch(
+            block.ids, transitions.reshape(width, -1), wanted, threshold
         )
-        self.work += ids.size * tree.cell_work
-        if count == 0:
+        self.work += wanted.size * len(tree.objective) * tree.cell_work
+        if len(kept) == 0:
             return None
-        table, ids, kept = moved.take(first, axis=0), ids[:count], kept[:count]
+        table = moved.take(first, axis=0)
         if merge:
-            new = distinct_rows(ids)[0]
+            new = tree.backend.distinct(ids)[0]
             if block.depth < tree.job_depth:
                 new = new[self._unseen(block.depth, table.take(ids[new], axis=0))]
             if len(new) == 0:
@@ -125,7 +112,7 @@ class Walk:
             if isinstance(batch, range):
                 indices, prepared = np.arange(batch.start, batch.stop), tree.prepared(-1, batch)
             else:
-                indices, prepared = batch, tree.backend.prepare(tree.sets[-1]._take(batch))
+                indices, prepared = batch, tree.backend.prepare(weights_at(tree.sets[-1], batch))
             bounds, work = tree.backend.screen(prepared, leaves.table, leaves.ids, threshold)
             self.work += work * tree.cell_work
             yield indices, bounds
@@ -133,8 +120,8 @@ class Walk:
     def evaluated(self, leaves: Block, nodes: Ints, actions: Ints) -> list[Candidate]:
         """Return the policies made of some nodes and a last action for each, with exact values."""
         objective = self.tree.objective
-        weights = Weights(*(weight[:, None] for weight in self.tree.sets[-1]._take(actions)))
-        tokens = objective.setting.grid._value(leaves.table[leaves.ids[nodes]])
+        weights = Weights(*(weight[:, None] for weight in weights_at(self.tree.sets[-1], actions)))
+        tokens = from_levels(objective.setting.grid, leaves.table[leaves.ids[nodes]])
         values = objective.values(objective.setting.layer(tokens, weights))
         self.work += _NUMPY_WORK * len(nodes) * len(objective) * self.tree.cell_work
         policies = np.column_stack([leaves.prefixes[nodes], actions]).tolist()
@@ -148,7 +135,7 @@ class Walk:
         from dro_transformer.search.backends.sieve import sieve
 
         layers = tree.prepared(block.depth, block.actions)
-        passed, lasts, moves = sieve(tree.objective, layers, tree.last_layer, block, threshold)
+        passed, lasts, moves = sieve(tree.backend, layers, tree.last_layer, block, threshold)
         self.work += moves * (1 + len(tree.sets[-1]) / 16) * tree.cell_work
         return passed, None if lasts.all() else np.flatnonzero(lasts)
 

@@ -57,12 +57,12 @@ class Workers:
 
     def __init__(self, tree: Tree, run: Run):
         self._tree, self._run, self._halt = tree, run, threading.Event()
-        self._pool = ThreadPoolExecutor(run.thread_count, thread_name_prefix="dro-search")
-        self.count = run.thread_count
-        if run.client is not None:
-            self.count = max(sum(run.client.nthreads().values()), 1)
+        self._pool = ThreadPoolExecutor(run.options.thread_count, thread_name_prefix="dro-search")
+        self.count = run.options.thread_count
+        if run.options.client is not None:
+            self.count = max(sum(run.options.client.nthreads().values()), 1)
             # As a task's result the tree is sent to each worker once, and outlives a lost worker.
-            self._remote_tree = run.client.submit(Tree, *tree.__reduce__()[1], pure=False)
+            self._remote_tree = run.options.client.submit(Tree, *tree.__reduce__()[1], pure=False)
 
     def __enter__(self) -> "Workers":
         return self
@@ -70,23 +70,25 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._halt.set()
         self._pool.shutdown(cancel_futures=True)
-        if self._run.client is not None and self._run.client.status == "running":
-            self._run.client.cancel([self._remote_tree])  # and with it every job that needs it
+        if self._run.options.client is not None and self._run.options.client.status == "running":
+            self._run.options.client.cancel(
+                [self._remote_tree]
+            )  # and with it every job that needs it
 
     def submit(self, job: Job, incumbent: Incumbent) -> Any:
         """Start a job, and return its future."""
         run = self._run
-        if run.client is None:
+        if run.options.client is None:
             return self._pool.submit(
                 do_job, self._tree, job, incumbent, run.seconds_left, self._halt
             )
-        return run.client.submit(
+        return run.options.client.submit(
             do_job, self._remote_tree, job, incumbent, run.seconds_left, pure=False
         )
 
     def wait(self, future: Any) -> Report:
         """Return a job's report, or raise `Stopped` soon after the time limit."""
-        client, heard = self._run.client, time.monotonic()
+        client, heard = self._run.options.client, time.monotonic()
         while True:
             try:
                 report: Report = future.result(timeout=_POLL_SECONDS)

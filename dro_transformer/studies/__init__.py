@@ -1,6 +1,6 @@
 """Tasks, comparisons and their repeats."""
 
-from dro_transformer.studies.comparing import certify_all, compare
+from dro_transformer.studies.comparing import Design, certify_all, compare, compare_with
 from dro_transformer.studies.comparison import (
     Comparison,
     Result,
@@ -9,6 +9,6 @@ from dro_transformer.studies.comparison import (
     describe_worst_case,
     stamp,
 )
-from dro_transformer.studies.repeats import Interval, Repeats, compare_repeats
+from dro_transformer.studies.repeats import Interval, Repeats, compare_repeats, repeats_with
 from dro_transformer.studies.scores import Scores, score_model, warn_of_clipping
 from dro_transformer.studies.tasks import RADII, TASKS, Task, make_task

@@ -1,11 +1,15 @@
 """Robust against empirical training, in one table."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from dro_transformer._support import (
+    DEFAULT_MEMORY,
     InputError,
+    Options,
+    PathLike,
+    ProgressCallback,
     Seed,
     generator,
     instance_of,
@@ -16,6 +20,7 @@ from dro_transformer._support import (
 from dro_transformer.bounds.certificates import Certificate, certify
 from dro_transformer.control import Outcome, Problem, Solution, interrupted_after
 from dro_transformer.data import Dataset
+from dro_transformer.model import setting_of
 from dro_transformer.robust import (
     WassersteinBall,
     WorstCase,
@@ -47,7 +52,15 @@ def compare(
     validation: Dataset | None = None,
     delta: float = 0.05,
     rng: Seed = 0,
-    **options: Any,
+    time_limit: float | None = None,
+    gap: float = 0.0,
+    start: Sequence[int] | None = None,
+    threads: int | None = None,
+    memory_limit: int = DEFAULT_MEMORY,
+    device: str | None = None,
+    client: Any = None,
+    checkpoint: PathLike | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Comparison:
     """Train the empirical minimizer and a robust one for each ball, and score them side by side.
 
@@ -71,8 +84,8 @@ def compare(
     delta : float
         The probability with which each row's certificate may fail.
     rng : int or Generator
-    **options
-        Those of `solve`. A time limit holds for each radius, and each has its own checkpoint file.
+    time_limit, gap, start, threads, memory_limit, device, client, checkpoint, progress
+        As in `solve`. A time limit holds for each radius, and each has its own checkpoint file.
 
     Examples
     --------
@@ -82,7 +95,41 @@ def compare(
     >>> robust[1].scores.risk["shifted"] < empirical.scores.risk["shifted"]
     True
     """
-    setting = instance_of(problem, "problem", Problem)._setting
+    options = Options(
+        time_limit=time_limit,
+        gap=gap,
+        threads=threads,
+        memory_limit=memory_limit,
+        device=device,
+        client=client,
+        checkpoint=checkpoint,
+        progress=progress,
+    )
+    design = Design(effort, baseline, choose, validation, delta, start)
+    return compare_with(problem, balls, test_sets, rng, design, options)
+
+
+class Design(NamedTuple):
+    """The arguments of `compare` that say what is trained and certified."""
+
+    effort: float
+    baseline: bool
+    choose: bool
+    validation: Dataset | None
+    delta: float
+    start: Sequence[int] | None = None
+
+
+def compare_with(
+    problem: Problem,
+    balls: Iterable[WassersteinBall],
+    test_sets: TestSets,
+    rng: Seed,
+    design: Design,
+    options: Options,
+) -> Comparison:
+    effort, baseline, choose, validation, delta, start = design
+    setting = setting_of(instance_of(problem, "problem", Problem))
     path, tests = with_radius_zero(checked_balls(balls)), _named(test_sets)
     delta = probability(delta, "delta")
     if baseline:
@@ -92,9 +139,9 @@ def compare(
     if validation is not None:
         warn_of_clipping(setting, {"validation": instance_of(validation, "validation", Dataset)})
     training_rng, choice_rng, baseline_rng = generator(rng).spawn(3)
-    limits: dict[str, Any] = {name: options.get(name) for name in ("time_limit", "progress")}
+    time_limit, threads, progress = options.time_limit, options.threads, options.progress
 
-    solutions = Trainer(effort, training_rng, options).path(problem, path)
+    solutions = Trainer(effort, training_rng, options, start).path(problem, path)
     baselines = {
         "mean": score(fit_mean(problem.data), setting, datasets),
         "least squares": score(fit_least_squares(problem.data), setting, datasets),
@@ -102,16 +149,18 @@ def compare(
     chosen, empirical = None, solutions[0]
     try:
         attacks = worst_case_path(
-            empirical.model, problem.data, path, threads=options.get("threads"), **limits
+            empirical.model, problem.data, path, time_limit, threads=threads, progress=progress
         )
         solutions = [_no_worse(s, empirical, a) for s, a in zip(solutions, attacks, strict=True)]
         if validation is not None:
             risks = [score_model(s.model, {"held": validation}).risk["held"] for s in solutions]
             chosen = path[risks.index(min(risks))].radius
         elif choose:
-            chosen = Trainer(effort, choice_rng, options).choose(problem, path, None)
+            chosen = Trainer(effort, choice_rng, options, start).choose(problem, path, None)
         if baseline:
-            adam = train_by_gradient(problem, rng=baseline_rng, **limits)
+            adam = train_by_gradient(
+                problem, rng=baseline_rng, time_limit=time_limit, progress=progress
+            )
             baselines["Adam"] = score_model(adam, datasets)
     except KeyboardInterrupt:
         raise interrupted_after(solutions) from None

@@ -7,8 +7,8 @@ from dro_transformer._version import __version__
 from dro_transformer.bounds.certificates import Certificate
 from dro_transformer.control import Problem, Solution
 from dro_transformer.data import Dataset
-from dro_transformer.model import describe_setting
-from dro_transformer.robust import WassersteinBall, WorstCase
+from dro_transformer.model import describe_setting, setting_of
+from dro_transformer.robust import WassersteinBall, WorstCase, ball_record
 from dro_transformer.studies.scores import Scores
 
 FORMAT_VERSION = 1
@@ -73,7 +73,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the table as plain values, as ``compare --json`` prints it."""
-        ball = self.results[0].ball._record
+        ball = ball_record(self.results[0].ball)
         return {
             **stamp("comparison"),
             "problem": describe_problem(self.problem),
@@ -97,7 +97,7 @@ def describe_problem(problem: Problem) -> dict[str, Any]:
         "layers": problem.layers,
         "actions": [len(actions) for actions in problem.actions],
         "policies": problem.policy_count,
-        **describe_setting(problem._setting),
+        **describe_setting(setting_of(problem)),
     }
 
 

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from dro_transformer._support import Floats
 from dro_transformer.data import Dataset
-from dro_transformer.layers import Grid, Weights, apply_layer
+from dro_transformer.layers import Grid, Layer, Weights
 
 BETA = 0.5
 
@@ -34,7 +34,7 @@ def imitation(teacher: Sequence[Weights], samples: int, rng: Generator, shifted:
     """The base model `teacher` maps four uniform tokens. The shift moves them towards a corner."""
     x = y = rng.uniform(-0.4 if shifted else -1.0, 1.0, (samples, 4, 2))
     for weights in teacher:
-        y = apply_layer(y, np.full(4, 1 / 4), weights, Grid(), BETA, "relu")
+        y = Layer(Grid(), np.full(4, 1 / 4), BETA, "relu", quantized=False)(y, weights)
     return Dataset(x, y)
 
 

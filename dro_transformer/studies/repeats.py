@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dro_transformer._support import (
+    DEFAULT_MEMORY,
     InputError,
+    Options,
+    PathLike,
     Progress,
     ProgressCallback,
     connect,
@@ -16,7 +19,8 @@ from dro_transformer._support import (
     real_number,
     whole_number,
 )
-from dro_transformer.studies.comparing import compare
+from dro_transformer.data import Dataset
+from dro_transformer.studies.comparing import Design, compare_with
 from dro_transformer.studies.comparison import Comparison
 from dro_transformer.studies.tasks import Task
 
@@ -107,9 +111,20 @@ def compare_repeats(
     *,
     confidence: float = 0.95,
     overlap: float = 0.0,
+    effort: float = 0.0,
+    baseline: bool = False,
+    choose: bool = False,
+    validation: Dataset | None = None,
+    delta: float = 0.05,
+    time_limit: float | None = None,
+    gap: float = 0.0,
+    start: Sequence[int] | None = None,
+    threads: int | None = None,
+    memory_limit: int = DEFAULT_MEMORY,
+    device: str | None = None,
     client: Any = None,
+    checkpoint: PathLike | None = None,
     progress: ProgressCallback | None = None,
-    **options: Any,
 ) -> Repeats:
     """Run `compare` on the task that `make` returns for each seed.
 
@@ -129,31 +144,58 @@ def compare_repeats(
         ``1/seeds + overlap`` times that of one repeat (Nadeau and Bengio's correction).
     client : distributed.Client or str, optional
         Run each seed on one thread of a Dask cluster.
-    progress : callable, optional
-    **options
-        Those of `compare`, but for ``rng`` and ``checkpoint``.
+    effort, baseline, choose, validation, delta
+        As in `compare`.
+    time_limit, gap, start, threads, memory_limit, device, progress
+        As in `compare`.
+    checkpoint : None
+        Repeats take none.
     """
+    options = Options(
+        time_limit=time_limit,
+        gap=gap,
+        threads=threads,
+        memory_limit=memory_limit,
+        device=device,
+        client=client,
+        checkpoint=checkpoint,
+        progress=progress,
+    )
+    design = Design(effort, baseline, choose, validation, delta, start)
+    return repeats_with(make, seeds, design, options, overlap, confidence)
+
+
+def repeats_with(
+    make: Callable[[int], Task],
+    seeds: Iterable[int],
+    design: Design,
+    options: Options,
+    overlap: float,
+    confidence: float = 0.95,
+) -> Repeats:
     chosen = tuple(whole_number(seed, "seed", least=0) for seed in seeds)
     if len(chosen) < 2 or len(set(chosen)) < len(chosen):
         raise InputError(f"The seeds {chosen} give no interval. Give two or more different ones.")
-    if options.get("checkpoint") is not None:
+    if options.checkpoint is not None:
         raise InputError("A checkpoint holds one problem, not repeats. Leave out one of the two.")
     confidence, overlap = probability(confidence, "confidence"), real_number(overlap, "overlap")
     comparisons: list[Comparison] = []
 
     def report(inner: Progress | None = None) -> None:
-        if progress is not None:
+        if (progress := options.progress) is not None:
             stage = f"repeat {len(comparisons) + 1} of {len(chosen)}"
             detail = "" if inner is None else f": {inner.stage}"
             progress(Progress(stage + detail, len(comparisons) / len(chosen)))
 
-    if client is None:
+    if options.client is None:
         for seed in chosen:
-            comparisons.append(_run(make(seed), seed, options | {"progress": report}))
+            comparisons.append(_run(make(seed), seed, design, replace(options, progress=report)))
     else:
-        with connect(client) as cluster:
-            remote = options | {"threads": 1}
-            for future in [cluster.submit(_run, make(s), s, remote, pure=False) for s in chosen]:
+        with connect(options.client) as cluster:
+            remote = replace(options, threads=1, client=None, progress=None)
+            for future in [
+                cluster.submit(_run, make(s), s, design, remote, pure=False) for s in chosen
+            ]:
                 report()
                 comparisons.append(future.result())
     return Repeats(
@@ -161,5 +203,5 @@ def compare_repeats(
     )
 
 
-def _run(task: Task, seed: int, options: dict[str, Any]) -> Comparison:
-    return compare(task.problem, task.balls, task.test_sets, rng=seed, **options)
+def _run(task: Task, seed: int, design: Design, options: Options) -> Comparison:
+    return compare_with(task.problem, task.balls, task.test_sets, seed, design, options)

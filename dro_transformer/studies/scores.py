@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dro_transformer._support import Floats, warn
 from dro_transformer.data import Dataset
-from dro_transformer.model import Setting, Transformer
+from dro_transformer.model import Setting, Transformer, network_of, setting_of
 
 Predictor = Callable[[Floats], Floats]  # from inputs to outputs, both in the user's units
 
@@ -53,12 +54,7 @@ def score(predict: Predictor, setting: Setting, datasets: Mapping[str, Dataset])
 
 
 def score_model(model: Transformer, datasets: Mapping[str, Dataset]) -> Scores:
-    setting = model._setting
-
-    def predict(x: Floats) -> Floats:
-        return setting.targets.from_box(model._outputs(setting.inputs.to_box(x, quiet=True)))
-
-    return score(predict, setting, datasets)
+    return score(partial(network_of(model).predict, quiet=True), setting_of(model), datasets)
 
 
 def warn_of_clipping(setting: Setting, datasets: Mapping[str, Dataset]) -> None:

@@ -15,6 +15,7 @@ from dro_transformer._support import (
     InputError,
     Seed,
     generator,
+    marked,
     one_of,
     require_memory,
     whole_number,
@@ -111,7 +112,7 @@ def make_task(
     count = preset.sampled if actions is None else whole_number(actions, "actions")
     action_set = ActionSet.sample(count, preset.dim, rng=action_rng)
     if preset.designed is not None:
-        action_set = preset.designed()._with_origin("fixed") + action_set
+        action_set = marked(preset.designed(), "fixed") + action_set
     grid = Grid(levels=preset.levels if levels is None else levels)
     return Task(
         name=name,

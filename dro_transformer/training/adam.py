@@ -1,4 +1,4 @@
-"""The differentiable twin of the base model, and Adam on it. Importing this module loads torch."""
+"""Adam on the base model, from several starts at once. Importing this module loads torch."""
 
 import math
 from collections.abc import Callable
@@ -9,38 +9,28 @@ from torch import Tensor
 
 from dro_transformer._support import Floats
 from dro_transformer.layers import Weights
+from dro_transformer.layers.torch import apply_side_by_side
+from dro_transformer.measures import Law
 from dro_transformer.model import Setting
-from dro_transformer.refinement import Samples, WeightSpace, best_matching
+from dro_transformer.refinement import WeightSpace
 
 _BATCH_TOKENS = 1024  # beyond this many, each step draws some of the samples
 
 
-def twin_risks(
+def base_risks(
     setting: Setting, weights: list[Tensor], x: Tensor, y: Tensor, shares: Tensor
 ) -> Tensor:
     """Return the base model's risk for each start.
 
-    `weights` are ``W, A, b, βQ, K, V``, of shape (starts, layers, ...). Tokens are held as (starts,
-    dim, tokens, samples): on such small matrices that is three times as fast as `torch_layer`.
+    `weights` are ``W, A, b, βQ, K, V``, of shape (starts, layers, ...).
     """
-    low, high, scored = (
-        torch.tensor(array[:, None, None], dtype=x.dtype)
-        for array in (setting.grid.low, setting.grid.high, setting.scored)
-    )
+    scored = torch.tensor(setting.scored[:, None, None], dtype=x.dtype)
     tokens = x.permute(2, 1, 0).contiguous().expand(len(weights[0]), -1, -1, -1)
-    for W, A, b, Q, K, V in zip(*(weight.unbind(1) for weight in weights), strict=True):
-        flat = tokens.flatten(2)
-        queries, keys = (K.mT @ Q @ flat).view_as(tokens)[:, :, :, None], tokens[:, :, None]
-        attention = (queries * keys).sum(dim=1, keepdim=True).softmax(dim=3)
-        mean = (attention * keys).sum(dim=3).flatten(2)
-        units = A @ flat + b[..., None]
-        moved = W @ (units.tanh() if setting.activation == "tanh" else units.relu()) + V @ mean
-        tokens = moved.view_as(tokens).clamp(low, high)
+    for own in zip(*(weight.unbind(1) for weight in weights), strict=True):
+        tokens = apply_side_by_side(setting.layer, own, tokens)
     targets, travel = y[None], torch.zeros((), dtype=x.dtype)
     if not setting.matched:
-        order, costs = best_matching(
-            setting, tokens.detach().permute(0, 3, 2, 1).numpy(), y.numpy()
-        )
+        order, costs = setting.loss.matching(tokens.detach().permute(0, 3, 2, 1).numpy(), y.numpy())
         targets = targets.take_along_dim(torch.tensor(order)[..., None], dim=2)
         travel = torch.tensor(costs, dtype=x.dtype).mT
     errors = ((tokens - targets.permute(0, 3, 2, 1)).square() * scored).sum(dim=1)
@@ -49,7 +39,7 @@ def twin_risks(
 
 def run_adam(
     space: WeightSpace,
-    samples: Samples,
+    samples: Law,
     starts: Floats,
     learning_rate: float,
     rng: np.random.Generator,
@@ -68,7 +58,10 @@ def run_adam(
         torch.tensor(weight / unit, dtype=torch.float32, requires_grad=True)
         for weight, unit in zip(space.weights(starts), units, strict=True)
     ]
-    data = [torch.tensor(array, dtype=torch.float32) for array in samples]
+    data = [
+        torch.tensor(array, dtype=torch.float32)
+        for array in (samples.x, samples.y, samples.weights)
+    ]
     size = max(_BATCH_TOKENS // space.setting.tokens, 16)
     optimizer, step = torch.optim.Adam(free, betas=(0.9, 0.99)), 0
     with torch.enable_grad():
@@ -80,7 +73,7 @@ def run_adam(
             optimizer.param_groups[0]["lr"] = learning_rate * (1 + math.cos(math.pi * done)) / 2
             optimizer.zero_grad()
             weights = [part * scale for part, scale in zip(free, scales, strict=True)]
-            torch.autograd.backward(twin_risks(space.setting, weights, x, y, shares).sum())
+            torch.autograd.backward(base_risks(space.setting, weights, x, y, shares).sum())
             optimizer.step()
             step += 1
     trained = (part.detach().numpy() * unit for part, unit in zip(free, units, strict=True))

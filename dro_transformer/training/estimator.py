@@ -19,9 +19,10 @@ from dro_transformer._support import (
 )
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, Scaling
-from dro_transformer.layers import ActionSet, Grid
-from dro_transformer.model import token_dim
-from dro_transformer.robust import WassersteinBall, sweepable_levels
+from dro_transformer.layers import ActionSet
+from dro_transformer.model import setting_of
+from dro_transformer.robust import WassersteinBall
+from dro_transformer.training.defaults import default_problem
 from dro_transformer.training.refining import refine
 from dro_transformer.training.solving import solve
 
@@ -130,7 +131,7 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         """Return the quantized model's outputs, in the units and the shape of `y`."""
         check_is_fitted(self)
         inputs = validate_data(self, X, reset=False, **_ANY)
-        outputs = self.model_.predict(_as_sequences(inputs, self.model_._setting.tokens, "X"))
+        outputs = self.model_.predict(_as_sequences(inputs, setting_of(self.model_).tokens, "X"))
         return outputs.reshape(len(outputs), *self._target_shape)
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
@@ -145,23 +146,13 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         return tags
 
     def _problem(self, data: Dataset, ball: WassersteinBall) -> Problem:
-        _, tokens, input_dim = data.x.shape
-        dim, levels = token_dim(input_dim, data.y.shape[2], self.position), self.levels
-        if levels is None:
-            levels = sweepable_levels(tokens, input_dim) if ball.radius else 21
-        return Problem(
-            data,
-            ActionSet.structured(dim, activation=self.activation)
-            if self.actions is None
-            else self.actions,
-            self.layers,
-            grid=Grid(levels=levels),
-            beta=self.beta,
-            activation=self.activation,
-            position_weight=self.position_weight,
-            scaling=Scaling.fit(data) if self.scaling is None else self.scaling,
-            position=self.position,
-        )
+        def actions(dim: int) -> ActionSet | list[ActionSet]:
+            given = self.actions
+            return ActionSet.structured(dim, activation=self.activation) if given is None else given
+
+        names = ("layers", "beta", "activation", "position_weight", "scaling")
+        given: Any = {name: getattr(self, name) for name in names}
+        return default_problem(data, actions, [ball], self.levels, self.position, given)
 
 
 _ANY: dict[str, Any] = {"allow_nd": True, "dtype": np.float64}

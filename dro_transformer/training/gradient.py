@@ -4,6 +4,7 @@ import numpy as np
 
 from dro_transformer._support import (
     InputError,
+    Options,
     ProgressCallback,
     Seed,
     generator,
@@ -12,9 +13,9 @@ from dro_transformer._support import (
     require_extra,
     whole_number,
 )
-from dro_transformer.control import Problem
+from dro_transformer.control import Problem, samples_of
 from dro_transformer.model import Transformer, risk
-from dro_transformer.refinement import Samples, WeightSpace
+from dro_transformer.refinement import WeightSpace
 from dro_transformer.search import Run
 
 MAX_STARTS = 1024
@@ -70,16 +71,16 @@ def train_by_gradient(
     require_extra("torch", "Training by gradient")
     from dro_transformer.training.adam import run_adam
 
-    run = Run(time_limit=time_limit, progress=progress)
+    run = Run(Options(time_limit=time_limit, progress=progress))
 
     def fraction_done(step: int) -> float:
-        done = step / steps if steps else run.seconds / (run.time_limit or np.inf)
+        done = step / steps if steps else run.seconds / (run.options.time_limit or np.inf)
         done = 1.0 if run.seconds_left <= 0 else done
         run.report("training by gradient", done)
         return done
 
     first = np.stack([space.draw(random, space.layers) for _ in range(starts)])
-    runs = run_adam(space, Samples.of(problem), first, learning_rate, random, fraction_done)
+    runs = run_adam(space, samples_of(problem), first, learning_rate, random, fraction_done)
     models = (
         problem.replace(actions=[space.action_set(row[None]) for row in rows]).model(
             [0] * len(rows)

@@ -1,13 +1,19 @@
 """Robust training along a range of radii."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
-from dro_transformer._support import ProgressCallback, connect, instance_of
+from dro_transformer._support import DEFAULT_MEMORY, Options, ProgressCallback, instance_of
 from dro_transformer.control import Problem, Solution, keeping
-from dro_transformer.robust import Attacks, WassersteinBall, checked_balls, finish, minimax
-from dro_transformer.search import DEFAULT_MEMORY, Run
+from dro_transformer.robust import (
+    Attacks,
+    WassersteinBall,
+    checked_balls,
+    finish,
+    minimax,
+    shape_of,
+)
+from dro_transformer.search import Run
 
 
 def radius_path(
@@ -34,23 +40,35 @@ def radius_path(
     Interrupted
         On Ctrl-C. Its ``solution`` is the best model so far for the ball that was in progress.
     """
+    options = Options(
+        time_limit=time_limit,
+        gap=gap,
+        threads=threads,
+        memory_limit=memory_limit,
+        device=device,
+        client=client,
+        progress=progress,
+    )
+    return path_with(problem, balls, options, start)
+
+
+def path_with(
+    problem: Problem,
+    balls: Iterable[WassersteinBall],
+    options: Options,
+    start: Sequence[int] | None = None,
+) -> list[Solution]:
     problem, balls = instance_of(problem, "problem", Problem), checked_balls(balls)
     hints = [] if start is None else [problem.model(start).provenance.policy]
-    shapes = {ball._shape: ball for ball in balls}
+    shapes = {shape_of(ball): ball for ball in balls}
     attacks = {shape: Attacks(problem, ball) for shape, ball in shapes.items()}
     solutions: list[Solution] = []
-    with keeping(solutions), nullcontext() if client is None else connect(client) as connection:
+    with keeping(solutions), options.connected() as connected:
         for ball in balls:
-            run = Run(
-                time_limit=time_limit,
-                gap=gap,
-                threads=threads,
-                memory_limit=memory_limit,
-                device=device,
-                client=connection,
-                progress=progress,
-            )
+            run = Run(connected)
             previous = [solution.policy for solution in solutions[-1:]]
-            outcome, attacked = minimax(problem, ball, run, hints + previous, attacks[ball._shape])
+            outcome, attacked = minimax(
+                problem, ball, run, hints + previous, attacks[shape_of(ball)]
+            )
             solutions.append(finish(problem, ball, outcome, run, attacked))
     return solutions

@@ -1,24 +1,30 @@
 """Choosing the radius from data."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from dro_transformer._support import (
+    DEFAULT_MEMORY,
     Floats,
-    InputError,
+    Options,
+    ProgressCallback,
     Seed,
     generator,
     instance_of,
     read_only,
-    whole_number,
+    seen_by,
 )
 from dro_transformer.control import Interrupted, Problem, Solution
-from dro_transformer.data import Dataset
+from dro_transformer.data import Dataset, fold_rows
+from dro_transformer.model import having_seen, network_of, setting_of, with_provenance
 from dro_transformer.robust import WassersteinBall, checked_balls
-from dro_transformer.training.path import radius_path
+from dro_transformer.training.path import path_with
+
+TrainPath = Callable[[Problem, list[WassersteinBall]], list[Solution]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -56,7 +62,14 @@ def choose_radius(
     validation: Dataset | None = None,
     folds: int = 5,
     rng: Seed = 0,
-    **options: Any,
+    time_limit: float | None = None,
+    gap: float = 0.0,
+    start: Sequence[int] | None = None,
+    threads: int | None = None,
+    memory_limit: int = DEFAULT_MEMORY,
+    device: str | None = None,
+    client: Any = None,
+    progress: ProgressCallback | None = None,
 ) -> RadiusChoice:
     """Choose among balls by the held-out risk of their robust models.
 
@@ -74,21 +87,45 @@ def choose_radius(
         Without `validation`, the number of folds. Windows of a series are not shuffled.
     rng : int or Generator
         Shuffles the samples into folds.
-    **options
+    time_limit, gap, start, threads, memory_limit, device, client, progress
         As in `radius_path`. The time limit applies to each ball in each fold.
     """
+    options = Options(
+        time_limit=time_limit,
+        gap=gap,
+        threads=threads,
+        memory_limit=memory_limit,
+        device=device,
+        client=client,
+        progress=progress,
+    )
+    return choose_with(
+        problem, balls, partial(path_with, options=options, start=start), validation, rng, folds
+    )
+
+
+def choose_with(
+    problem: Problem,
+    balls: Iterable[WassersteinBall],
+    train: TrainPath,
+    validation: Dataset | None,
+    rng: Seed,
+    folds: int = 5,
+) -> RadiusChoice:
     problem, balls = instance_of(problem, "problem", Problem), checked_balls(balls)
     if validation is not None:
-        problem._setting.encode(instance_of(validation, "validation", Dataset))  # checks it early
+        setting_of(problem).to_box(
+            instance_of(validation, "validation", Dataset)
+        )  # checks it early
     if validation is None:
-        scores = _cross_validate(problem, balls, folds, rng, options)
+        scores = _cross_validate(problem, balls, folds, rng, train)
     else:
-        path = radius_path(problem, balls, **options)
+        path = train(problem, balls)
         scores = np.array([_held_out(solution, validation) for solution in path])
-    tied = np.flatnonzero(scores <= scores.min() + problem._tolerance)
+    tied = np.flatnonzero(scores <= scores.min() + setting_of(problem).tolerance)
     best = min(tied, key=lambda index: balls[index].radius)
     try:
-        solution = path[best] if validation else radius_path(problem, [balls[best]], **options)[0]
+        solution = path[best] if validation else train(problem, [balls[best]])[0]
     except Interrupted as interruption:
         raise Interrupted(mark_chosen(interruption.solution, balls, validation)) from None
     return RadiusChoice(
@@ -104,31 +141,23 @@ def mark_chosen(
     solution: Solution, balls: Iterable[WassersteinBall], validation: Dataset | None
 ) -> Solution:
     """Record in a model that data chose its ball among `balls`."""
-    model = solution.model._with_provenance(radius="chosen")
+    model = with_provenance(solution.model, radius="chosen")
     if validation is not None:
-        model = model._having_seen(validation._seen)
+        model = having_seen(model, seen_by(validation))
     for ball in balls:
-        model = model._having_seen(ball._seen)
+        model = having_seen(model, seen_by(ball))
     return replace(solution, model=model)
 
 
 def _cross_validate(
-    problem: Problem, balls: list[WassersteinBall], folds: int, rng: Seed, options: dict[str, Any]
+    problem: Problem, balls: list[WassersteinBall], folds: int, rng: Seed, train: TrainPath
 ) -> Floats:
-    data, folds = problem.data, whole_number(folds, "folds", least=2)
-    rows = np.flatnonzero(data.weights)
-    if len(rows) < folds:
-        raise InputError(
-            f"folds={folds}, but only {len(rows)} samples have weight. Use fewer folds, or give "
-            "validation data."
-        )
-    shuffled = generator(rng).permutation(rows)
-    scores = np.zeros(len(balls))
-    for held in np.array_split(rows if data.windows else shuffled, folds):
-        path = radius_path(problem.replace(data=data[np.setdiff1d(rows, held)]), balls, **options)
+    data, scores = problem.data, np.zeros(len(balls))
+    for kept, held in fold_rows(data, folds, generator(rng)):
+        path = train(problem.replace(data=data[kept]), balls)
         scores += data.weights[held].sum() * np.array([_held_out(one, data[held]) for one in path])
     return scores
 
 
 def _held_out(solution: Solution, data: Dataset) -> float:
-    return float(data.weights @ solution.model._losses(data, quiet=True))
+    return float(data.weights @ network_of(solution.model).losses(data, quiet=True))

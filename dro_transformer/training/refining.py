@@ -10,6 +10,7 @@ import numpy as np
 from dro_transformer._support import (
     Floats,
     InputError,
+    Options,
     ProgressCallback,
     Seed,
     catching_interrupt,
@@ -17,17 +18,17 @@ from dro_transformer._support import (
     instance_of,
     real_number,
     require_extra,
+    seen_by,
 )
-from dro_transformer.control import Problem, Solution
+from dro_transformer.control import Problem, Solution, samples_of
 from dro_transformer.layers import ActionSet
 from dro_transformer.model import Status, Transformer
 from dro_transformer.refinement import (
     ATTACK_WORK,
-    Ladder,
     OutOfTime,
     Proposer,
-    RobustLadder,
-    Samples,
+    RobustTournament,
+    Tournament,
     WeightSpace,
 )
 from dro_transformer.robust import WassersteinBall
@@ -92,6 +93,20 @@ def refine(
     Interrupted
         On Ctrl-C. Its ``solution`` is the best model so far.
     """
+    options = Options(time_limit=time_limit, threads=threads, progress=progress)
+    return refine_with(problem, ball, options, effort, rng, start, use_torch)
+
+
+def refine_with(
+    problem: Problem,
+    ball: WassersteinBall | None,
+    options: Options,
+    effort: float,
+    rng: Seed,
+    start: Transformer | None = None,
+    use_torch: bool = False,
+) -> Solution:
+    """Do `refine` under a gap and a memory limit as well."""
     from threadpoolctl import threadpool_limits
 
     space = WeightSpace.of(instance_of(problem, "problem", Problem))
@@ -100,17 +115,22 @@ def refine(
     if use_torch:
         require_extra("torch", "use_torch=True")
     if ball is not None:
-        space = replace(space, seen=space.seen | instance_of(ball, "ball", WassersteinBall)._seen)
+        space = replace(
+            space, seen=space.seen | seen_by(instance_of(ball, "ball", WassersteinBall))
+        )
     if start is not None:
-        space = replace(space, seen=space.seen | start.provenance._seen)
-    run = Run(time_limit=time_limit, threads=threads, progress=progress)
+        space = replace(space, seen=space.seen | seen_by(start.provenance))
+    run = Run(options)
     plan = _Plan(problem, space, effort, random, use_torch)
     if ball is None or ball.radius == 0:
-        ladder = plain = Ladder(problem, space, run)
-        rounds = plan.empirical(ladder, first)
+        tournament = plain = Tournament(problem, space, run)
+        rounds = plan.empirical(tournament, first)
     else:
-        ladder, plain = RobustLadder(problem, space, run, ball), Ladder(problem, space, run, 0.3)
-        rounds = plan.robust(ladder, plain, first)
+        tournament, plain = (
+            RobustTournament(problem, space, run, ball),
+            Tournament(problem, space, run, 0.3),
+        )
+        rounds = plan.robust(tournament, plain, first)
 
     stopped: Status | None = "time_limit"
     # On matrices this small, more threads only slow BLAS down, and could change its roundings.
@@ -121,8 +141,8 @@ def refine(
     if interruption.happened:
         if plain.value == math.inf:  # there is no model yet
             raise KeyboardInterrupt
-        ladder.stop_with(plain.rows)
-    return ladder.solution("interrupted" if interruption.happened else stopped)
+        tournament.stop_with(plain.rows)
+    return tournament.solution("interrupted" if interruption.happened else stopped)
 
 
 Rounds = Iterator[tuple[str, float, float | None]]  # a stage, how much is done, and the risk
@@ -142,59 +162,63 @@ class _Plan:
         self._problem, self._space, self._effort = problem, space, effort
         self._rng, self._use_torch = rng, use_torch
 
-    def empirical(self, ladder: Ladder, first: Floats | None) -> Rounds:
+    def empirical(self, tournament: Tournament, first: Floats | None) -> Rounds:
         # Large models and long sequences get fewer races, since each takes longer.
         space = self._space
         share = min(1, 100 / (space.layers * space.size), 32 / space.setting.tokens)
         races, local = 1 + self._scaled(_RACES * max(share, 0.2)), self._scaled(_LOCAL_ROUNDS)
-        self._search_without_data(ladder, first)
-        yield "refining", 0.0, ladder.value
-        proposer, samples = self._proposer(ladder), Samples.of(self._problem)
+        self._search_without_data(tournament, first)
+        yield "refining", 0.0, tournament.value
+        proposer, samples = self._proposer(tournament), samples_of(self._problem)
         if first is not None:
-            ladder.search_models(proposer.continued(first, samples))
+            tournament.search_models(proposer.continued(first, samples))
         for race in range(races):
-            ladder.search_models(proposer.race(self._depth(race)))
-            yield "refining", (race + 1) / (races + local), ladder.value
+            tournament.search_models(proposer.race(self._depth(race)))
+            yield "refining", (race + 1) / (races + local), tournament.value
         if self._use_torch:
             model = train_by_gradient(
                 self._problem,
                 steps=self._scaled(STEPS),
-                time_limit=ladder.seconds_left,
+                time_limit=tournament.seconds_left,
                 rng=self._rng,
             )
             rows = _rows_of(model, space)
-            ladder.search_models([rows])
-            ladder.search_models(proposer.continued(rows, samples))
+            tournament.search_models([rows])
+            tournament.search_models(proposer.continued(rows, samples))
         for turn in range(local):
-            ladder.search_around(proposer.nearby(ladder.rows, ladder.room))
-            yield "refining", (races + turn + 1) / (races + local), ladder.value
+            tournament.search_around(proposer.nearby(tournament.rows, tournament.room))
+            yield "refining", (races + turn + 1) / (races + local), tournament.value
 
-    def robust(self, ladder: RobustLadder, plain: Ladder, first: Floats | None) -> Rounds:
+    def robust(
+        self, tournament: RobustTournament, plain: Tournament, first: Floats | None
+    ) -> Rounds:
         with suppress(OutOfTime):
             yield from self.empirical(plain, first)
-        ladder.search_models([plain.rows])
-        self._search_without_data(ladder, first)
-        proposer, rounds = self._proposer(ladder), self._scaled(_ROBUST_ROUNDS)
-        spent, done = ladder.work, 0.0
+        tournament.search_models([plain.rows])
+        self._search_without_data(tournament, first)
+        proposer, rounds = self._proposer(tournament), self._scaled(_ROBUST_ROUNDS)
+        spent, done = tournament.work, 0.0
         for turn in range(rounds):
             yield "refining against the adversary", done, None
-            source = plain.rows if turn % 4 == 0 else ladder.rows
-            ladder.search_models(proposer.continued(source, ladder.hard_samples(self._rng)))
-            ladder.search_around(proposer.nearby(ladder.rows, ladder.room))
-            done = max((turn + 1) / rounds, (ladder.work - spent) / (self._effort * _ROBUST_WORK))
+            source = plain.rows if turn % 4 == 0 else tournament.rows
+            tournament.search_models(proposer.continued(source, tournament.hard_samples(self._rng)))
+            tournament.search_around(proposer.nearby(tournament.rows, tournament.room))
+            done = max(
+                (turn + 1) / rounds, (tournament.work - spent) / (self._effort * _ROBUST_WORK)
+            )
             if done >= 1:
                 break
         # By now the incumbent and the known laws rule out most of these policies.
-        ladder.search_given(self._problem.actions, thorough=True)
+        tournament.search_given(self._problem.actions, thorough=True)
 
-    def _search_without_data(self, ladder: Ladder, first: Floats | None) -> None:
+    def _search_without_data(self, tournament: Tournament, first: Floats | None) -> None:
         problem, space = self._problem, self._space
         if first is not None:
-            ladder.search_models([first])
-        ladder.search_given(problem.actions)
+            tournament.search_models([first])
+        tournament.search_given(problem.actions)
         structured = ActionSet.structured(space.setting.dim, activation=problem.activation)
         identity = space.action_set(space.identity[None])
-        ladder.search_given([identity] * (problem.layers - 1) + [structured])
+        tournament.search_given([identity] * (problem.layers - 1) + [structured])
 
     def _depth(self, race: int) -> int:
         """Return how many layers a race fits. Shallow models are quick to fit and round less."""
@@ -203,8 +227,8 @@ class _Plan:
             return 1
         return int(self._rng.integers(2, layers)) if layers > 2 and race % 3 == 2 else layers
 
-    def _proposer(self, ladder: Ladder) -> Proposer:
-        return Proposer(self._space, Samples.of(self._problem), self._rng, ladder.check_clock)
+    def _proposer(self, tournament: Tournament) -> Proposer:
+        return Proposer(self._space, samples_of(self._problem), self._rng, tournament.check_clock)
 
     def _scaled(self, count: float) -> int:
         return math.ceil(self._effort * count)

@@ -1,14 +1,19 @@
 """Training to a proved optimum."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
-from dro_transformer._support import PathLike, ProgressCallback, connect, instance_of
-from dro_transformer.control import Problem, Solution
+from dro_transformer._support import (
+    DEFAULT_MEMORY,
+    Options,
+    PathLike,
+    ProgressCallback,
+    instance_of,
+)
+from dro_transformer.control import Problem, Solution, empirical_law
 from dro_transformer.data import Dataset
-from dro_transformer.robust import WassersteinBall, finish, minimax
-from dro_transformer.search import DEFAULT_MEMORY, Checkpoint, Run, search
+from dro_transformer.robust import WassersteinBall, ball_record, finish, minimax
+from dro_transformer.search import Checkpoint, Run, search
 
 
 def solve(
@@ -48,6 +53,7 @@ def solve(
         Bytes for the search's states and caches. An optimal result does not depend on it.
     device : str, optional
         Search with torch on this device, such as ``"cuda"``, instead of the compiled kernels.
+        ``"numpy"`` searches in plain NumPy, which is slower but compiles nothing.
     client : distributed.Client or str, optional
         Split the search over a Dask cluster, given as a client or a scheduler's address.
     checkpoint : path, optional
@@ -60,23 +66,37 @@ def solve(
     Interrupted
         On Ctrl-C. It is a `KeyboardInterrupt` whose ``solution`` is the best model so far.
     """
-    instance_of(problem, "problem", Problem)
-    if ball is not None:
-        instance_of(ball, "ball", WassersteinBall)
-    hints = () if start is None else (problem.model(start).provenance.policy,)
-    run = Run(
+    options = Options(
         time_limit=time_limit,
         gap=gap,
         threads=threads,
         memory_limit=memory_limit,
         device=device,
+        client=client,
+        checkpoint=checkpoint,
         progress=progress,
     )
-    with nullcontext() if client is None else connect(client) as run.client:
-        if checkpoint is not None:
-            run.checkpoint = Checkpoint(checkpoint, problem, *_identity(ball))
+    return solve_with(problem, ball, options, start)
+
+
+def solve_with(
+    problem: Problem,
+    ball: WassersteinBall | None,
+    options: Options,
+    start: Sequence[int] | None = None,
+) -> Solution:
+    instance_of(problem, "problem", Problem)
+    if ball is not None:
+        instance_of(ball, "ball", WassersteinBall)
+    hints = () if start is None else (problem.model(start).provenance.policy,)
+    with options.connected() as connected:
+        run = Run(connected)
+        if options.checkpoint is not None:
+            run.checkpoint = Checkpoint(options.checkpoint, problem, *_identity(ball))
         if ball is None:
-            return finish(problem, None, search(problem, [problem._law], run, hints=hints), run)
+            return finish(
+                problem, None, search(problem, [empirical_law(problem)], run, hints=hints), run
+            )
         outcome, attacked = minimax(problem, ball, run, hints=hints)
     return finish(problem, ball, outcome, run, attacked)
 
@@ -86,4 +106,4 @@ def _identity(ball: WassersteinBall | None) -> list[Any]:
     if ball is None:
         return []
     support = ball.support
-    return [ball._record, *((support.x, support.y) if isinstance(support, Dataset) else ())]
+    return [ball_record(ball), *((support.x, support.y) if isinstance(support, Dataset) else ())]

@@ -9,6 +9,7 @@ from scipy.stats import binom
 
 import dro_transformer as dt
 from dro_transformer._support.files import to_json
+from dro_transformer._support.origin import marked
 from dro_transformer.bounds.certificates.kl import lower_limit, upper_limit
 
 Ball = dt.WassersteinBall
@@ -123,7 +124,7 @@ def test_the_shift_bound_is_above_the_worst_case_however_early_it_stops(radius, 
 
 UNFIXED = {
     "Nothing records": lambda: problem_of(actions=dt.ActionSet(V=ACTIONS.V)),
-    "chose the actions": lambda: problem_of(actions=ACTIONS._with_origin("chosen")),
+    "chose the actions": lambda: problem_of(actions=marked(ACTIONS, "chosen")),
     "chose the scaling": lambda: problem_of(scaling=dt.Scaling.fit(draw(300, 0))),
     "unequal weights": lambda: problem_of(draw(300, 0, weights=np.arange(300))),
 }

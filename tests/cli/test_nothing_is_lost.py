@@ -9,9 +9,9 @@ import pytest
 
 import dro_transformer as dt
 from dro_transformer.cli import compare, evaluate, train
-from dro_transformer.search import exact as _search
+from dro_transformer.search import exact
 from dro_transformer.studies import comparing
-from dro_transformer.training import path as _radius_path
+from dro_transformer.training import path
 
 pytestmark = pytest.mark.filterwarnings("always::dro_transformer.DROWarning")
 
@@ -26,7 +26,7 @@ def ctrl_c(monkeypatch):
     def interrupting():
         yield lambda progress: progress.upper is None or os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(_search, "_REPORT_SECONDS", 0.0)
+    monkeypatch.setattr(exact, "_REPORT_SECONDS", 0.0)
     for command in (train, evaluate, compare):
         monkeypatch.setattr(command, "progress_bar", interrupting)
 
@@ -42,7 +42,7 @@ def test_a_run_with_a_checkpoint_keeps_its_holdout_and_can_be_repeated(run, ctrl
     command = "train --data load.csv --window 3 --holdout 0.25 --checkpoint run.npz --json"
     run(command.removesuffix(" --json"), 130)
     assert "holdout" in run("certify model-interrupted.npz --data model-interrupted.holdout.npz")
-    monkeypatch.setattr(_search, "_REPORT_SECONDS", 1e9)
+    monkeypatch.setattr(exact, "_REPORT_SECONDS", 1e9)
     assert run(command)["status"] == "optimal"
 
 
@@ -54,7 +54,7 @@ def test_evaluate_reports_its_bounds_so_far(run, ctrl_c):
 
 @pytest.mark.parametrize(
     ("module", "step", "calls", "kept"),
-    [(_radius_path, "minimax", 2, [0, 0.01]), (comparing, "worst_case_path", 0, [0, 0.01, 0.1])],
+    [(path, "minimax", 2, [0, 0.01]), (comparing, "worst_case_path", 0, [0, 0.01, 0.1])],
 )
 def test_compare_saves_every_radius_that_is_done(run, monkeypatch, module, step, calls, kept):
     real, left = getattr(module, step), iter(range(calls))

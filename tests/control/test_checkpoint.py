@@ -10,14 +10,14 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.search import exact as _search
+from dro_transformer.search import exact
 
 RESUME = """
 import sys
 import dro_transformer as dt
-from dro_transformer.search import exact as _search
+from dro_transformer.search import exact
 
-_search._SAVE_SECONDS = _search._REPORT_SECONDS = 0.0
+exact._SAVE_SECONDS = exact._REPORT_SECONDS = 0.0
 problem = dt.make_task("attention", layers=4, actions=50).problem
 show = lambda progress: print(progress.fraction, flush=True)
 dt.solve(problem, checkpoint=sys.argv[1], threads=1, progress=show)
@@ -39,7 +39,7 @@ def optimum():
 
 @pytest.fixture(autouse=True)
 def frequent_reports(monkeypatch):
-    monkeypatch.setattr(_search, "_REPORT_SECONDS", 0.0)
+    monkeypatch.setattr(exact, "_REPORT_SECONDS", 0.0)
 
 
 def test_a_run_killed_at_random_moments_gives_the_uninterrupted_answer(optimum, tmp_path):

@@ -8,7 +8,7 @@ from distributed import Client, LocalCluster
 
 import dro_transformer as dt
 from dro_transformer._support import cluster as connecting
-from dro_transformer.robust.stability import _search
+from dro_transformer.search import exact
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_a_cluster_breaks_ties_as_one_machine_does(client):
 
 
 def test_losing_a_worker_changes_nothing(client, monkeypatch):
-    monkeypatch.setattr(_search, "_REPORT_SECONDS", 0.0)
+    monkeypatch.setattr(exact, "_REPORT_SECONDS", 0.0)
     problem = dt.make_task("attention", layers=4, actions=40).problem
     expected, victims = dt.solve(problem), [min(client.run(os.getpid).values())]
 

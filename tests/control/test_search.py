@@ -7,14 +7,17 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.control.problem import Law
-from dro_transformer.search import tree as _tree
+from dro_transformer._support.options import Options
+from dro_transformer.control.problem import empirical_law
+from dro_transformer.model.setting import setting_of
+from dro_transformer.search import tree
 from dro_transformer.search.exact import search
 from dro_transformer.search.listing import policies_below
 from dro_transformer.search.run import Run
 
 EMPIRICAL = [(problem, *answer) for problem, ball, *answer in oracles.reference_cases() if not ball]
 BACKENDS = [{"threads": 1}, {"threads": 3, "memory_limit": 2**24}, {"device": "cpu"}]
+BACKENDS += [{"device": "numpy"}]
 
 
 def assert_optimal(solution, value, policy):
@@ -41,9 +44,9 @@ def test_search_and_bellman_equal_brute_force(seed, whole):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_the_sieve_and_small_blocks_lose_no_policy(seed, monkeypatch):
-    monkeypatch.setattr(_tree, "_SIEVE_POLICIES", 0)
+    monkeypatch.setattr(tree, "_SIEVE_POLICIES", 0)
     for name in ("_UPPER_CELLS", "_LOWER_CELLS", "_SCREEN_CELLS"):
-        monkeypatch.setattr(_tree, name, [40, 3000][seed % 2])
+        monkeypatch.setattr(tree, name, [40, 3000][seed % 2])
     rng = np.random.default_rng(seed)
     actions = dt.ActionSet.sample(18, 2, rng=rng, scale=rng.choice([0.5, 1, 3]))
     if seed % 3 == 0:
@@ -63,7 +66,7 @@ def test_the_sieve_and_small_blocks_lose_no_policy(seed, monkeypatch):
     assert_optimal(dt.solve(problem), expected.value, expected.policy)
 
 
-@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("device", [None, "cpu", "numpy"])
 @pytest.mark.parametrize("seed", range(10))
 def test_the_largest_risk_over_several_laws(seed, device):
     problem, rng = oracles.random_problem(seed, whole=seed % 2), np.random.default_rng(seed)
@@ -71,8 +74,8 @@ def test_the_largest_risk_over_several_laws(seed, device):
     sets = [dt.Dataset(x, rng.permutation(y), rng.random(len(x))) for _ in range(3)]
     tables = [oracles.risks(problem, data) for data in sets]
     worst = {policy: max(table[policy] for table in tables) for policy in tables[0]}
-    laws = [Law(*problem._setting.encode(data), data.weights) for data in sets]
-    assert_optimal(search(problem, laws, Run(device=device)), *oracles.first_best(worst))
+    laws = [setting_of(problem).to_box(data).rounded(problem.grid) for data in sets]
+    assert_optimal(search(problem, laws, Run(Options(device=device))), *oracles.first_best(worst))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -82,7 +85,9 @@ def test_the_minimizers_and_the_next_value(seed):
     tied = min(risks.values()) + 1e-12
     assert list(policies_below(problem, tied, Run())) == [p for p, v in risks.items() if v <= tied]
     runner_up = min((value for value in risks.values() if value > tied), default=math.inf)
-    assert search(problem, [problem._law], Run(), above=tied).value == pytest.approx(runner_up)
+    assert search(problem, [empirical_law(problem)], Run(), above=tied).value == pytest.approx(
+        runner_up
+    )
 
 
 def test_a_product_set_gives_the_answer_of_its_list():

@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.robust.stability import _search
-from dro_transformer.studies.repeats import _run
+from dro_transformer.search import exact
+from dro_transformer.search import run as runs
 
 
 @pytest.fixture(scope="module")
@@ -18,8 +18,8 @@ def optimum():
 @pytest.fixture
 def eager(monkeypatch):
     """Make a small search behave as a large one does."""
-    monkeypatch.setattr(_search, "_TRIAL_WORK", 1e4)
-    monkeypatch.setattr(_search, "_REPORT_SECONDS", 0.0)
+    monkeypatch.setattr(exact, "_TRIAL_WORK", 1e4)
+    monkeypatch.setattr(exact, "_REPORT_SECONDS", 0.0)
 
 
 def assert_true_bounds(solution, optimum):
@@ -57,7 +57,7 @@ def test_a_chosen_gap_is_met(optimum, gap, eager):
 
 
 def test_the_lower_bound_rises_and_stays_valid(optimum, eager, monkeypatch):
-    monkeypatch.setattr(_search, "_SIDE_SHARE", 5.0)
+    monkeypatch.setattr(exact, "_SIDE_SHARE", 5.0)
     reports = []
     solution = dt.solve(optimum.problem, progress=reports.append)
     assert solution.policy == optimum.policy
@@ -66,7 +66,7 @@ def test_the_lower_bound_rises_and_stays_valid(optimum, eager, monkeypatch):
 
 
 def test_the_work_limit_gives_one_result_for_any_number_of_threads(optimum, eager, monkeypatch):
-    monkeypatch.setattr(_run, "WORK_LIMIT", 10**6)
+    monkeypatch.setattr(runs, "WORK_LIMIT", 10**6)
     results = set()
     for threads in (1, 2, 5):
         with pytest.warns(dt.DROWarning, match="default amount of work|would take"):
@@ -77,7 +77,7 @@ def test_the_work_limit_gives_one_result_for_any_number_of_threads(optimum, eage
 
 
 def test_a_hopeless_search_says_so_with_an_estimate(eager, monkeypatch):
-    monkeypatch.setattr(_search, "WORK_LIMIT", 10**7)
+    monkeypatch.setattr(exact, "WORK_LIMIT", 10**7)
     problem = dt.make_task("attention", layers=12).problem
     with pytest.warns(dt.DROWarning) as caught:
         assert dt.solve(problem).status == "work_limit"

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
+from dro_transformer.layers.actions import weights_at
 from dro_transformer.layers.compiled.kernels import (
     advance,
     enclose_columns,
     new_table,
     new_workspace,
 )
+from dro_transformer.layers.grid import to_levels
+from dro_transformer.layers.packing import pack
+from dro_transformer.model.setting import setting_of
 
 HARD = {
     "ordinary": {},
@@ -26,14 +30,15 @@ HARD = {
 def case(tokens, dim, low=-1.0, levels=21, scale=1.0, whole=False, **options):
     rng = np.random.default_rng(tokens)
     actions = dt.ActionSet.sample(20, dim, rng=rng, scale=scale)
-    weights = actions._take(np.arange(20))
+    weights = weights_at(actions, np.arange(20))
     weights = dt.Weights(*map(np.round, weights)) if whole else weights
     x = rng.uniform(low, low + 2, (500, tokens, dim))
     grid = dt.Grid(low, low + 2, levels)
     problem = dt.Problem(dt.Dataset(x, x), actions, grid=grid, resolution=tokens + 1, **options)
-    setting, states = problem._setting, problem._law.x
-    moved = setting.layer(setting.grid._value(states), dt.Weights(*(w[:, None] for w in weights)))
-    return setting.pack(weights), states, setting.grid._level(moved)
+    layer = setting_of(problem).layer
+    states = to_levels(layer.grid, x)
+    moved = layer.advance(states, dt.Weights(*(w[:, None] for w in weights)))
+    return pack(layer, weights), states, moved
 
 
 @pytest.mark.parametrize("options", HARD.values(), ids=HARD)

@@ -6,6 +6,7 @@ import pytest
 
 import dro_transformer as dt
 from dro_transformer.measures.quantizer import reznik_counts
+from dro_transformer.model.setting import setting_of
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -57,7 +58,7 @@ def test_the_matched_threshold_is_sharp(weight, expected):
 def test_the_loss_is_what_pot_finds(tokens, resolution, weight):
     x, y = np.random.default_rng(tokens).uniform(-1, 1, (2, 12, tokens, 2))
     options = {"position_weight": weight, "resolution": resolution}
-    setting = dt.Problem(dt.Dataset(x, y), dt.ActionSet.sample(1, 2), **options)._setting
+    setting = setting_of(dt.Problem(dt.Dataset(x, y), dt.ActionSet.sample(1, 2), **options))
     positions, masses = np.arange(1, tokens + 1) / tokens, oracles.counts(tokens, resolution)
     for first, second, loss in zip(x, y, setting.loss(x, y), strict=True):
         pair = (dt.Measure(positions, side, masses) for side in (first, second))

@@ -9,8 +9,8 @@ import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
-from dro_transformer.robust import game as _minimax
-from dro_transformer.search import run as _run
+from dro_transformer.robust import game
+from dro_transformer.search import run as runs
 
 CASES = [case for case in oracles.reference_cases() if case[1]]
 
@@ -83,7 +83,7 @@ def test_an_early_stop_leaves_true_bounds(solved, options):
 
 
 def test_a_large_grid_ends_in_a_bracket_with_a_warning(monkeypatch):
-    for module in (_run, _minimax):
+    for module in (runs, game):
         monkeypatch.setattr(module, "WORK_LIMIT", 2e7)
     problem = dt.make_task("attention", levels=41, samples=5, actions=2).problem
     with pytest.warns(dt.DROWarning, match="default amount of work"):
@@ -154,6 +154,6 @@ def test_a_search_that_cannot_finish_still_gives_true_bounds():
 
 def test_forgetting_attacks_changes_no_answer(solved, monkeypatch):
     problem, ball, solution = solved
-    monkeypatch.setattr(_minimax, "_MOST_KEPT", 1)
+    monkeypatch.setattr(game, "_MOST_KEPT", 1)
     again = dt.solve(problem, ball)
     assert (again.policy, again.value) == (solution.policy, solution.value)

@@ -9,11 +9,18 @@ import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
+from dro_transformer._support.options import Options
+from dro_transformer.control.problem import samples_of
+from dro_transformer.layers.actions import weights_at
 from dro_transformer.layers.compiled.intervals import enclose, new_scratch
 from dro_transformer.layers.compiled.kernels import advance
-from dro_transformer.robust.adversaries import matched, sequences, unmatched
+from dro_transformer.layers.packing import pack
+from dro_transformer.model.setting import setting_of
+from dro_transformer.model.transformer import network_of
+from dro_transformer.robust.adversaries import branching, matched, unmatched
+from dro_transformer.robust.ball import support_around
 from dro_transformer.robust.dual import dual_upper_bounds
-from dro_transformer.search import run as _run
+from dro_transformer.search import run as runs
 from dro_transformer.search.run import Run
 
 
@@ -32,9 +39,9 @@ def deep_tree(monkeypatch):
     monkeypatch.setattr(matched, "_LEAF", 2)
     monkeypatch.setattr(matched, "JOB_WORK", 3e3)
     monkeypatch.setattr(unmatched, "JOB_WORK", 2e4)
-    monkeypatch.setattr(sequences, "_QUICK_WORK", 0)
-    monkeypatch.setattr(sequences, "_GROUP", 2)
-    monkeypatch.setattr(sequences, "_TRIES", 0)
+    monkeypatch.setattr(branching, "_QUICK_WORK", 0)
+    monkeypatch.setattr(branching, "_GROUP", 2)
+    monkeypatch.setattr(branching, "_TRIES", 0)
 
 
 @pytest.mark.parametrize("seed", range(50))
@@ -65,13 +72,15 @@ def test_every_bracket_holds_the_truth_however_early_it_stops(seed, deep_tree):
     table, losses = oracle.moves(problem, model.provenance.policy, ball)
     truth = oracle.value(table, losses, problem.data.weights, ball)
     duals = {price: oracle.duals(table, losses, price) for price in (0.0, 0.7, 3.0, 20.0)}
-    attack = sequences.SequenceAttack(model, problem._law, ball)
+    attack = support_around(samples_of(problem), setting_of(problem), ball).attack(
+        network_of(model)
+    )
     while True:
         assert attack.plan(budget).value - 1e-9 <= truth <= attack.upper(budget) + 1e-9
         assert all((attack.dual(price) >= duals[price] - 1e-9).all() for price in duals)
         if attack.gap(budget) == 0:
             break
-        attack.tighten([budget], Run(threads=1), work=1)  # one round
+        attack.tighten([budget], Run(Options(threads=1)), work=1)  # one round
 
 
 @pytest.mark.parametrize("seed", range(200, 215))
@@ -83,7 +92,7 @@ def test_dual_bounds_are_exact_on_a_small_grid(seed):
     twice = np.tile(np.arange(len(problem.data)), 2)
     bounds = dual_upper_bounds(model, problem.data[twice], ball, prices, Run())
     np.testing.assert_allclose(bounds, truth[:, twice], atol=1e-9)
-    hurried = dual_upper_bounds(model, problem.data, ball, prices, Run(time_limit=0))
+    hurried = dual_upper_bounds(model, problem.data, ball, prices, Run(Options(time_limit=0)))
     assert (hurried >= truth - 1e-9).all()
 
 
@@ -101,7 +110,7 @@ def test_a_box_encloses_the_outputs_of_its_inputs(seed):
         activation=["relu", "tanh"][seed % 3 == 0],
         resolution=tokens + seed % 2,
     )
-    layers = problem._setting.pack(actions._take(np.arange(20)))
+    layers = pack(setting_of(problem).layer, weights_at(actions, np.arange(20)))
     for width in (0, 1, 5, 30, 200):
         least = rng.integers(0, 201 - width, (tokens, dim))
         inside = np.clip(rng.integers(-width, 2 * width + 1, (300, tokens, dim)), 0, width)
@@ -168,7 +177,7 @@ def test_the_law_is_in_the_users_units():
 
 def test_threads_change_nothing_even_when_the_work_runs_out(monkeypatch):
     model, data = attention(21)
-    monkeypatch.setattr(_run, "WORK_LIMIT", 1e7)
+    monkeypatch.setattr(runs, "WORK_LIMIT", 1e7)
     with pytest.warns(dt.DROWarning, match="default amount of work"):
         one, three = (
             dt.worst_case(model, data, dt.WassersteinBall(0.1), threads=n) for n in (1, 3)

@@ -3,13 +3,14 @@ import oracles
 import pytest
 
 import dro_transformer as dt
+from dro_transformer.model.setting import setting_of
 
 torch = pytest.importorskip("torch")
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_the_twin_has_the_base_models_risk(seed):
-    from dro_transformer.training.adam import twin_risks
+    from dro_transformer.training.adam import base_risks
 
     problem = oracles.random_problem(seed)
     problem, data = problem.replace(resolution=None), problem.data
@@ -20,8 +21,8 @@ def test_the_twin_has_the_base_models_risk(seed):
         for name in "WAbQKV"
     ]
     weights[3] *= problem.beta
-    risks = twin_risks(
-        problem._setting, weights, *map(torch.tensor, (data.x, data.y, data.weights))
+    risks = base_risks(
+        setting_of(problem), weights, *map(torch.tensor, (data.x, data.y, data.weights))
     )
     for model, risk in zip(models, risks, strict=True):
         expected = 0.0

@@ -6,7 +6,7 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer._support import extras as _extras
+from dro_transformer._support import extras
 
 
 def assert_optimal_over_its_sets(solution):
@@ -49,9 +49,9 @@ def test_it_never_ends_above_a_gradient_run_that_it_was_given():
 
 def test_torch_is_needed_only_when_asked_for(monkeypatch):
     problem = oracles.random_problem(1)
-    if _extras.has_extra("torch"):
+    if extras.has_extra("torch"):
         assert_optimal_over_its_sets(dt.refine(problem, effort=0.02, use_torch=True))
-    monkeypatch.setattr(_extras, "has_extra", lambda extra: False)
+    monkeypatch.setattr(extras, "has_extra", lambda extra: False)
     assert dt.refine(problem, effort=0.02).status == "optimal"
     with pytest.raises(ImportError, match="'torch' extra"):
         dt.refine(problem, use_torch=True)

@@ -1,4 +1,4 @@
 """Helpers for writing kernels. Importing this loads numba."""
 
-from dro_transformer._support.compiler.jit import helper, inner, kernel
+from dro_transformer._support.compiler.jit import helper, inlined, inner, kernel
 from dro_transformer._support.compiler.lanes import WIDTH, Lanes, load, store

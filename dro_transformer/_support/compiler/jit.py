@@ -9,10 +9,11 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -23,7 +24,10 @@ def kernel(function: _F) -> _F:
 
 
 def inner(function: _F) -> _F:
-    """Compile a kernel that allocates nothing, without numba's costly counting of references."""
+    """Compile a kernel that allocates nothing, without numba's costly counting of references.
+
+    numba has no public option for that. Its own `register_jitable` documents this one.
+    """
     return _compile(function, _nrt=False)
 
 
@@ -32,7 +36,12 @@ def helper(function: _F) -> _F:
 
     It gets no wrapper to unpack Python's arguments, which shortens the compilation.
     """
-    return _compile(function, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return cast(_F, register_jitable(_nrt=False, error_model="numpy")(function))
+
+
+def inlined(function: _F) -> _F:
+    """Compile a `helper` into each of its callers, for the innermost loops."""
+    return cast(_F, register_jitable(_nrt=False, error_model="numpy", forceinline=True)(function))
 
 
 def _compile(function: _F, **options: bool) -> _F:
@@ -48,15 +57,15 @@ def _compile(function: _F, **options: bool) -> _F:
 
 @cache
 def _compiled_sources_digest(module_name: str) -> str:
-    """Digest a module's source, and that of the package's compiled modules which it imports."""
+    """Digest a module's source, and that of the package's modules whose functions it imports."""
     module = sys.modules[module_name]
     digest = hashlib.sha256(Path(module.__file__ or "").read_bytes())
     imported = {
         value.__name__ if isinstance(value, ModuleType) else value.__module__
         for value in vars(module).values()
-        if isinstance(value, ModuleType) or numba.extending.is_jitted(value)
+        if isinstance(value, ModuleType | FunctionType) or numba.extending.is_jitted(value)
     }
-    for name in sorted(imported - {module_name}):
-        if name.startswith("dro_transformer."):
+    for name in sorted(imported - {module_name}, key=str):
+        if str(name).startswith("dro_transformer."):
             digest.update(_compiled_sources_digest(name).encode())
     return digest.hexdigest()[:8]

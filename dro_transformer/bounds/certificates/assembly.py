@@ -6,6 +6,7 @@ import numpy as np
 
 from dro_transformer._support import (
     InputError,
+    Options,
     ProgressCallback,
     instance_of,
     probability,
@@ -19,8 +20,8 @@ from dro_transformer.bounds.certificates.assumptions import (
     empirical_search,
     model_caveats,
 )
-from dro_transformer.bounds.certificates.case import Case
 from dro_transformer.bounds.certificates.certificate import Certificate, Route
+from dro_transformer.bounds.certificates.hypotheses import Hypotheses
 from dro_transformer.bounds.certificates.shift import SHIFT_ROUTES, shift_routes
 from dro_transformer.bounds.constants.loss_range import largest_model_loss
 from dro_transformer.bounds.constants.paper import (
@@ -31,7 +32,7 @@ from dro_transformer.bounds.constants.paper import (
 )
 from dro_transformer.control import Solution
 from dro_transformer.data import Dataset
-from dro_transformer.model import Transformer
+from dro_transformer.model import Transformer, setting_of
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.search import Run
 
@@ -50,6 +51,7 @@ def certify(
     empirical: Solution | Transformer | None = None,
     accuracy: float | None = None,
     time_limit: float | None = None,
+    threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> Certificate:
     """Bound a model's risk on new data by every route whose assumptions its provenance meets.
@@ -80,6 +82,8 @@ def certify(
         the largest loss, below which they start to say something.
     time_limit : float, optional
         Seconds for the attack under shift. Less time gives a looser bound that is still true.
+    threads : int, optional
+        For that attack. By default, one per core.
     progress : callable, optional
         Receives a `Progress` now and then.
 
@@ -101,7 +105,7 @@ def certify(
         raise InputError(f"delta={delta!r} is too small to split. Give at least {_LEAST_DELTA:g}.")
     if accuracy is not None:
         accuracy = real_number(accuracy, "accuracy", positive=True)
-    run = Run(time_limit=time_limit, progress=progress)
+    run = Run(Options(time_limit=time_limit, threads=threads, progress=progress))
     model = _model_of(subject, "subject")
     if data is not None:
         check_training_data(model, instance_of(data, "data", Dataset))
@@ -111,7 +115,7 @@ def certify(
     caveats = []
     if holdout is not None:
         caveats = check_holdout(model, instance_of(holdout, "holdout", Dataset))
-    case = Case(
+    known = Hypotheses(
         model=model,
         data=subject.problem.data if isinstance(subject, Solution) else data,
         holdout=None if holdout is None else _clipped(holdout, model),
@@ -119,18 +123,18 @@ def certify(
         empirical=empirical_search(searched),
         assume_fixed=bool(assume_fixed),
     )
-    shares = case.shares(delta)
+    shares = known.shares(delta)
     largest = {quantized: largest_model_loss(model, quantized) for quantized in _SUFFIXES}
-    paper = _paper_routes(case, shares, largest, accuracy)
-    sampled = _sampled_routes(case, shares, largest)
+    paper = _paper_routes(known, shares, largest, accuracy)
+    sampled = _sampled_routes(known, shares, largest)
     certificate = Certificate(
         delta=delta,
         largest_loss=largest[True],
         largest_base_loss=largest[False],
         routes=sampled | paper,
-        caveats=(*model_caveats(model.provenance, holdout, case.assume_fixed), *caveats),
+        caveats=(*model_caveats(model.provenance, holdout, known.assume_fixed), *caveats),
     )
-    excess, shift = _excess_routes(case, shares, certificate), _shift_routes(case, shares, run)
+    excess, shift = _excess_routes(known, shares, certificate), _shift_routes(known, shares, run)
     return replace(certificate, routes=sampled | excess | shift | paper)
 
 
@@ -146,37 +150,39 @@ def _model_of(subject: object, name: str) -> Transformer:
 
 def _clipped(data: Dataset, model: Transformer) -> Dataset:
     """Clip data to the model's range once, so that a caveat stands for all later warnings."""
-    inputs, targets = model._setting.inputs, model._setting.targets
+    inputs, targets = setting_of(model).inputs, setting_of(model).targets
     x, y = np.clip(data.x, inputs.low, inputs.high), np.clip(data.y, targets.low, targets.high)
     return Dataset(x, y, data.weights)
 
 
 def _sampled_routes(
-    case: Case, shares: dict[str, float], largest: dict[bool, float]
+    known: Hypotheses, shares: dict[str, float], largest: dict[bool, float]
 ) -> dict[str, Route]:
     found: dict[str, Route] = {}
     for kind in ("finite_class", "holdout"):
         for quantized, suffix in _SUFFIXES.items():
-            if obstacle := case.obstacles[name := kind + suffix]:
+            if obstacle := known.obstacles[name := kind + suffix]:
                 found[name] = Route(quantity="risk", quantized=quantized, withheld=obstacle)
             else:
-                evidence = case.on_holdout if kind == "holdout" else case.on_training
+                evidence = known.on_holdout if kind == "holdout" else known.on_training
                 found[name] = routes.risk_route(
                     evidence, quantized, largest[quantized], shares[name]
                 )
     return found
 
 
-def _excess_routes(case: Case, shares: dict[str, float], risks: Certificate) -> dict[str, Route]:
+def _excess_routes(
+    known: Hypotheses, shares: dict[str, float], risks: Certificate
+) -> dict[str, Route]:
     found: dict[str, Route] = {}
     for quantized, suffix in _SUFFIXES.items():
-        if obstacle := case.obstacles["best_policy"]:
+        if obstacle := known.obstacles["best_policy"]:
             best = Route(quantity="best_risk", quantized=quantized, withheld=obstacle)
             excess = replace(best, quantity="excess_risk")
         else:
-            assert case.empirical is not None
-            optimum, delta = case.empirical.lower_bound, shares["best_policy"]
-            best = routes.best_policy_route(case.model, optimum, quantized, delta)
+            assert known.empirical is not None
+            optimum, delta = known.empirical.lower_bound, shares["best_policy"]
+            best = routes.best_policy_route(known.model, optimum, quantized, delta)
             if quantized:
                 excess = routes.excess_route(risks.risk_bound, best, risks.largest_loss)
             else:
@@ -185,21 +191,21 @@ def _excess_routes(case: Case, shares: dict[str, float], risks: Certificate) -> 
     return found
 
 
-def _shift_routes(case: Case, shares: dict[str, float], run: Run) -> dict[str, Route]:
-    if obstacle := case.obstacles["shift"]:
+def _shift_routes(known: Hypotheses, shares: dict[str, float], run: Run) -> dict[str, Route]:
+    if obstacle := known.obstacles["shift"]:
         return {
             name: Route(quantity="shifted_risk", quantized=quantized, withheld=obstacle)
             for name, quantized in SHIFT_ROUTES.items()
         }
-    assert case.shift_ball is not None
+    assert known.shift_ball is not None
     delta = shares["shift"]
-    return shift_routes(case.model, case.shift_ball, case.shift_evidence(delta), delta, run)
+    return shift_routes(known.model, known.shift_ball, known.shift_evidence(delta), delta, run)
 
 
 def _paper_routes(
-    case: Case, shares: dict[str, float], largest: dict[bool, float], accuracy: float | None
+    known: Hypotheses, shares: dict[str, float], largest: dict[bool, float], accuracy: float | None
 ) -> dict[str, Route]:
-    model, obstacle = case.model, case.obstacles["concentration"]
+    model, obstacle = known.model, known.obstacles["concentration"]
     training, sets = model.provenance.training, model.provenance.action_sets
     radius = 0.0 if training is None else training.radius
     names = {quantized: f"theorem_{theorem_number(radius, quantized)}" for quantized in _SUFFIXES}
@@ -223,5 +229,7 @@ def _paper_routes(
         if not all_weights or all(actions.covering_radius for actions in sets):
             samples = model.provenance.samples
             bound = excess_bound(model, concentration, samples, quantized, all_weights, gap)
-            found[name] = routes.theorem_route(bound, quantized, largest[quantized], accuracy)
+            found[name] = routes.theorem_route(
+                bound, quantized, largest[quantized], concentration.delta, accuracy
+            )
     return found

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dro_transformer._support import Array, InputError, to_json
+from dro_transformer._support import Array, InputError, seen_by, to_json
 from dro_transformer.bounds.certificates.overlap import are_same, holds_copies
 from dro_transformer.data import STRETCH, Dataset
 from dro_transformer.model import (
@@ -11,6 +11,9 @@ from dro_transformer.model import (
     Transformer,
     describe_action_sets,
     describe_setting,
+    setting_of,
+    steering_prints,
+    training_prints,
 )
 
 HOLD_OUT = "Keep samples out of training (train --holdout), and give them as holdout."
@@ -57,18 +60,21 @@ def check_empirical(model: Transformer, other: Transformer) -> None:
 
 def _problem_of(model: Transformer) -> tuple[object, ...]:
     provenance = model.provenance
-    arrays: dict[str, Array] = {"samples": np.sort(provenance._trained_on)}
-    header = describe_setting(model._setting), describe_action_sets(provenance.action_sets, arrays)
+    arrays: dict[str, Array] = {"samples": np.sort(training_prints(provenance))}
+    header = (
+        describe_setting(setting_of(model)),
+        describe_action_sets(provenance.action_sets, arrays),
+    )
     contents = [(array.shape, array.tobytes()) for array in arrays.values()]
     return to_json(header), provenance.equal_weights, contents
 
 
 def is_training_set(model: Transformer, data: Dataset) -> bool:
-    return are_same(data._seen.samples, model.provenance._trained_on)
+    return are_same(seen_by(data).samples, training_prints(model.provenance))
 
 
 def check_training_data(model: Transformer, data: Dataset) -> None:
-    model._setting.inputs.describe_outside(data.x)  # refuses another shape
+    setting_of(model).inputs.describe_outside(data.x)  # refuses another shape
     if not is_training_set(model, data):
         raise InputError(
             f"The {len(data):,} samples in data are not the {model.provenance.samples:,} that the "
@@ -78,7 +84,7 @@ def check_training_data(model: Transformer, data: Dataset) -> None:
 
 def check_holdout(model: Transformer, holdout: Dataset) -> list[str]:
     """Refuse a hold-out set that the model does not take or has seen, and return its caveats."""
-    setting, provenance = model._setting, model.provenance
+    setting, provenance = setting_of(model), model.provenance
     outside = [
         setting.inputs.describe_outside(holdout.x),
         setting.targets.describe_outside(holdout.y),
@@ -89,10 +95,10 @@ def check_holdout(model: Transformer, holdout: Dataset) -> list[str]:
         for text in outside
         if text
     ]
-    prints = holdout._seen.samples
+    prints = seen_by(holdout).samples
     seen = {
-        "the model was trained on": provenance._trained_on,
-        "steered a choice of actions, scaling, scenarios or radius": provenance._also_saw,
+        "the model was trained on": training_prints(provenance),
+        "steered a choice of actions, scaling, scenarios or radius": steering_prints(provenance),
     }
     for role, known in seen.items():
         if not (count := np.count_nonzero(np.isin(prints, known))):
@@ -106,7 +112,7 @@ def check_holdout(model: Transformer, holdout: Dataset) -> list[str]:
         caveats.append(
             f"{shared}. Fresh draws from a small population do that; copies would void the bounds."
         )
-    if np.isin(holdout._seen.stretches, provenance._seen.stretches).any():
+    if np.isin(seen_by(holdout).stretches, seen_by(provenance).stretches).any():
         raise InputError(
             f"The hold-out series repeats {STRETCH} or more steps of a series that training saw, "
             "so it is no hold-out set. Give a later period."

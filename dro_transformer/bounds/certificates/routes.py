@@ -2,15 +2,14 @@
 
 import math
 
+from dro_transformer._support import product
 from dro_transformer.bounds.certificates.certificate import Route
 from dro_transformer.bounds.certificates.evidence import Evidence
 from dro_transformer.bounds.certificates.kl import lower_limit
 from dro_transformer.bounds.constants.geometry import Geometry
 from dro_transformer.bounds.constants.lipschitz import constants_of, own_actions, policy_class
-from dro_transformer.bounds.constants.loss_range import largest_loss
-from dro_transformer.bounds.constants.overflow import product
 from dro_transformer.bounds.constants.paper import Concentration, PaperBound
-from dro_transformer.model import Transformer
+from dro_transformer.model import Transformer, setting_of
 
 
 def risk_route(evidence: Evidence, quantized: bool, largest: float, delta: float) -> Route:
@@ -32,8 +31,8 @@ def best_policy_route(model: Transformer, optimum: float, quantized: bool, delta
     The truly best policy does not depend on the samples, so there is no union to pay for. It is
     not known either, so its loss has only the range that all policies share.
     """
-    setting, samples = model._setting, model.provenance.samples
-    largest = largest_loss(setting)
+    setting, samples = setting_of(model), model.provenance.samples
+    largest = setting.loss.largest()
     error = 0.0
     if not quantized:
         error = constants_of(Geometry(setting), policy_class(model)).quantization_error
@@ -89,7 +88,7 @@ def concentration_route(
 
 
 def theorem_route(
-    bound: PaperBound, quantized: bool, largest: float, accuracy: float | None
+    bound: PaperBound, quantized: bool, largest: float, delta: float, accuracy: float | None
 ) -> Route:
     accuracy = accuracy or largest
     return Route(
@@ -99,7 +98,7 @@ def theorem_route(
         vacuous=bound.value >= largest,
         terms={
             **bound.terms,
-            "delta": bound._concentration.delta,
+            "delta": delta,
             "accuracy": accuracy,
             "log10_samples_needed": bound.log10_samples_needed(accuracy),
         },

@@ -2,15 +2,14 @@
 
 import numpy as np
 
-from dro_transformer._support import Floats
+from dro_transformer._support import Floats, product
 from dro_transformer.bounds.certificates.certificate import Route
 from dro_transformer.bounds.certificates.evidence import Evidence
 from dro_transformer.bounds.constants.geometry import Geometry
 from dro_transformer.bounds.constants.lipschitz import constants_of, own_actions
 from dro_transformer.bounds.constants.loss_range import largest_model_loss
-from dro_transformer.bounds.constants.overflow import product
-from dro_transformer.model import Transformer
-from dro_transformer.robust import WassersteinBall, dual_upper_bounds
+from dro_transformer.model import Transformer, setting_of
+from dro_transformer.robust import WassersteinBall, dual_upper_bounds, ground_cost, kind_of
 from dro_transformer.search import Run
 
 SHIFT_ROUTES = {"shift": True, "raw_shift": True, "raw_shift_base": False}  # name: quantized
@@ -27,7 +26,7 @@ def shift_routes(
     even ones that depend on the clock or on the other samples.
     """
     assert evidence.data is not None
-    geometry = Geometry(model._setting, ball.support == "measures")
+    geometry = Geometry(setting_of(model), not kind_of(ball).of_sequences)
     largest = largest_model_loss(model, quantized=True)
     reachable = geometry.diameter**2 if geometry.measures else largest
     gammas = _multipliers(geometry, ball)
@@ -58,9 +57,9 @@ def shift_routes(
             },
         )
 
-    sides = 1 + ball.label_weight if ball._moves_targets else 1
+    sides = 1 + ball.label_weight if ground_cost(ball).moves_targets else 1
     raw_radius = ball.radius + 2 * sides * (geometry.state_error + geometry.measure_error)
-    error = constants_of(Geometry(model._setting), own_actions(model)).quantization_error
+    error = constants_of(Geometry(setting_of(model)), own_actions(model)).quantization_error
     return {
         "shift": route(ball.radius, True, reachable),
         "raw_shift": route(raw_radius, True, largest),
@@ -73,7 +72,7 @@ def _multipliers(geometry: Geometry, ball: WassersteinBall) -> Floats:
 
     Beyond the largest, no move pays. At the smallest, the longest move costs 1% of any loss.
     """
-    weight = ball.label_weight if ball._moves_targets else 1.0
+    weight = ball.label_weight if ground_cost(ball).moves_targets else 1.0
     shortest, longest = geometry.least_distance * min(1, weight), geometry.diameter * (1 + weight)
     loss = geometry.diameter**2
     return np.geomspace(loss / 100 / longest**ball.order, loss / shortest**ball.order, _MULTIPLIERS)

@@ -27,12 +27,6 @@ class Geometry:
         return self.setting.matched and self.equal_masses and not self.measures
 
     @property
-    def reach(self) -> float:
-        """``R``, the largest norm in the box."""
-        grid = self.setting.grid
-        return math.hypot(*np.maximum(abs(grid.low), abs(grid.high)))
-
-    @property
     def atoms(self) -> int:
         """``N'``: an optimal plan moves mass in multiples of ``1 / N'``."""
         if self.equal_masses and not self.measures:

@@ -4,15 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from dro_transformer._support import one_of, real_number
+from dro_transformer._support import log_product, one_of, product, real_number
 from dro_transformer.bounds.constants.geometry import Geometry
-from dro_transformer.bounds.constants.norms import box_norms, layer_norms
-from dro_transformer.bounds.constants.overflow import log_product, product
 from dro_transformer.control import Problem
-from dro_transformer.layers import Family, Lattice, Listed
-from dro_transformer.model import Transformer
+from dro_transformer.layers import (
+    Family,
+    Lattice,
+    Listed,
+    family_of,
+    layer_constant,
+    stacked,
+    weight_constant,
+)
+from dro_transformer.model import Transformer, setting_of
+from dro_transformer.robust import SUPPORTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,17 +93,17 @@ def lipschitz_constants(
     0.25
     """
     sets = own_actions(subject) if isinstance(subject, Transformer) else policy_class(subject)
-    measures = one_of(support, "support", ("sequences", "measures")) == "measures"
+    measures = not SUPPORTS[one_of(support, "support", SUPPORTS)].of_sequences
     label_weight = real_number(label_weight, "label_weight", positive=True, infinite=True)
-    return constants_of(Geometry(subject._setting, measures), sets, label_weight)
+    return constants_of(Geometry(setting_of(subject), measures), sets, label_weight)
 
 
 def policy_class(subject: Transformer | Problem) -> list[Family]:
     """Return the sets of a problem, or those that a model was chosen from."""
     if isinstance(subject, Transformer):
-        return [actions._family for actions in subject.provenance.action_sets]
+        return [family_of(actions) for actions in subject.provenance.action_sets]
     if isinstance(subject, Problem):
-        return [actions._family for actions in subject.actions]
+        return [family_of(actions) for actions in subject.actions]
     raise TypeError(
         f"subject must be a Transformer or a Problem, but it is a {type(subject).__name__}."
     )
@@ -106,16 +111,19 @@ def policy_class(subject: Transformer | Problem) -> list[Family]:
 
 def own_actions(model: Transformer) -> list[Family]:
     """Return the class that holds only the model's policy."""
-    chosen = zip(model.provenance.action_sets, model.provenance.policy, strict=True)
-    return [Listed(actions._take([index])) for actions, index in chosen]
+    return [Listed(stacked([weights])) for weights in model.weights]
 
 
 def constants_of(
     geometry: Geometry, sets: Sequence[Family], label_weight: float = 1.0
 ) -> LipschitzConstants:
     """Return the constants of the policies that take one action from each set."""
-    of_set = {actions: _layer_constant(geometry, actions) for actions in set(sets)}
-    layers = tuple(of_set[actions] for actions in sets)
+    layer = geometry.setting.layer
+    of_set = {actions: layer_constant(layer, actions, geometry.atoms) for actions in set(sets)}
+    # Mass that changes position pays for that after the layer as it did before.
+    layers = tuple(
+        max(of_set[actions], 0.0 if geometry.keeps_positions else 1.0) for actions in sets
+    )
     flow = product(*layers)
     accumulation = sum(product(*layers[start:]) for start in range(1, len(layers) + 1))
     diameter, least, state_error = geometry.diameter, geometry.least_distance, geometry.state_error
@@ -127,7 +135,7 @@ def constants_of(
     weights = action_error = None
     lattices = [actions for actions in sets if isinstance(actions, Lattice)]
     if len(lattices) == len(sets):
-        weights = max(_weight_constant(geometry, lattice) for lattice in lattices)
+        weights = max(weight_constant(layer, lattice) for lattice in lattices)
         covering_radius = max(lattice.covering_radius for lattice in lattices)
         action_error = product(2 * diameter, weights, covering_radius, accumulation)
 
@@ -145,30 +153,4 @@ def constants_of(
         measure_error=geometry.measure_error,
         quantization_error=2 * diameter * drift,
         action_error=action_error,
-    )
-
-
-def _layer_constant(geometry: Geometry, family: Family) -> float:
-    """Return the largest ``L`` in a set."""
-    feed_forward, scores, values = layer_norms(family)
-    radius, reach = geometry.setting.diameter / 2, geometry.reach
-    with np.errstate(over="ignore"):
-        # Where V is zero the scores do not matter, even if they overflow.
-        sharpness = geometry.setting.beta * np.where(values > 0, scores, 0.0)
-        reweighting = np.minimum(geometry.atoms, np.exp(sharpness * reach * 2 * radius))
-        attention = radius**2 * sharpness + np.sqrt(reweighting) * (1 + radius * reach * sharpness)
-        largest = float(np.max(feed_forward + values * attention))
-    # Mass that changes position pays for that after the layer as it did before.
-    return largest if geometry.keeps_positions else max(1.0, largest)
-
-
-def _weight_constant(geometry: Geometry, lattice: Lattice) -> float:
-    """Return ``L_U`` over a lattice's box. Both activations have ``σ(0) = 0``."""
-    norms, reach, setting = box_norms(lattice), geometry.reach, geometry.setting
-    keys = math.hypot(norms["Q"], norms["K"])
-    return math.hypot(
-        norms["A"] * reach + norms["b"],
-        norms["W"] * math.hypot(reach, 1.0),
-        reach,
-        product(norms["V"], setting.diameter**2 / 4, reach, setting.beta, keys),
     )

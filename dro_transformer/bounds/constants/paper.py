@@ -6,14 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from dro_transformer._support import InputError, instance_of, probability, real_number, whole_number
+from dro_transformer._support import (
+    InputError,
+    exponential,
+    instance_of,
+    logarithm,
+    probability,
+    product,
+    real_number,
+    whole_number,
+)
 from dro_transformer.bounds.constants.geometry import Geometry
 from dro_transformer.bounds.constants.lipschitz import constants_of, policy_class
-from dro_transformer.bounds.constants.loss_range import largest_loss
-from dro_transformer.bounds.constants.overflow import exponential, logarithm, product
 from dro_transformer.control import Problem
-from dro_transformer.model import Transformer
-from dro_transformer.robust import WassersteinBall
+from dro_transformer.model import Transformer, setting_of
+from dro_transformer.robust import SUPPORTS, WassersteinBall, ball_record
 
 NO_LATTICE = (
     "Only a lattice of actions has a covering radius, which a bound against all weights needs. "
@@ -39,8 +46,8 @@ class Concentration:
         cls, subject: Transformer | Problem, delta: float, ball: dict[str, Any]
     ) -> "Concentration":
         if ball["radius"] == 0:
-            return cls(Geometry(subject._setting), 0.0, 1.0, delta)
-        geometry = Geometry(subject._setting, ball["support"] == "measures")
+            return cls(Geometry(setting_of(subject)), 0.0, 1.0, delta)
+        geometry = Geometry(setting_of(subject), not SUPPORTS[ball["support"]].of_sequences)
         return cls(geometry, ball["radius"], ball["label_weight"], delta)
 
     @property
@@ -151,14 +158,14 @@ def paper_bound(
     """
     problem = instance_of(problem, "problem", Problem)
     ball = WassersteinBall(0.0) if ball is None else instance_of(ball, "ball", WassersteinBall)
-    if obstacle := ball_obstacle(ball._record):
+    if obstacle := ball_obstacle(ball_record(ball)):
         raise InputError(obstacle)
     if all_weights and quantized:
         raise InputError("all_weights=True is about the base model. Add quantized=False.")
     if all_weights and any(actions.covering_radius is None for actions in problem.actions):
         raise InputError(NO_LATTICE)
     samples = len(problem.data) if samples is None else whole_number(samples, "samples")
-    concentration = Concentration.of(problem, probability(delta, "delta"), ball._record)
+    concentration = Concentration.of(problem, probability(delta, "delta"), ball_record(ball))
     return excess_bound(problem, concentration, samples, quantized, all_weights)
 
 
@@ -166,7 +173,7 @@ def ball_obstacle(ball: dict[str, Any]) -> str | None:
     """Say why the theorems do not cover training on a ball, if they do not."""
     if ball["radius"] == 0:
         return None
-    if ball["support"] == "scenarios":
+    if ball["support"] not in SUPPORTS:
         return (
             "The ball is a list of scenarios, which can miss the sample that matters. Train with "
             'the support "sequences".'
@@ -201,7 +208,7 @@ def excess_bound(
     return PaperBound(
         theorem=theorem_number(radius, quantized),
         value=value,
-        vacuous=value >= largest_loss(subject._setting),
+        vacuous=value >= setting_of(subject).loss.largest(),
         terms={
             **summands,
             "lipschitz": constants.quantized_loss,

@@ -1,7 +1,7 @@
 """The error of each quantizer on some data, beside its bound."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,9 +9,9 @@ from dro_transformer._support import Floats, instance_of, whole_number
 from dro_transformer.bounds.constants.geometry import Geometry
 from dro_transformer.bounds.constants.lipschitz import constants_of, own_actions
 from dro_transformer.data import Dataset
-from dro_transformer.layers import MAX_LEVELS, ActionSet, Lattice, Weights, apply_layer
+from dro_transformer.layers import MAX_LEVELS, Lattice, Weights
 from dro_transformer.measures import transport_cost
-from dro_transformer.model import Setting, Transformer
+from dro_transformer.model import Network, Setting, Transformer, network_of, setting_of
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ def quantization_errors(
     """
     model, data = instance_of(model, "model", Transformer), instance_of(data, "data", Dataset)
     action_levels = whole_number(action_levels, "action_levels", least=2, most=MAX_LEVELS)
-    setting = model._setting
+    setting = setting_of(model)
     constants = constants_of(Geometry(setting), own_actions(model))
     x, y = setting.inputs.to_box(data.x), setting.targets.to_box(data.y)
-    base = model._losses(data, quantized=False, quiet=True)
-    loss_error = float(abs(model._losses(data, quiet=True) - base).max())
+    base = network_of(model, quantized=False).losses(data, quiet=True)
+    loss_error = float(abs(network_of(model).losses(data, quiet=True) - base).max())
     measure_error = _mass_error(setting, np.concatenate([x, y])) if constants.measure_error else 0.0
     state_error = max(_state_error(model, x[part], y[part]) for part in setting.batches(len(data)))
     return {
@@ -61,17 +61,16 @@ def quantization_errors(
 
 
 def _state_error(model: Transformer, x: Floats, y: Floats) -> float:
-    setting, grid = model._setting, model.grid
-    masses, unrounded = setting.masses(), [y, x]
+    grid, unrounded = model.grid, [y, x]
+    layer = replace(setting_of(model).layer, quantized=False)
     for weights in model.weights:
-        tokens = grid.quantize(unrounded[-1])
-        unrounded.append(apply_layer(tokens, masses, weights, grid, model.beta, model.activation))
+        unrounded.append(layer(grid.quantize(unrounded[-1]), weights))
     return max(float(np.linalg.norm(t - grid.quantize(t), axis=-1).max()) for t in unrounded)
 
 
 def _mass_error(setting: Setting, sequences: Floats) -> float:
-    equal, rounded = setting.masses(quantized=False), setting.masses()
-    costs = (((s[:, None] - s) ** 2).sum(axis=-1) + setting.travel for s in sequences)
+    equal, rounded = setting.base.metric.masses, setting.metric.masses
+    costs = (((s[:, None] - s) ** 2).sum(axis=-1) + setting.metric.travel for s in sequences)
     return math.sqrt(max(transport_cost(equal, rounded, cost) for cost in costs))
 
 
@@ -84,11 +83,11 @@ def _action_errors(
         step = 2 * scale / (levels - 1) or 1.0
         nearest = Weights(*(np.round((weight + scale) / step) * step - scale for weight in weights))
         lattices.append(Lattice(family.widths, levels, scale))
-        rounded.append(ActionSet(*(weight[None] for weight in nearest)))
+        rounded.append(nearest)
         distances.append(math.hypot(*map(np.linalg.norm, map(np.subtract, nearest, weights))))
-    moved = model._with_provenance(action_sets=tuple(rounded), policy=(0,) * len(rounded))
-    loss_error = abs(moved._losses(data, quantized=False, quiet=True) - base_losses).max()
-    loss_bound = constants_of(Geometry(model._setting), lattices).action_error
+    moved = Network(setting_of(model).base, rounded)
+    loss_error = abs(moved.losses(data, quiet=True) - base_losses).max()
+    loss_bound = constants_of(Geometry(setting_of(model)), lattices).action_error
     assert loss_bound is not None
     return {
         "action": QuantizationError(max(distances), max(one.covering_radius for one in lattices)),

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dro_transformer._support import Array, Floats, InputError, Ints, PathLike, read_arrays, warn
-from dro_transformer.data.dataset import Arrangement, Dataset, sequences
+from dro_transformer.data.dataset import Arrangement, Dataset, arranged, sequences
 from dro_transformer.data.tables.grouping import group_sequences, natural_order, order_series
 from dro_transformer.data.tables.layout import POSITION, SEQUENCE, WEIGHT, Layout, Names
 from dro_transformer.data.tables.numbers import find_decimal_mark, read_numbers
@@ -103,7 +103,7 @@ def read_samples(path: PathLike, layout: Layout, trained: Trained | None = None)
     columns = layout.input_columns(table)
     data = _arrange(table, layout, columns, layout.target_columns(table, columns))
     keys = layout.sequence_column, layout.position_column
-    return data._arranged(Arrangement(*keys, layout.horizon, layout.stride))
+    return arranged(data, Arrangement(*keys, layout.horizon, layout.stride))
 
 
 def read_inputs(path: PathLike, layout: Layout, trained: Trained | None = None) -> Inputs:

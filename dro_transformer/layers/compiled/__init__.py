@@ -10,3 +10,4 @@ from dro_transformer.layers.compiled.kernels import (
     new_table,
     new_workspace,
 )
+from dro_transformer.layers.compiled.table import LastLayer, tabulate

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Floats, Ints
-from dro_transformer._support.compiler import helper, inner
+from dro_transformer._support.compiler import inner
+from dro_transformer.layers.compiled.activations import relax
 from dro_transformer.layers.grid import TIE_NUDGE
 from dro_transformer.layers.packing import ExactLayers
 
@@ -37,22 +38,6 @@ def new_scratch(tokens: int, dim: int) -> Scratch:
         np.empty((4, tokens + 1)),
         np.empty((dim + 3, dim)),
     )
-
-
-@helper
-def _relax(low: float, high: float, tanh: bool) -> tuple[float, float, float]:
-    """Return (slope, offset, error) of a line that is within `error` of σ on [low, high]."""
-    if tanh:
-        left, right = math.tanh(low), math.tanh(high)
-        slope = 1 - max(left * left, right * right)  # the least, so σ less the line rises
-        least, most = left - slope * low, right - slope * high
-        return slope, (least + most) / 2, abs(most - least) / 2
-    if high <= 0:
-        return 0.0, 0.0, 0.0
-    if low >= 0:
-        return 1.0, 0.0, 0.0
-    slope = high / (high - low)
-    return slope, -slope * low / 2, -slope * low / 2
 
 
 @inner
@@ -117,7 +102,7 @@ def enclose(layers: ExactLayers, layer: int, box: Floats, scratch: Scratch) -> N
                 centre += A[layer, u, e] * middle[i, e]
                 spread += abs(A[layer, u, e]) * half[i, e]
                 size += abs(A[layer, u, e]) * far
-            slope, shift, miss = _relax(centre - spread, centre + spread, layers.tanh)
+            slope, shift, miss = relax(layers.activation, centre - spread, centre + spread)
             for c in range(dim):
                 linear[offset, c] += W[layer, c, u] * (slope * centre + shift)
                 linear[error, c] += abs(W[layer, c, u]) * (miss + _ROUNDING * size)

@@ -1,4 +1,4 @@
-"""The quantized layer, compiled. Its plain twin is `apply_layer` followed by the grid's rounding.
+"""The quantized layer, compiled. Its plain twin is `Layer.advance`.
 
 Kernels hold sequences as the columns of a float32 table of levels, with one row for each coordinate
 of each token, so that neighbouring sequences share a vector register. The layer runs in float32
@@ -12,14 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Floats, Levels, Singles
-from dro_transformer._support.compiler import WIDTH, Lanes, inner, lanes, load, store
+from dro_transformer._support.compiler import WIDTH, inner, lanes, load, store
+from dro_transformer.layers.compiled.activations import activate, activate_lanes, exp2
 from dro_transformer.layers.grid import TIE_NUDGE
 from dro_transformer.layers.packing import ExactLayers, FastLayers, Layers
 
 COLUMNS = 15 * WIDTH  # of a table: small enough for the fastest cache, and not a power of two
-
-_TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
-_TWO_LOG2_E = 2 / math.log(2)
 
 
 class Workspace(NamedTuple):
@@ -56,18 +54,6 @@ def advance(layers: Layers, states: Levels) -> Levels:
         layers, flat, moved, new_table(tokens * dim), new_table(tokens * dim), new_workspace(layers)
     )
     return moved.reshape(len(moved), count, tokens, dim)
-
-
-@inner
-def _exp2(power: Lanes) -> Lanes:
-    """Return 2^power for powers up to 60. Those below -60 give 2^-60, which no sum notices."""
-    power = lanes.maximum(power, -60.0)
-    whole = lanes.floor(power + 0.5)
-    rest = power - whole
-    series = lanes.full(_TAYLOR[0])
-    for term in _TAYLOR[1:]:
-        series = series * rest + term
-    return series * lanes.power_of_two(whole)
 
 
 @inner
@@ -108,14 +94,10 @@ def enclose_columns(
                 total = lanes.full(b[u])
                 for c in range(dim):
                     total += load(work, i * dim + c, 0) * A[u, c]
-                if fast.tanh:
-                    total = 1.0 - 2.0 / (_exp2(lanes.minimum(total * _TWO_LOG2_E, 60.0)) + 1.0)
-                else:
-                    total = lanes.maximum(total, 0.0)
-                store(work, unit + u, 0, total)
+                store(work, unit + u, 0, activate_lanes(fast.activation, total))
             mass = lanes.full(0.0)
             for j in range(tokens):
-                share = _exp2(load(work, weight + j, 0) - largest) * masses[j]
+                share = exp2(load(work, weight + j, 0) - largest) * masses[j]
                 store(work, weight + j, 0, share)
                 mass += share
             for c in range(dim):
@@ -172,7 +154,7 @@ def _exact_column(
             total = b[u]
             for c in range(dim):
                 total += A[u, c] * work[i * dim + c]
-            work[unit + u] = math.tanh(total) if exact.tanh else max(total, 0.0)
+            work[unit + u] = activate(exact.activation, total)
         for c in range(dim):
             total = 0.0
             for u in range(hidden):

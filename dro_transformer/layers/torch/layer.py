@@ -2,22 +2,29 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from dro_transformer.layers.grid import TIE_NUDGE
+from dro_transformer.layers.layer import Layer
 
 
-def torch_layer(
-    tokens: Tensor, masses: Tensor, weights: Sequence[Tensor], beta: float, activation: str
-) -> Tensor:
-    """Return `apply_layer` before its clipping, for the weights ``(W, A, b, Q, K, V)``."""
+def apply_side_by_side(layer: Layer, weights: Sequence[Tensor], tokens: Tensor) -> Tensor:
+    """Apply the base layer with each of several weights ``W, A, b, βQ, K, V``.
+
+    Tokens have shape (weights, dim, tokens, samples): on such small matrices that is three times as
+    fast as `Layer.unclipped`.
+    """
     W, A, b, Q, K, V = weights
-    scores = tokens @ (Q.mT @ K) @ (tokens - tokens[..., :1, :]).mT
-    exponents = beta * (scores - scores.detach().amax(dim=-1, keepdim=True))
-    attention = exponents.exp() * masses
-    mean = attention @ tokens / attention.sum(dim=-1, keepdim=True)
-    hidden = tokens @ A.mT + b.unsqueeze(-2)
-    return (hidden.tanh() if activation == "tanh" else hidden.relu()) @ W.mT + mean @ V.mT
+    flat = tokens.flatten(2)
+    queries, keys = (K.mT @ Q @ flat).view_as(tokens)[:, :, :, None], tokens[:, :, None]
+    attention = (queries * keys).sum(dim=1, keepdim=True).softmax(dim=3)
+    mean = (attention * keys).sum(dim=3).flatten(2)
+    moved: Tensor = W @ layer.sigma.function(torch, A @ flat + b[..., None]) + V @ mean
+    low, high = (
+        flat.new_tensor(end.tolist())[:, None] for end in (layer.grid.low, layer.grid.high)
+    )
+    return moved.clamp(low, high).view_as(tokens)
 
 
 def torch_level(values: Tensor, low: Tensor, high: Tensor, step: Tensor) -> Tensor:

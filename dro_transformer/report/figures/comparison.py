@@ -7,7 +7,7 @@ import numpy as np
 
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers
-from dro_transformer.model import Transformer
+from dro_transformer.model import Transformer, setting_of
 from dro_transformer.report.figures.style import COLOURS, new_figure
 from dro_transformer.studies import Comparison, Repeats
 
@@ -76,7 +76,7 @@ def plot_differences(repeats: Repeats) -> "Figure":
 def plot_flow(models: Mapping[str, Transformer], data: Dataset) -> "Figure":
     """Draw each token of a few samples from the input to the last layer, and its target."""
     first = next(iter(models.values()))
-    setting, depth = first._setting, len(first.weights)
+    setting, depth = setting_of(first), len(first.weights)
     shown = min(setting.dim, _COORDINATES_DRAWN)
     figure, axes = new_figure(len(models), shown, panel=(9.2 / max(shown, 2), 2.7))
     # Samples from all over the targets' range are easier to tell apart than the first few.

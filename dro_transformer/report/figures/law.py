@@ -7,7 +7,7 @@ import numpy as np
 from dro_transformer._support import Bools, Floats
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers
-from dro_transformer.model import Transformer
+from dro_transformer.model import Transformer, network_of, setting_of
 from dro_transformer.report.figures.comparison import literal
 from dro_transformer.report.figures.style import COLOURS, new_figure
 from dro_transformer.robust import WorstCase
@@ -20,16 +20,12 @@ _MOVES_DRAWN, _MOVES_LISTED, _POINTS_DRAWN = 40, 10, 2000
 
 def plot_worst_case(model: Transformer, data: Dataset, worst: WorstCase) -> "Figure":
     """Draw the moves that raise the risk most: of the inputs, of the targets, and of the loss."""
-    law, setting = worst.law, model._setting
+    law, setting = worst.law, setting_of(model)
     assert isinstance(law, Dataset)
-    sequences = (
-        setting.inputs.to_box(data.x, quiet=True),
-        setting.targets.to_box(data.y, quiet=True),
-    )
-    grid_data = setting.decode(
-        setting.grid._level(sequences[0]), setting.grid._level(sequences[1]), data.weights
-    )
-    before, after = model._losses(data, quiet=True)[worst.origins], model._losses(law, quiet=True)
+    centre = setting.to_box(data, quiet=True).rounded(setting.grid)
+    grid_data = Dataset(setting.inputs.from_box(centre.x), setting.targets.from_box(centre.y))
+    losses = network_of(model).losses
+    before, after = losses(data, quiet=True)[worst.origins], losses(law, quiet=True)
     moved = np.flatnonzero(worst.distances > 0)
     gains = (law.weights * (after - before))[moved]
     atoms = moved[np.argsort(-gains, kind="stable")][:_MOVES_DRAWN]

@@ -17,7 +17,7 @@ from dro_transformer.data.tables import write_csv, write_dataset
 from dro_transformer.report.figures.comparison import plot_differences, plot_flow, plot_risks
 from dro_transformer.report.figures.law import plot_worst_case
 from dro_transformer.report.figures.style import save_figure
-from dro_transformer.report.html import page as html
+from dro_transformer.report.html import markup as html
 from dro_transformer.report.text.certificate import (
     certificate_headline,
     certificate_notes,

@@ -8,7 +8,7 @@ from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.model import Transformer
 from dro_transformer.report.text.certificate import format_bound
-from dro_transformer.robust import WassersteinBall, radius_in_units
+from dro_transformer.robust import WassersteinBall, ball_record, ground_cost, radius_in_units
 
 _ORIGINS = {"fixed": "fixed in advance", "chosen": "proposed from the data", "unknown": "given"}
 _SUPPORTS = {
@@ -58,8 +58,12 @@ def describe_class(model: Transformer) -> str:
 
 
 def describe_ball(ball: WassersteinBall) -> str:
-    record = ball._record
-    targets = f"label weight {ball.label_weight:g}" if ball._moves_targets else "targets fixed"
+    record = ball_record(ball)
+    targets = (
+        f"label weight {ball.label_weight:g}"
+        if ground_cost(ball).moves_targets
+        else "targets fixed"
+    )
     return f"order {ball.order}, {targets}, mass may go to {_SUPPORTS[record['support']]}"
 
 

@@ -1,5 +1,3 @@
 """The supports of a ball, and the attack on each."""
 
-from dro_transformer.robust.adversaries.adversary import Adversary
 from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.measures import MeasureLaw, MeasureTable

@@ -34,7 +34,7 @@ class Attack:
         return self.upper(budget) - self.plan(budget).value
 
     def tighten(self, budgets: Sequence[float], run: Run, work: float = math.inf) -> None:
-        """Narrow the gaps to ``run.gap``, unless the run ends or `work` is spent first."""
+        """Narrow the gaps to ``run.options.gap``, unless the run ends or `work` is spent first."""
 
     def dual(self, price: float) -> Floats:
         """Return a proved upper bound on each sample's ``φ_γ``, at ``γ = price``."""

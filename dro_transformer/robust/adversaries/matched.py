@@ -10,7 +10,7 @@ from dro_transformer._support import Floats, Ints, Levels
 from dro_transformer.layers.compiled import COLUMNS, new_scratch, new_table, new_workspace
 from dro_transformer.robust.adversaries import matched_kernels as kernels
 from dro_transformer.robust.adversaries.region import JOB_WORK, STACK_ROOM, Region, Report
-from dro_transformer.robust.envelopes import Bar, Points
+from dro_transformer.robust.envelopes import Majorant, Points
 
 _MOST_PERMUTATIONS = 120
 _LEAF = COLUMNS
@@ -27,18 +27,18 @@ class MatchedRegion(Region):
     def root(self) -> Floats:
         return self.input_box()
 
-    def explore(self, bar: Bar, boxes: Floats) -> Report:
-        views, size = self._views(), len(boxes)
+    def explore(self, majorant: Majorant, boxes: Floats) -> Report:
+        orbits, size = self._orbits(), len(boxes)
         stack = np.empty((size + STACK_ROOM, *boxes.shape[1:]))
-        alive = np.empty((len(stack), len(views.x)), np.int64)
-        stack[:size], alive[:size] = boxes, np.arange(len(views.x))
-        counts, found = np.full(len(stack), len(views.x)), self._room()
+        alive = np.empty((len(stack), len(orbits.x)), np.int64)
+        stack[:size], alive[:size] = boxes, np.arange(len(orbits.x))
+        counts, found = np.full(len(stack), len(orbits.x)), self._room()
         memory = self._tables(), new_workspace(self.layers)
         scratch = new_scratch(self.setting.tokens, self.setting.dim)
         size = kernels.explore(
-            views,
-            self._terms,
-            bar,
+            orbits,
+            self._pricing,
+            majorant,
             self.layers,
             stack,
             size,
@@ -50,12 +50,12 @@ class MatchedRegion(Region):
         )
         return self._report(found, stack[:size])
 
-    def attempt(self, bar: Bar, samples: Ints, atoms: Levels) -> Report:
+    def attempt(self, majorant: Majorant, samples: Ints, atoms: Levels) -> Report:
         inputs = atoms[:, 0].reshape(len(atoms), -1).astype(np.float64)
         owners, found = samples * len(self._orders), self._room()
         memory = self._tables(), new_workspace(self.layers)
         kernels.try_inputs(
-            self._views(), self._terms, bar, self.layers, inputs, owners, *memory, found
+            self._orbits(), self._pricing, majorant, self.layers, inputs, owners, *memory, found
         )
         return self._report(found, np.empty(0))
 
@@ -63,7 +63,8 @@ class MatchedRegion(Region):
     def _orders(self) -> Ints:
         """The permutations of tokens that change nothing but their order, the identity first."""
         tokens, box = self.setting.tokens, self.input_box().reshape(2, -1, self.setting.dim)
-        alike = np.ptp(self.setting.counts) == 0 and (box == box[:, :1]).all()
+        alike = self.setting.layer.permutable and self.setting.loss.permutable
+        alike = alike and (box == box[:, :1]).all()
         if alike and math.factorial(tokens) <= _MOST_PERMUTATIONS:
             return np.array(list(itertools.permutations(range(tokens))))
         return np.arange(tokens)[None]
@@ -73,25 +74,25 @@ class MatchedRegion(Region):
         return float(self.setting.tokens * self.top @ self.free_targets)
 
     @cached_property
-    def _terms(self) -> kernels.Terms:
+    def _pricing(self) -> kernels.Pricing:
         setting, rows = self.setting, len(self.weights)
-        view_work = 1 + rows / 4
-        return kernels.Terms(
-            label_weight=self.ball.label_weight,
-            squared=self.ball.order == 2,
+        member_work = 1 + rows / 4
+        return kernels.Pricing(
+            label_weight=self.cost.label_weight,
+            squared=self.cost.order == 2,
             least_move=math.sqrt(self.weights.min()),
             dim=setting.dim,
             symmetric=len(self._orders) > 1,
             leaf=float(
-                np.clip(JOB_WORK / (self.input_work + view_work * self._walk_steps / 4), 1, _LEAF)
+                np.clip(JOB_WORK / (self.input_work + member_work * self._walk_steps / 4), 1, _LEAF)
             ),
             input_work=self.input_work + rows / 16,
             box_work=80 * self.input_work,
-            view_work=view_work,
+            member_work=member_work,
             work_limit=JOB_WORK,
         )
 
-    def _views(self) -> kernels.Views:
+    def _orbits(self) -> kernels.Orbits:
         """Return every order of every sample. They are too large to keep for all regions."""
         tokens, count = self.setting.tokens, len(self.atoms) * len(self._orders)
         x, y = (
@@ -100,7 +101,7 @@ class MatchedRegion(Region):
         )
         scored = self.weights * np.tile(self.setting.scored, tokens)
         samples = np.arange(count) // len(self._orders)
-        return kernels.Views(x, y, samples, self.weights, scored, np.tile(self.top, tokens))
+        return kernels.Orbits(x, y, samples, self.weights, scored, np.tile(self.top, tokens))
 
     def _tables(self) -> kernels.Tables:
         rows = len(self.weights)
@@ -122,7 +123,7 @@ class MatchedRegion(Region):
 
     def _report(self, found: kernels.Found, boxes: Floats) -> Report:
         count = int(found.tally[kernels.POINTS])
-        samples, orders = np.divmod(found.views[:count], len(self._orders))
+        samples, orders = np.divmod(found.members[:count], len(self._orders))
         seen = found.atoms[:count].reshape(count, *self.atoms.shape[1:])
         undo = np.argsort(self._orders[orders])[:, None, :, None]
         atoms = np.take_along_axis(seen, undo, axis=2)

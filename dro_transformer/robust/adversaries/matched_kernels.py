@@ -1,8 +1,8 @@
 """The search for harmful inputs when tokens are matched by position, compiled.
 
-A box of inputs is compared with *views*: the samples, and their permutations if the model is
-symmetric in its tokens. A view is dropped once nothing in the box can pass its bar. Small boxes
-that some view outlives are swept input by input. Targets are never enumerated.
+A box of inputs is compared with the samples' orbits: each sample, and its permutations if the model
+commutes with them. A member is dropped once nothing in the box can pass its majorant. Small boxes
+that some member outlives are swept input by input. Targets are never enumerated.
 """
 
 import math
@@ -16,13 +16,13 @@ from dro_transformer.layers import Layers
 from dro_transformer.layers.compiled import COLUMNS, Scratch, Workspace, enclose, move_columns
 from dro_transformer.robust.adversaries.boxes import fill, span, split
 from dro_transformer.robust.envelope_kernels import height
-from dro_transformer.robust.envelopes import Bar
+from dro_transformer.robust.envelopes import Majorant
 
 # The entries of `Found.tally`.
 POINTS, WORK = 0, 1
 
 
-class Terms(NamedTuple):
+class Pricing(NamedTuple):
     """The numbers that define the cost of a move, and the work that each step counts for."""
 
     label_weight: float
@@ -33,12 +33,12 @@ class Terms(NamedTuple):
     leaf: float  # the most inputs of a box that is swept: up to COLUMNS
     input_work: float
     box_work: float
-    view_work: float
+    member_work: float
     work_limit: float
 
 
-class Views(NamedTuple):
-    """Samples as levels of shape (views, tokens * dim), and what one level weighs in each row."""
+class Orbits(NamedTuple):
+    """Samples as levels of shape (members, tokens * dim), and what one level weighs in each row."""
 
     x: Floats
     y: Floats
@@ -49,9 +49,9 @@ class Views(NamedTuple):
 
 
 class Found(NamedTuple):
-    """Room for the points that pass the bar."""
+    """Room for the points that pass the majorant."""
 
-    views: Ints
+    members: Ints
     costs: Floats
     losses: Floats
     atoms: Levels  # (points, 2, tokens * dim)
@@ -70,9 +70,9 @@ class Tables(NamedTuple):
 
 
 @helper
-def _cost(inputs: float, targets: float, terms: Terms) -> float:
-    distance = inputs + terms.label_weight * targets if targets > 0 else inputs
-    return distance * distance if terms.squared else distance
+def _cost(inputs: float, targets: float, pricing: Pricing) -> float:
+    distance = inputs + pricing.label_weight * targets if targets > 0 else inputs
+    return distance * distance if pricing.squared else distance
 
 
 @helper
@@ -81,120 +81,136 @@ def _may_pass(
     loss: float,
     pull: float,
     worst: float,
-    terms: Terms,
+    pricing: Pricing,
     pieces: Floats,
     first: int,
     end: int,
 ) -> bool:
-    """Tell whether some target could put an input above the bar ``pieces[first:end]``.
+    """Tell whether some target could put an input above the majorant ``pieces[first:end]``.
 
     The input is at least ``√moved`` away, and has at most this `loss`. Moving its target by ``s``
-    gives at most ``min((√loss + s)², loss + 2 pull + s², worst)``. The bar is concave, so it is
-    enough to test the corners of a polygon above that curve.
+    gives at most ``min((√loss + s)², loss + 2 pull + s², worst)``. The majorant is concave, so it
+    is enough to test the corners of a polygon above that curve.
     """
     t = math.sqrt(moved)
-    if loss > height(pieces, first, end, moved if terms.squared else t):
+    if loss > height(pieces, first, end, moved if pricing.squared else t):
         return True
-    if terms.label_weight == np.inf:
+    if pricing.label_weight == np.inf:
         return False
     r = math.sqrt(loss)
     bend = min(pull / r, math.sqrt(worst) - r) if r > 0 else 0.0
     full = math.sqrt(max(worst - loss - 2 * pull, bend * bend))
-    if worst > height(pieces, first, end, _cost(t, full, terms)):
+    if worst > height(pieces, first, end, _cost(t, full, pricing)):
         return True
-    if (r + bend) ** 2 > height(pieces, first, end, _cost(t, bend, terms)):
+    if (r + bend) ** 2 > height(pieces, first, end, _cost(t, bend, pricing)):
         return True
-    if terms.squared and r * terms.label_weight > t:
+    if pricing.squared and r * pricing.label_weight > t:
         # Before the bend the curve is concave, and each stretch of it lies below the point where
         # the tangents at its ends meet.
-        start = terms.least_move
+        start = pricing.least_move
         while start < bend:
             stop = min(2 * start, bend)
-            cost = (t + terms.label_weight * start) * (t + terms.label_weight * stop)
+            cost = (t + pricing.label_weight * start) * (t + pricing.label_weight * stop)
             if (r + start) * (r + stop) > height(pieces, first, end, cost):
                 return True
-            if (r + start) ** 2 > height(pieces, first, end, _cost(t, start, terms)):
+            if (r + start) ** 2 > height(pieces, first, end, _cost(t, start, pricing)):
                 return True
             start = stop
     return False
 
 
 @helper
-def _screen(views: Views, terms: Terms, bar: Bar, boxes: Floats, alive: Ints, count: int) -> int:
-    """Keep those of ``alive[:count]`` that a box of inputs and outputs may put above their bars."""
-    x, y, samples, input_weights, target_weights, top = views
-    starts, pieces = bar
+def _screen(
+    orbits: Orbits, pricing: Pricing, majorant: Majorant, boxes: Floats, alive: Ints, count: int
+) -> int:
+    """Keep those of ``alive[:count]`` whose majorants a box of inputs and outputs may pass."""
+    x, y, samples, input_weights, target_weights, top = orbits
+    starts, pieces = majorant
     left = 0
     for place in range(count):
-        view = alive[place]
+        member = alive[place]
         moved = loss = pull = worst = 0.0
         for row in range(len(top)):
-            away = max(boxes[0, 0, row] - x[view, row], x[view, row] - boxes[0, 1, row], 0.0)
+            away = max(boxes[0, 0, row] - x[member, row], x[member, row] - boxes[0, 1, row], 0.0)
             moved += input_weights[row] * away * away
-            target, low, high = y[view, row], boxes[1, 0, row], boxes[1, 1, row]
+            target, low, high = y[member, row], boxes[1, 0, row], boxes[1, 1, row]
             below, above, weight = target - low, high - target, target_weights[row]
             loss += weight * max(below, above) ** 2
             pull += weight * max(below * (top[row] - target), above * target)
             worst += weight * max(high, top[row] - low) ** 2
-        sample = samples[view]
-        if _may_pass(moved, loss, pull, worst, terms, pieces, starts[sample], starts[sample + 1]):
-            alive[left] = view
+        sample = samples[member]
+        if _may_pass(moved, loss, pull, worst, pricing, pieces, starts[sample], starts[sample + 1]):
+            alive[left] = member
             left += 1
     return left
 
 
 @helper
 def _try_targets(
-    views: Views, terms: Terms, bar: Bar, tables: Tables, column: int, view: int, found: Found
+    orbits: Orbits,
+    pricing: Pricing,
+    majorant: Majorant,
+    tables: Tables,
+    column: int,
+    member: int,
+    found: Found,
 ) -> None:
-    """Walk one input's envelope over targets, and record the vertices that stand out above the bar.
+    """Walk one input's envelope over targets, and record its peaks above the majorant.
 
     The envelope is the sum of one for each row. That of a row moves the target away from the output
     level by level, and then jumps to the other end if the loss is greater there.
     """
-    x, y, samples, input_weights, weights, top = views
+    x, y, samples, input_weights, weights, top = orbits
     inputs, out, state, tally = tables.x, tables.out, tables.targets, found.tally
     now, after, direction, gain = 0, 1, 2, 3
-    pieces, first, end = bar.pieces, bar.starts[samples[view]], bar.starts[samples[view] + 1]
+    pieces, first, end = (
+        majorant.pieces,
+        majorant.starts[samples[member]],
+        majorant.starts[samples[member] + 1],
+    )
     moved = loss = shifted = 0.0
     for row in range(len(top)):
-        moved += input_weights[row] * (inputs[row, column] - x[view, row]) ** 2
-        miss = y[view, row] - out[row, column]
+        moved += input_weights[row] * (inputs[row, column] - x[member, row]) ** 2
+        miss = y[member, row] - out[row, column]
         loss += weights[row] * miss * miss
-        state[now, row], state[direction, row] = y[view, row], 1.0 if miss >= 0 else -1.0
+        state[now, row], state[direction, row] = y[member, row], 1.0 if miss >= 0 else -1.0
         state[gain, row] = -1.0  # not yet known
     t, rising, previous = math.sqrt(moved), True, -np.inf
     last_row, last_level, last_cost, last_loss, finished = 0, state[now, 0], 0.0, 0.0, False
     while True:
-        cost = _cost(t, math.sqrt(shifted), terms)
+        cost = _cost(t, math.sqrt(shifted), pricing)
         excess = -np.inf if finished else loss - height(pieces, first, end, cost)
-        if rising and excess < previous and previous > 0 and tally[POINTS] < len(found.views):
+        if rising and excess < previous and previous > 0 and tally[POINTS] < len(found.members):
             point = int(tally[POINTS])
             tally[POINTS] += 1
-            found.views[point], found.costs[point], found.losses[point] = view, last_cost, last_loss
+            found.members[point], found.costs[point], found.losses[point] = (
+                member,
+                last_cost,
+                last_loss,
+            )
             for row in range(len(top)):
                 found.atoms[point, 0, row] = inputs[row, column]
                 found.atoms[point, 1, row] = last_level if row == last_row else state[now, row]
         if finished:
             return
         rising, previous, last_cost, last_loss = excess >= previous, excess, cost, loss
-        tally[WORK] += terms.view_work
+        tally[WORK] += pricing.member_work
         best = 0
         for row in range(len(top)):
             if state[gain, row] < 0:
-                level, output, own = state[now, row], out[row, column], y[view, row]
+                level, output, own = state[now, row], out[row, column], y[member, row]
                 following = level + state[direction, row]
                 if not 0 <= following <= top[row]:
                     following, state[direction, row] = top[row] - level, np.inf
                 more = (following - output) ** 2 - (level - output) ** 2
                 price = (following - own) ** 2 - (level - own) ** 2
-                free = more > 0 and weights[row] > 0 and terms.label_weight < np.inf
+                free = more > 0 and weights[row] > 0 and pricing.label_weight < np.inf
                 state[after, row], state[gain, row] = following, more / price if free else 0.0
             if state[gain, row] > state[gain, best]:
                 best = row
         last_row, last_level, finished = best, state[now, best], state[gain, best] == 0
         if not finished:
-            level, output, own = state[after, best], out[best, column], y[view, best]
+            level, output, own = state[after, best], out[best, column], y[member, best]
             loss += weights[best] * ((level - output) ** 2 - (last_level - output) ** 2)
             shifted += weights[best] * ((level - own) ** 2 - (last_level - own) ** 2)
             state[now, best], state[gain, best] = level, -1.0
@@ -202,30 +218,30 @@ def _try_targets(
 
 @helper
 def _try_columns(
-    views: Views,
-    terms: Terms,
-    bar: Bar,
+    orbits: Orbits,
+    pricing: Pricing,
+    majorant: Majorant,
     tables: Tables,
     columns: range,
-    view: int,
+    member: int,
     found: Found,
 ) -> None:
-    """Record the points above one view's bar that the inputs in a range of columns give."""
-    x, y, samples, input_weights, target_weights, top = views
-    inputs, out, sums, pieces = tables.x, tables.out, tables.sums, bar.pieces
-    first, end = bar.starts[samples[view]], bar.starts[samples[view] + 1]
+    """Record the points above one member's majorant that the inputs in a range of columns give."""
+    x, y, samples, input_weights, target_weights, top = orbits
+    inputs, out, sums, pieces = tables.x, tables.out, tables.sums, majorant.pieces
+    first, end = majorant.starts[samples[member]], majorant.starts[samples[member] + 1]
     # Unsigned indices cannot count from the end, which lets these loops be vectorized.
     left, right = np.uint64(columns.start), np.uint64(columns.stop)
     for term in range(4):
         for column in range(left, right):
             sums[term, column] = 0.0
     for row in range(len(top)):
-        own, target, highest = x[view, row], y[view, row], top[row]
+        own, target, highest = x[member, row], y[member, row], top[row]
         input_weight, weight = input_weights[row], target_weights[row]
         for column in range(left, right):
             sums[0, column] += input_weight * (inputs[row, column] - own) ** 2
             sums[1, column] += weight * (target - out[row, column]) ** 2
-        if terms.label_weight < np.inf:
+        if pricing.label_weight < np.inf:
             for column in range(left, right):
                 output = float(out[row, column])
                 miss = target - output
@@ -238,9 +254,9 @@ def _try_columns(
             sums[2, column],
             sums[3, column],
         )
-        if _may_pass(moved, loss, pull, worst, terms, pieces, first, end):
-            _try_targets(views, terms, bar, tables, column, view, found)
-    found.tally[WORK] += len(columns) * terms.view_work / 3
+        if _may_pass(moved, loss, pull, worst, pricing, pieces, first, end):
+            _try_targets(orbits, pricing, majorant, tables, column, member, found)
+    found.tally[WORK] += len(columns) * pricing.member_work / 3
 
 
 @helper
@@ -255,9 +271,9 @@ def _forward(layers: Layers, tables: Tables, count: int, work: Workspace) -> Non
 
 @inner
 def try_inputs(
-    views: Views,
-    terms: Terms,
-    bar: Bar,
+    orbits: Orbits,
+    pricing: Pricing,
+    majorant: Majorant,
     layers: Layers,
     inputs: Floats,
     owners: Ints,
@@ -265,7 +281,7 @@ def try_inputs(
     work: Workspace,
     found: Found,
 ) -> None:
-    """Try each input on the view that owns it, until the work is spent."""
+    """Try each input on the member that owns it, until the work is spent."""
     x, tally = tables.x, found.tally
     for start in range(0, len(inputs), COLUMNS):
         count = min(COLUMNS, len(inputs) - start)
@@ -275,18 +291,24 @@ def try_inputs(
         _forward(layers, tables, count, work)
         for column in range(count):
             _try_columns(
-                views, terms, bar, tables, range(column, column + 1), owners[start + column], found
+                orbits,
+                pricing,
+                majorant,
+                tables,
+                range(column, column + 1),
+                owners[start + column],
+                found,
             )
-            tally[WORK] += terms.input_work
-            if tally[WORK] >= terms.work_limit:
+            tally[WORK] += pricing.input_work
+            if tally[WORK] >= pricing.work_limit:
                 return
 
 
 @inner
 def explore(
-    views: Views,
-    terms: Terms,
-    bar: Bar,
+    orbits: Orbits,
+    pricing: Pricing,
+    majorant: Majorant,
     layers: Layers,
     stack: Floats,
     size: int,
@@ -299,12 +321,12 @@ def explore(
 ) -> int:
     """Clear boxes from the top of ``stack[:size]``, and return how many are left.
 
-    Box ``i`` is still to be tested against the views ``alive[i, :counts[i]]``. This stops when the
-    work is spent, the stack is full, or a box has points above the bar. That box stays: it is
+    Box ``i`` is still to be tested against the orbits ``alive[i, :counts[i]]``. This stops when the
+    work is spent, the stack is full, or a box has points above the majorant. That box stays: it is
     cleared only by a sweep that finds nothing.
     """
     tally, boxes = found.tally, tables.boxes
-    while 0 < size < len(stack) and tally[WORK] < terms.work_limit:
+    while 0 < size < len(stack) and tally[WORK] < pricing.work_limit:
         top = size - 1
         box, tested, volume = stack[top], alive[top], 1.0
         for row in range(box.shape[1]):
@@ -313,10 +335,10 @@ def explore(
             boxes[0, 1, row] = boxes[1, 1, row] = box[1, row]
         for layer in range(len(layers.exact.V)):
             enclose(layers.exact, layer, boxes[1], scratch)
-        tally[WORK] += terms.box_work + counts[top] * terms.view_work
-        count = counts[top] = _screen(views, terms, bar, boxes, tested, counts[top])
-        if count > 0 and volume > terms.leaf:
-            split(stack, top, views.input_weights, terms.dim, terms.symmetric)
+        tally[WORK] += pricing.box_work + counts[top] * pricing.member_work
+        count = counts[top] = _screen(orbits, pricing, majorant, boxes, tested, counts[top])
+        if count > 0 and volume > pricing.leaf:
+            split(stack, top, orbits.input_weights, pricing.dim, pricing.symmetric)
             for place in range(count):
                 alive[size, place] = tested[place]
             counts[size] = count
@@ -327,10 +349,12 @@ def explore(
             fill(box, columns, tables.x)
             _forward(layers, tables, columns, work)
             span(tables.out, columns, boxes[1])
-            tally[WORK] += columns * terms.input_work + count * terms.view_work
-            for place in range(_screen(views, terms, bar, boxes, tested, count)):
-                _try_columns(views, terms, bar, tables, range(columns), tested[place], found)
-                if tally[POINTS] == len(found.views):
+            tally[WORK] += columns * pricing.input_work + count * pricing.member_work
+            for place in range(_screen(orbits, pricing, majorant, boxes, tested, count)):
+                _try_columns(
+                    orbits, pricing, majorant, tables, range(columns), tested[place], found
+                )
+                if tally[POINTS] == len(found.members):
                     break
             if tally[POINTS] > 0:
                 break

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Floats, Ints, Levels
-from dro_transformer.layers import Layers
-from dro_transformer.model import Transformer
-from dro_transformer.robust.ball import WassersteinBall
-from dro_transformer.robust.envelopes import Bar, Points
+from dro_transformer.measures import GroundCost
+from dro_transformer.model import Network
+from dro_transformer.robust.envelopes import Majorant, Points
 
 JOB_WORK = 4e5  # in the units of `Run.work`: about a hundredth of a second
 STACK_ROOM = 64  # how many boxes one job may add to its stack
@@ -26,17 +25,16 @@ class Report(NamedTuple):
 class Region(ABC):
     """A model's losses around some samples. Jobs change nothing in it, so threads may share it.
 
-    `layers` are the model's, packed. `atoms` holds the samples' levels, with shape
-    (samples, 2, tokens, dim).
+    `atoms` holds the samples' levels, with shape (samples, 2, tokens, dim).
     """
 
-    def __init__(self, model: Transformer, layers: Layers, ball: WassersteinBall, atoms: Levels):
-        self.model, self.layers, self.ball, self.atoms = model, layers, ball, atoms
-        self.setting = setting = model._setting
-        self.free_targets = setting.scored & ball._moves_targets
+    def __init__(self, network: Network, cost: GroundCost, atoms: Levels):
+        self.network, self.layers, self.cost, self.atoms = network, network.packed, cost, atoms
+        self.setting = setting = network.setting
+        self.free_targets = setting.scored & cost.moves_targets
         self.top = setting.grid.levels - 1.0
-        self.weights = (setting.masses()[:, None] * setting.grid.step**2).ravel()
-        (depth, dim, hidden), tokens = layers.exact.W.shape, setting.tokens
+        self.weights = (setting.metric.masses[:, None] * setting.grid.step**2).ravel()
+        (depth, dim, hidden), tokens = self.layers.exact.W.shape, setting.tokens
         self.input_work = depth * tokens * (tokens * (dim + 4) + dim * (hidden + dim)) / 144
 
     def input_box(self) -> Floats:
@@ -61,14 +59,14 @@ class Region(ABC):
         """The work of comparing one point of a box with one sample."""
 
     @abstractmethod
-    def explore(self, bar: Bar, boxes: Floats) -> Report:
-        """Clear boxes from the top of a stack, reporting all their points that are above `bar`."""
+    def explore(self, majorant: Majorant, boxes: Floats) -> Report:
+        """Clear boxes from the top of a stack, and report their points above `majorant`."""
 
     @abstractmethod
-    def attempt(self, bar: Bar, samples: Ints, atoms: Levels) -> Report:
+    def attempt(self, majorant: Majorant, samples: Ints, atoms: Levels) -> Report:
         """Try moving each of `samples` to, or near, its atom. This may stop before the last."""
 
-    def climb(self, bar: Bar, known: Points, count: int, seed: int) -> Report:
+    def climb(self, majorant: Majorant, known: Points, count: int, seed: int) -> Report:
         """Try `count` random changes to the places that are `known`, which are sorted by sample."""
         rng, (size, _, tokens, dim) = np.random.default_rng(seed), self.atoms.shape
         samples = rng.integers(size, size=count)
@@ -83,4 +81,4 @@ class Region(ABC):
         moved = np.where(rng.random(parents.shape) < shares, changed, parents)
         free = np.stack([self.setting.movable, self.free_targets])
         atoms = np.where(free[:, None], np.clip(moved, 0, self.top), own)
-        return self.attempt(bar, samples, atoms.astype(np.uint16))
+        return self.attempt(majorant, samples, atoms.astype(np.uint16))

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dro_transformer._support import Floats, LimitError
-from dro_transformer.model import Transformer
+from dro_transformer._support import LimitError
+from dro_transformer.model import Network
 from dro_transformer.robust.adversaries.tables import Table
 from dro_transformer.robust.envelopes import Plan, Points
 from dro_transformer.robust.limits import MAX_LP_VARIABLES
@@ -17,9 +17,7 @@ _HIGHS = {
 }
 
 
-def solve_transport(
-    table: Table, model: Transformer, weights: Floats, budget: float
-) -> tuple[Plan, float]:
+def solve_transport(table: Table, network: Network, budget: float) -> tuple[Plan, float]:
     """Maximize the risk over transport plans. Return the best, and a proved upper bound."""
     import cvxpy as cp
     from scipy.sparse import csr_array
@@ -30,7 +28,8 @@ def solve_transport(
             f"The linear program would have {len(samples):,} variables, above the limit of "
             f"{MAX_LP_VARIABLES:,}. Use solver='envelopes'."
         )
-    losses = table.losses(model)[places]
+    losses = table.losses(network)[places]
+    weights = table.centre.weights
     costs, moves = table.costs[samples, places], np.arange(len(samples))
     budget = min(budget, costs.max())  # solvers take a huge budget for an unbounded problem
     flow = cp.Variable(len(moves), nonneg=True)

@@ -1,6 +1,6 @@
-"""The search's inner loops. Their plain twins are in the tests, and in the torch back end."""
+"""The search's inner loops. The NumPy back end is their oracle."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,9 +8,22 @@ from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Singles
 from dro_transformer._support.compiler import WIDTH, Lanes, inner, kernel, lanes, load, store
 from dro_transformer.layers import FastLayers
 from dro_transformer.layers.compiled import COLUMNS, enclose_columns
+from dro_transformer.search.objective import Schedule
 
-if TYPE_CHECKING:
-    from dro_transformer.search.objective import Schedule, Scoring
+
+class Scoring(NamedTuple):
+    """The loss on levels in float32, as a multiple of `unit` that rounding cannot make too large.
+
+    `prices` is the cost of one squared level in each coordinate, and `travel` that of a change of
+    position. `targets` has one row for each sample.
+    """
+
+    targets: Singles
+    prices: Singles
+    masses: Singles
+    travel: Singles
+    unit: float
+    matched: bool
 
 
 @inner
@@ -38,11 +51,11 @@ def number_rows(words: Array, slots: Array, first: Ids, kinds: Ids) -> int:
 
 
 @kernel
-def branch(
+def list_children(
     ids: Ids,
     transitions: Ids,
     wanted: Bools,
-    schedule: "Schedule",
+    schedule: Schedule,
     features: Floats,
     threshold: float,
     children: Ids,
@@ -122,7 +135,7 @@ def _squared_gap(queue: Queue, prices: Singles, i: int, j: int, column: int) -> 
 
 
 @inner
-def _bound_losses(queue: Queue, scoring: "Scoring", count: int, offset: int) -> None:
+def _bound_losses(queue: Queue, scoring: Scoring, count: int, offset: int) -> None:
     """Write lower bounds on the losses of `count` columns to ``queue.losses``, from `offset` on."""
     masses, nearest = scoring.masses, queue.nearest
     for column in range(0, count, WIDTH):
@@ -150,7 +163,7 @@ def _bound_losses(queue: Queue, scoring: "Scoring", count: int, offset: int) -> 
 
 @inner
 def _score_queue(
-    fast: FastLayers, action: int, table: Singles, scoring: "Scoring", queue: Queue, size: int
+    fast: FastLayers, action: int, table: Singles, scoring: Scoring, queue: Queue, size: int
 ) -> None:
     """Bound the losses of the first `size` pairs of a sequence and a sample in the queue."""
     x, y, held, targets = queue.x, queue.y, queue.held, scoring.targets
@@ -174,8 +187,8 @@ def screen(
     fast: FastLayers,
     table: Singles,
     ids: Ids,
-    schedule: "Schedule",
-    scoring: "Scoring",
+    schedule: Schedule,
+    scoring: Scoring,
     threshold: float,
     queue: Queue,
     bounds: Floats,

@@ -1,118 +1,45 @@
 """A cheap first bound on the last two layers, which dismisses nearly all policies of a deep tree.
 
-Scores that span a range ``Δ`` move attention away from the plain mean by at most ``Δ/4`` in total
-variation. After a few layers the tokens of a sequence lie close together, so ``Δ`` is small. The
-last layer is then enclosed without any exponential: by a table of its feed-forward part over the
-grid, plus ``V`` times the mean. The sieve covers the matched case.
+After a few layers the tokens of a sequence lie close together, so attention is near their mean.
+The last layer is then enclosed by its table, with no exponential. It covers the matched case.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Bools, Floats, Ids, Ints, Singles
+from dro_transformer._support import Bools, Ids, Singles
 from dro_transformer._support.compiler import WIDTH, kernel, lanes, load, store
-from dro_transformer.layers import Layers, Weights
+from dro_transformer.layers import Layers
 from dro_transformer.layers.compiled import (
     COLUMNS,
+    LastLayer,
     Workspace,
     move_columns,
     new_table,
     new_workspace,
 )
-from dro_transformer.model import Setting
+from dro_transformer.search.backends.compiled import CompiledBackend
+from dro_transformer.search.backends.plain import Backend
 from dro_transformer.search.block import Block
-from dro_transformer.search.objective import Objective
 
 _MAX_SAMPLES = 1024  # so that float32 sums stay accurate
-_SAFE = 1e6
-
-
-class LastLayer(NamedTuple):
-    """The last layer's actions in levels, one in each column.
-
-    Coordinate ``c`` of a token in grid cell ``g`` goes to the floor of ``feed[g dim + c] + Σ_e
-    V[c dim + e] m_e``, to within ``margin[c]``. One level of difference between two tokens in
-    coordinate ``e`` changes a score by at most ``4 tilt[e]``.
-    """
-
-    feed: Singles
-    V: Singles
-    tilt: Singles
-    margin: Singles
-    strides: Ints
-    top: Singles
-    size: int
-
-
-def tabulate(setting: Setting, weights: Weights) -> LastLayer:
-    grid, (size, dim, _) = setting.grid, weights.V.shape
-    W, A, b, Q, K, V = weights
-    step, reach = grid.step, np.maximum(abs(grid.low), abs(grid.high))
-    with np.errstate(over="ignore", invalid="ignore"):
-        tilt = setting.beta * (reach @ abs(Q.mT @ K)) * step / 4
-        extent = (
-            np.einsum("ach,ah->ac", abs(W), abs(A) @ reach + abs(b)) + abs(V) @ reach + reach
-        ) / step
-        # An action that float32 cannot hold gets a margin so wide that it is never dismissed.
-        safe = (extent.max(axis=1) < _SAFE) & (tilt @ (reach / step) < _SAFE)
-    margin = np.where(safe[:, None], (4 * dim + 16) * 2.0**-23 * (extent + 1), _SAFE)
-    W, V = (array * safe[:, None, None] for array in (W, V))
-    tilt = np.where(safe[:, None], tilt, 0.0)
-
-    def columns(array: Floats) -> Singles:
-        table = new_table(array[0].size, -(-size // WIDTH) * WIDTH)
-        table[:, :size] = array.reshape(size, -1).T
-        return table
-
-    cells = grid._value(np.indices(grid.levels.tolist()).reshape(dim, -1).T)
-    feed = new_table(cells.size, -(-size // WIDTH) * WIDTH)
-    by_action = (W / step[:, None], A, b, (V @ grid.low - grid.low) / step + 0.5)
-    W, A, b, offset = (np.moveaxis(array, 0, -1).copy() for array in by_action)
-    _feed_forward(cells.copy(), W, A, b, offset, setting.activation == "tanh", feed)
-    strides = np.append(np.cumprod(grid.levels[:0:-1])[::-1], 1)
-    top = (grid.levels - 1).astype(np.float32)
-    return LastLayer(
-        feed, columns(V * step / step[:, None]), columns(tilt), columns(margin), strides, top, size
-    )
-
-
-@kernel
-def _feed_forward(
-    cells: Floats, W: Floats, A: Floats, b: Floats, offset: Floats, tanh: bool, feed: Singles
-) -> None:
-    """Write ``offset + W σ(A x + b)`` for each cell ``x``. The weights' last axis is the action."""
-    dim, hidden, size = W.shape
-    unit, total = np.empty(size), np.empty((dim, size))
-    for cell in range(len(cells)):
-        for c in range(dim):
-            for a in range(size):
-                total[c, a] = offset[c, a]
-        for u in range(hidden):
-            for a in range(size):
-                unit[a] = b[u, a]
-            for c in range(dim):
-                for a in range(size):
-                    unit[a] += A[u, c, a] * cells[cell, c]
-            for a in range(size):
-                unit[a] = math.tanh(unit[a]) if tanh else max(unit[a], 0.0)
-            for c in range(dim):
-                for a in range(size):
-                    total[c, a] += W[c, u, a] * unit[a]
-        for c in range(dim):
-            for a in range(size):
-                feed[cell * dim + c, a] = total[c, a]
 
 
 def sieve(
-    objective: Objective, layers: Layers, last: LastLayer, block: Block, threshold: float
+    backend: Backend, layers: Layers, last: LastLayer, block: Block, threshold: float
 ) -> tuple[Bools, Bools, int]:
     """Mark the pairs of a node and an action that some last action may keep within the threshold.
 
     Also mark those last actions, and return the number of sequences that were moved.
     """
-    schedule, table, ids = objective.schedule, block.table, block.ids
+    assert isinstance(backend, CompiledBackend)
+    schedule, scoring, table, ids = (
+        backend.objective.schedule,
+        backend.scoring,
+        block.table,
+        block.ids,
+    )
     _, tokens, dim = table.shape
     count = min(schedule.starts[1], _MAX_SAMPLES)
     samples = schedule.samples[:count]
@@ -128,13 +55,13 @@ def sieve(
     passed = np.zeros((len(ids), len(layers.fast.V)), np.bool_)
     lasts = np.zeros(last.size, np.bool_)
     # Rounded up to float32, and clear of its denormal numbers.
-    limit = min(threshold / objective.scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
+    limit = min(threshold / scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
     levels, sequences = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
-    targets, prices, masses = objective.scoring[:3]
+    targets, prices, masses = scoring[:3]
     # Tuples make the numbers of tokens and coordinates constants of the compiled code.
-    scoring = targets, tuple(masses), tuple(prices)
+    loss = targets, tuple(masses), tuple(prices)
     moves = _sieve(
-        layers, last, levels, sequences, samples, weights, scoring, limit, scratch, passed, lasts
+        layers, last, levels, sequences, samples, weights, loss, limit, scratch, passed, lasts
     )
     return passed, lasts, moves
 

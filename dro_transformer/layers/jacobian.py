@@ -3,13 +3,13 @@
 Tokens have shape (tokens, dim, samples). With the samples last, NumPy's inner loops are long.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dro_transformer._support import Floats
-from dro_transformer.layers import activate
-from dro_transformer.refinement.space import WeightSpace
+from dro_transformer.layers.layer import Layer
 
 
 class Trace(NamedTuple):
@@ -23,31 +23,28 @@ class Trace(NamedTuple):
     output: Floats
 
 
-def forward(space: WeightSpace, row: Floats, tokens: Floats) -> Trace:
-    """Apply `apply_layer`, with the quantized model's masses, up to its clipping."""
-    setting = space.setting
-    W, A, b, Q, V = space.split(row)
-    units = activate(A @ tokens + b[:, None], setting.activation)
-    queries = (setting.beta * Q) @ tokens
+def forward(layer: Layer, weights: Sequence[Floats], tokens: Floats) -> Trace:
+    """Apply `Layer.unclipped`, for the weights ``W, A, b, Q, V`` and ``K = I``."""
+    W, A, b, Q, V = weights
+    units = layer.sigma.function(np, A @ tokens + b[:, None])
+    queries = (layer.beta * Q) @ tokens
     scores = np.einsum("icn,jcn->ijn", queries, tokens)
-    attention = np.exp(scores - scores.max(axis=1, keepdims=True)) * setting.masses()[:, None]
+    attention = np.exp(scores - scores.max(axis=1, keepdims=True)) * layer.masses[:, None]
     attention /= attention.sum(axis=1, keepdims=True)
     mean = np.einsum("ijn,jcn->icn", attention, tokens)
     return Trace(tokens, units, queries, attention, mean, W @ units + V @ mean)
 
 
 def backward(
-    space: WeightSpace, row: Floats, trace: Trace, seeds: Floats, *, to_tokens: bool
+    layer: Layer, weights: Sequence[Floats], trace: Trace, seeds: Floats, *, to_tokens: bool
 ) -> tuple[Floats, Floats]:
     """Differentiate ``⟨seed, output⟩`` for each sample and each of several seeds.
 
-    `seeds` has shape (seeds, tokens, dim, samples). The derivative in the row has shape (size,
+    `seeds` has shape (seeds, tokens, dim, samples). The derivative in the weights has shape (size,
     seeds, samples). That in the tokens has the shape of `seeds`, and is empty unless `to_tokens`.
     """
-    setting, x = space.setting, trace.tokens
-    W, A, _, Q, V = space.split(row)
-    slope = 1 - trace.units**2 if setting.activation == "tanh" else (trace.units > 0) * 1.0
-    d_units, d_mean = (W.T @ seeds) * slope, V.T @ seeds
+    x, (W, A, _, Q, V) = trace.tokens, weights
+    d_units, d_mean = (W.T @ seeds) * layer.sigma.slope(trace.units), V.T @ seeds
     # The mean moves with a score by that token's attention times its offset from the mean.
     pull = trace.attention[:, :, None] * (x - trace.mean[:, None])
     d_queries = np.einsum("ricn,icen->rien", d_mean, np.einsum("ijcn,jen->icen", pull, x))
@@ -61,13 +58,13 @@ def backward(
             outer(seeds, trace.units),
             outer(d_units, x),
             d_units.sum(axis=1).swapaxes(0, 1),
-            outer(d_queries, setting.beta * x),
+            outer(d_queries, layer.beta * x),
             outer(seeds, trace.mean),
         ]
     )
     if not to_tokens:
         return d_row, np.empty(0)
-    d_tokens = A.T @ d_units + (setting.beta * Q.T) @ d_queries
+    d_tokens = A.T @ d_units + (layer.beta * Q.T) @ d_queries
     d_tokens += np.einsum("ricn,ijn->rjcn", d_mean, trace.attention)
     d_tokens += np.einsum(
         "rijn,icn->rjcn", np.einsum("ricn,ijcn->rijn", d_mean, pull), trace.queries

@@ -1,4 +1,4 @@
-"""Spectral norms of the weights in a set of actions, without writing the set out."""
+"""A layer's Lipschitz constants over a set of actions, which is not written out."""
 
 import math
 from typing import NamedTuple
@@ -6,8 +6,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dro_transformer._support import Floats
-from dro_transformer.layers import Family, Joined, Lattice, Listed, Product, weight_shapes
+from dro_transformer._support import Floats, product
+from dro_transformer.layers.families import Family, Joined, Lattice, Listed, Product
+from dro_transformer.layers.grid import Grid
+from dro_transformer.layers.layer import Layer
+from dro_transformer.layers.weights import weight_shapes
 
 
 class LayerNorms(NamedTuple):
@@ -19,6 +22,34 @@ class LayerNorms(NamedTuple):
 
 
 _known: WeakKeyDictionary[Listed, LayerNorms] = WeakKeyDictionary()  # one certificate asks often
+
+
+def layer_constant(layer: Layer, family: Family, atoms: int) -> float:
+    """Return the largest ``L`` in a set, for measures whose masses are multiples of ``1/atoms``."""
+    feed_forward, scores, values = layer_norms(family)
+    radius, reach = _radius_and_reach(layer.grid)
+    with np.errstate(over="ignore"):
+        # Where V is zero the scores do not matter, even if they overflow.
+        sharpness = layer.beta * np.where(values > 0, scores, 0.0)
+        reweighting = np.minimum(atoms, np.exp(sharpness * reach * 2 * radius))
+        attention = radius**2 * sharpness + np.sqrt(reweighting) * (1 + radius * reach * sharpness)
+        return float(np.max(feed_forward + values * attention))
+
+
+def weight_constant(layer: Layer, lattice: Lattice) -> float:
+    """Return ``L_U`` over a lattice's box."""
+    norms, (radius, reach) = box_norms(lattice), _radius_and_reach(layer.grid)
+    return math.hypot(
+        norms["A"] * reach + norms["b"],
+        norms["W"] * math.hypot(reach, 1.0),
+        reach,
+        product(norms["V"], radius**2, reach, layer.beta, math.hypot(norms["Q"], norms["K"])),
+    )
+
+
+def _radius_and_reach(grid: Grid) -> tuple[float, float]:
+    """Return ``r``, half the diameter of the box, and ``R``, the largest norm in it."""
+    return math.hypot(*(grid.high - grid.low)) / 2, math.hypot(*np.maximum(-grid.low, grid.high))
 
 
 def layer_norms(family: Family) -> LayerNorms:

@@ -1,8 +1,9 @@
 """A model and all that is known about it, from which it follows which routes are open."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any
 
 from dro_transformer.bounds.certificates.assumptions import (
     HOLD_OUT,
@@ -12,8 +13,8 @@ from dro_transformer.bounds.certificates.assumptions import (
 from dro_transformer.bounds.certificates.evidence import Evidence
 from dro_transformer.bounds.constants.paper import ball_obstacle
 from dro_transformer.data import Dataset
-from dro_transformer.model import Training, Transformer
-from dro_transformer.robust import WassersteinBall
+from dro_transformer.model import Training, Transformer, network_of
+from dro_transformer.robust import SUPPORTS, WassersteinBall, kind_of
 
 _HEADLINE = ("finite_class", "holdout")
 _GIVE_DATA = "Give the training samples as data."
@@ -22,14 +23,14 @@ _GIVE_DATA = "Give the training samples as data."
 def training_ball(model: Transformer) -> WassersteinBall | None:
     """Return the ball that a model was trained on, unless it had none or listed scenarios."""
     training = model.provenance.training
-    if training is None or training.support == "scenarios":
+    if training is None or training.support not in SUPPORTS:
         return None
-    ball = WassersteinBall(training.radius, training.label_weight, training.order)
-    return replace(ball, support="measures") if training.support == "measures" else ball
+    support: Any = training.support
+    return WassersteinBall(training.radius, training.label_weight, training.order, support)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Case:
+class Hypotheses:
     """The checked arguments of `certify`. `empirical` records a search of the class at radius 0."""
 
     model: Transformer
@@ -111,14 +112,14 @@ class Case:
     @property
     def _ball_obstacle(self) -> str | None:
         ball, training = self.shift_ball, self.model.provenance.training
-        listed = training and training.support == "scenarios"
-        if isinstance(ball.support, Dataset) if ball else listed:
+        listed = training and training.support not in SUPPORTS
+        if kind_of(ball).listed if ball else listed:
             return (
                 "The ball is a list of scenarios, which can miss the shift that matters. Give a "
                 'ball with the support "sequences".'
             )
         if ball is None or ball.radius == 0:
-            return "No shift was named. Give a ball (--radius) that says how large it may be."
+            return "No shift was named. Give a ball that says how large it may be."
         return None
 
     @property
@@ -134,7 +135,7 @@ class Case:
         return Evidence(
             samples=len(data),
             log_policies=log_policies,
-            risk=float(self.model._losses(data).mean()),
-            base_risk=float(self.model._losses(data, quantized=False).mean()),
+            risk=float(network_of(self.model).losses(data).mean()),
+            base_risk=float(network_of(self.model, quantized=False).losses(data).mean()),
             data=data,
         )
