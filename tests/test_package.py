@@ -1,6 +1,7 @@
 """Rules that hold for the package as a whole."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -63,5 +64,26 @@ def test_the_reference_lists_every_public_name():
         (Path(__file__).parents[1] / "docs" / "reference.md").read_text(encoding="utf-8").split()
     )
     for module in (dt, dt.ecct, dro_transformer.report):
-        names = set(module.__all__) - {"ecct", "__version__"}
+        names = set(module.__all__) - {"ecct", "report", "__version__"}
         assert {f"{module.__name__}.{name}" for name in names} <= set(reference)
+
+
+def test_folders_use_only_what_the_others_hand_out():
+    for path in PACKAGE.glob("*/**/*.py"):
+        own = path.relative_to(PACKAGE).parts[0]
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            top, *rest = ((isinstance(node, ast.ImportFrom) and node.module) or "").split(".")
+            if top == "dro_transformer" and rest and rest[0] not in (own, "_version"):
+                assert PACKAGE.joinpath(*rest).is_dir(), (path, node.module)
+
+
+def test_no_file_reads_the_private_parts_of_another():
+    of_libraries = {"_replace", "_make", "_asdict", "_fields", "_getframe"}
+    for path in PACKAGE.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.id for node in nodes if isinstance(node, ast.Name)}
+        own |= {node.attr for node in attributes if ast.unparse(node.value) in ("self", "super()")}
+        read = {node.attr for node in attributes if re.fullmatch(r"_[a-z]\w*", node.attr)}
+        assert read <= own | of_libraries, path
