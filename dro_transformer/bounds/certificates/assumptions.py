@@ -16,7 +16,7 @@ from dro_transformer.model import (
     training_prints,
 )
 
-HOLD_OUT = "Keep samples out of training (train --holdout), and give them as holdout."
+HOLD_OUT = "Keep samples out of training, and give them as holdout=."
 
 
 def class_obstacle(provenance: Provenance, assume_fixed: bool) -> str | None:

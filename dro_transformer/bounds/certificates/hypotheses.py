@@ -119,7 +119,7 @@ class Hypotheses:
                 'ball with the support "sequences".'
             )
         if ball is None or ball.radius == 0:
-            return "No shift was named. Give a ball that says how large it may be."
+            return "No shift was named. Say with ball= how large it may be."
         return None
 
     @property
