@@ -88,18 +88,22 @@ class Workers:
 
     def wait(self, future: Any) -> Report:
         """Return a job's report, or raise `Stopped` soon after the time limit."""
-        client, heard = self._run.options.client, time.monotonic()
-        while True:
-            try:
-                report: Report = future.result(timeout=_POLL_SECONDS)
-            except TimeoutError:
-                if self._run.seconds_left < -3 * _POLL_SECONDS:
-                    raise Stopped from None
-                if client is None or (client.status == "running" and client.nthreads()):
-                    heard = time.monotonic()
-                elif time.monotonic() - heard > _PATIENCE_SECONDS:
-                    raise InputError(_CLUSTER_LOST) from None
-            except CancelledError:
+        report: Report = awaited(future, self._run)
+        return report
+
+
+def awaited(future: Any, run: Run) -> Any:
+    """Return the result of a thread's or a cluster's future, as `Workers.wait` does."""
+    client, heard = run.options.client, time.monotonic()
+    while True:
+        try:
+            return future.result(timeout=_POLL_SECONDS)
+        except TimeoutError:
+            if run.seconds_left < -3 * _POLL_SECONDS:
+                raise Stopped from None
+            if client is None or (client.status == "running" and client.nthreads()):
+                heard = time.monotonic()
+            elif time.monotonic() - heard > _PATIENCE_SECONDS:
                 raise InputError(_CLUSTER_LOST) from None
-            else:
-                return report
+        except CancelledError:
+            raise InputError(_CLUSTER_LOST) from None
