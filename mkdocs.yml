@@ -30,6 +30,7 @@ nav:
       - own-data.md
       - choosing.md
       - robust.md
+      - floor.md
       - certificates.md
       - large-searches.md
       - ecct.md
@@ -42,6 +43,7 @@ nav:
   - Theory:
       - theory/control.md
       - theory/robust.md
+      - theory/floor.md
       - theory/guarantees.md
       - theory/ecct.md
   - Results:

@@ -2,7 +2,8 @@
 
 The ball does not depend on the policy, so the largest risk over any laws in it bounds every
 policy's worst case from below. The exact search minimizes that, the adversary attacks the winner,
-and its law joins the others, until the winner's worst case meets the bound.
+and its law joins the others, until the winner's worst case meets the bound. The floor bounds every
+policy too. It costs a second or so, and is computed only for a run that stops short of a proof.
 """
 
 import math
@@ -20,12 +21,15 @@ from dro_transformer.model import Status, network_of, setting_of
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.adversaries.tables import Table
 from dro_transformer.robust.ball import WassersteinBall, budget_of, support_around
+from dro_transformer.robust.floor.floor import transformer_floor
 from dro_transformer.search import WORK_LIMIT, Run, policies_below, restored, search, stored
 
 _FIRST_WORK = 3e6  # spent on a winner before its law is judged
 _ATTACK_SHARE = 0.25  # of a limit, which searches leave for bounding the last winner's worst case
 _SLICE = 1 / 6  # of the time for searching that is left
 _HINTS = 8
+# A search of more policies times samples, with this much time, begins with the floor.
+_QUICK_CELLS, _LONG_SECONDS = 10**8, 10.0
 _KEPT_BYTES = 2**26  # of envelopes; older attacks are forgotten, and made again if needed
 _MOST_KEPT = 256
 _LAW = ("x", "y", "weights")
@@ -63,7 +67,7 @@ def minimax(
     attacks = attacks or Attacks(problem, ball)
     if budget_of(ball) == 0:
         return search(problem, [attacks.support.centre], run, hints=hints), 0
-    game = _Game(problem, budget_of(ball), run, hints, attacks)
+    game = _Game(problem, ball, run, hints, attacks)
     status: Status = "interrupted"
     with catching_interrupt():
         status = game.play() if attacks.support.of_sequences else game.enumerate()
@@ -81,16 +85,23 @@ class _Game:
     """The state of the loop. A checkpoint holds enough of it to repeat the current search."""
 
     def __init__(
-        self, problem: Problem, budget: float, run: Run, hints: Sequence[Policy], attacks: Attacks
+        self,
+        problem: Problem,
+        ball: WassersteinBall,
+        run: Run,
+        hints: Sequence[Policy],
+        attacks: Attacks,
     ):
-        self.problem, self.budget, self.attacks = problem, budget, attacks
+        self.problem, self.ball, self.attacks = problem, ball, attacks
+        self.budget = budget_of(ball)
         relay = run.options.progress and partial(self._relay, run.options.progress)
         # Half of the gap is for the search, and half for the adversary.
         self.gap, self.tolerance = run.options.gap, setting_of(problem).tolerance
         self.run = replace(run, options=replace(run.options, gap=self.gap / 2, progress=relay))
         self.hints, self.known = list(hints), set(attacks.made)
         self.winner: Policy = hints[0] if hints else (0,) * problem.layers
-        self.lower = 0.0
+        self.lower = 0.0  # on the largest risk over `laws`
+        self.floor: float | None = None
         self.uppers: dict[Policy, float] = {}  # a proved bound for each policy that was attacked
         self.laws = [attacks.support.centre]
         if run.checkpoint is not None and (section := run.checkpoint.get("minimax")):
@@ -99,6 +110,9 @@ class _Game:
     def play(self) -> Status:
         run, deadline, share = self.run, self._deadline(), _SLICE
         self.laws += [self._law(policy) for policy in self._promising()]
+        large = self.problem.policy_count * len(self.problem.data) > _QUICK_CELLS
+        if large and (run.options.time_limit or math.inf) >= _LONG_SECONDS:
+            self._lay_floor()
         # A search that cannot finish is cut into slices, so that it still meets several laws. That
         # would undo a checkpoint's progress, and would let the clock steer a run with a gap.
         sliced = deadline < math.inf and run.checkpoint is None and self.gap == 0
@@ -163,7 +177,19 @@ class _Game:
         for policy in [self.winner, *self.hints]:
             self._attack(policy, self.run, 0.0)
         value, policy = min((value, policy) for policy, value in self.uppers.items())
-        return Outcome(policy, value, min(self.lower, value), status)
+        with catching_interrupt():
+            self._lay_floor()
+        return Outcome(policy, value, min(self._least, value), status)
+
+    def _lay_floor(self) -> None:
+        if self.floor is None:
+            floor = transformer_floor(self.problem, self.ball, self.run.options.time_limit)
+            self.floor = 0.0 if floor is None else floor.value
+
+    @property
+    def _least(self) -> float:
+        """The best lower bound on the robust optimum."""
+        return max(self.lower, self.floor or 0.0)
 
     def _deadline(self) -> float:
         """Return when searches must end, so that the last winner can still be attacked."""
@@ -201,7 +227,7 @@ class _Game:
         return attack
 
     def _gap_reached(self) -> bool:
-        return self.gap > 0 and min(self.uppers.values()) - self.lower <= self.gap
+        return self.gap > 0 and min(self.uppers.values()) - self._least <= self.gap
 
     def _promising(self) -> list[Policy]:
         """Return a few attacked policies, those that have been harmed least first."""
@@ -211,7 +237,7 @@ class _Game:
     def _relay(self, callback: ProgressCallback, progress: Progress) -> None:
         """Pass a report on with the bounds on the robust optimum, not those of one step."""
         upper = min(self.uppers.values(), default=None)
-        callback(replace(progress, lower=self.lower, upper=upper))
+        callback(replace(progress, lower=self._least, upper=upper))
 
     def _law(self, policy: Policy) -> Law:
         return self.attacks.support.law(self.attacks.on(policy).plan(self.budget))

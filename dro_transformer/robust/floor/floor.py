@@ -1,0 +1,255 @@
+"""A lower bound on the worst-case risk of every model, and the law that proves it.
+
+For a law ``P`` in the ball and any function ``g`` of a class, the worst case of ``g`` is at least
+its risk on ``P``, and so at least the least risk of the class on ``P``.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from dro_transformer._support import (
+    Floats,
+    InputError,
+    Ints,
+    Options,
+    Seed,
+    generator,
+    instance_of,
+    one_of,
+    real_number,
+)
+from dro_transformer.control import Problem
+from dro_transformer.data import Dataset
+from dro_transformer.measures import Law
+from dro_transformer.model import Setting, setting_of
+from dro_transformer.robust.ball import WassersteinBall, budget_of, ground_cost
+from dro_transformer.robust.floor.functions import FUNCTIONS, FunctionClass, Functions, error_masses
+from dro_transformer.robust.floor.generation import best_meetings
+from dro_transformer.robust.floor.ground import Ground
+from dro_transformer.robust.floor.meetings import arrivals
+from dro_transformer.search import Run
+
+PART_SAMPLES = 256  # only samples of one part meet
+MOST_PARTS = 4  # at effort 1. The other samples stay where they are.
+_SLACK = 1e-12  # of the budget, for the rounding of sums
+TIME_SHARE, _LEAST_SECONDS = 0.2, 3.0
+
+Moves = tuple[Ints, Floats, Floats, Floats]  # sources, masses, and inputs and targets in the box
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Floor:
+    """No function of a class has a worst-case risk over `ball` below `value`.
+
+    It is a lower bound only: no function need reach it. It is about the ball around the training
+    data, and says nothing of the risk on new samples.
+
+    Attributes
+    ----------
+    value : float
+        The risk of `predictions` on `law`, in the units of the box, like every risk.
+    functions : {"all", "transformers"}
+        The class. `description` says in words what it holds.
+    description : str
+    law : Dataset
+        A law in the ball, in the user's units, on which no function of the class does better.
+    predictions : ndarray, shape of ``law.y``
+        The best function's outputs on that law, where they are scored.
+    sources : ndarray, shape (len(law),)
+        The training sample that each atom's mass came from.
+    ball : WassersteinBall
+    """
+
+    value: float
+    functions: Functions
+    description: str
+    ball: WassersteinBall
+    law: Dataset = field(repr=False)
+    predictions: Floats = field(repr=False)
+    sources: Ints = field(repr=False)
+
+
+def robust_floor(
+    problem: Problem,
+    ball: WassersteinBall,
+    *,
+    functions: Functions = "all",
+    effort: float = 1.0,
+    time_limit: float | None = None,
+    rng: Seed = 0,
+) -> Floor:
+    """Return a value below which no model's worst-case risk lies, with the law that proves it.
+
+    The adversary brings samples with different targets to one input, where any model must give
+    them one output. The value is computed from that law alone, so it holds wherever the search for
+    the law stops.
+
+    Parameters
+    ----------
+    problem : Problem
+        Gives the data, the grid, the masks and the symmetries. Its actions and depth play no part.
+        Tokens must be matched by position and have equal masses, as they do by default.
+    ball : WassersteinBall
+        With the support ``"sequences"`` or ``"continuous"``.
+    functions : {"all", "transformers"}
+        ``"all"``: every function of the input, of any architecture. ``"transformers"`` gives a
+        higher floor, under fewer functions: those that round inputs and outputs to the problem's
+        grid, and commute with permutations of the tokens or are causal if its layers are. They
+        include its quantized Transformers of any weights, depth, width and heads, but not their
+        base models.
+    effort : float
+        Scales the number of rounds. Samples meet within random parts of 256, of which
+        ``4 * effort`` are used. Any others stay where they are.
+    time_limit : float, optional
+        Seconds after which no new round starts.
+    rng : int or Generator
+
+    Returns
+    -------
+    Floor
+
+    Examples
+    --------
+    Two samples meet halfway, where one output must serve the targets -1 and 1.
+
+    >>> import dro_transformer as dt
+    >>> data = dt.Dataset(x=[[[-0.1]], [[0.1]]], y=[[[-1.0]], [[1.0]]])
+    >>> problem = dt.Problem(data, dt.ActionSet.sample(1, dim=1))
+    >>> floor = dt.robust_floor(problem, dt.WassersteinBall(0.1, label_weight=float("inf")))
+    >>> round(floor.value, 6), floor.description
+    (1.0, 'every function of the input')
+    """
+    problem, ball = (
+        instance_of(problem, "problem", Problem),
+        instance_of(ball, "ball", WassersteinBall),
+    )
+    functions = one_of(functions, "functions", FUNCTIONS)
+    effort, random = real_number(effort, "effort", positive=True), generator(rng)
+    run = Run(Options(time_limit=time_limit))
+    if obstacle := _obstacle(problem, ball):
+        raise InputError(obstacle)
+    setting, centre = setting_of(problem), problem.data
+    members = FunctionClass.named(functions, setting)
+    if ball.support == "sequences":
+        rounded = _in_box(setting, ball, centre)
+        x, y = setting.inputs.from_box(rounded.x), setting.targets.from_box(rounded.y)
+        centre = Dataset(x, y, centre.weights)
+    with threadpool_limits(1, "blas"):  # more would be slower, and could round differently
+        moves = _moves(setting, ball, members, centre, effort, random, run)
+    law, sources = _within_ball(setting, ball, centre, moves, problem.data)
+    atoms = _in_box(setting, ball, law)
+    masses = np.outer(law.weights, error_masses(setting))
+    outputs = members.best_outputs(atoms.x, atoms.y, masses, setting.grid)
+    return Floor(
+        value=float(law.weights @ setting.loss(outputs, atoms.y)),
+        functions=functions,
+        description=members.description,
+        ball=ball,
+        law=law,
+        predictions=setting.targets.from_box(outputs),
+        sources=sources,
+    )
+
+
+def transformer_floor(
+    problem: Problem, ball: WassersteinBall, time_limit: float | None = None
+) -> Floor | None:
+    """Return the floor under a problem's quantized models, or None where there is none.
+
+    It takes a share of a run's `time_limit`, but long enough to be of use.
+    """
+    if _obstacle(problem, ball):
+        return None
+    seconds = time_limit and max(TIME_SHARE * time_limit, _LEAST_SECONDS)
+    return robust_floor(problem, ball, functions="transformers", time_limit=seconds)
+
+
+def _obstacle(problem: Problem, ball: WassersteinBall) -> str | None:
+    setting = setting_of(problem)
+    if ball.support not in ("sequences", "continuous"):
+        return "A floor needs a ball with support='sequences' or support='continuous'."
+    if not setting.matched:
+        return "A floor needs tokens matched by position. Leave position_weight= at its default."
+    if setting.resolution % setting.tokens:
+        return "A floor needs tokens of equal mass. Give resolution= a multiple of their number."
+    return None if setting.loss.quadratic else "A floor needs a loss that is a sum of squares."
+
+
+def _moves(
+    setting: Setting,
+    ball: WassersteinBall,
+    members: FunctionClass,
+    centre: Dataset,
+    effort: float,
+    rng: np.random.Generator,
+    run: Run,
+) -> list[Moves]:
+    """Find meetings within each part of the samples. The parts share the budget by their mass."""
+    rows = rng.permutation(np.flatnonzero(centre.weights))
+    rows = rows[np.argsort(-centre.weights[rows], kind="stable")]
+    rows = rng.permutation(rows[: PART_SAMPLES * math.ceil(MOST_PARTS * effort)])
+    budget = budget_of(ball) / centre.weights[rows].sum()
+    parts, moves = np.array_split(rows, math.ceil(len(rows) / PART_SAMPLES)), []
+    for done, part in enumerate(parts if budget > 0 else []):
+        samples, mass = _in_box(setting, ball, centre[part]), centre.weights[part].sum()
+        ground = Ground(setting, ball, members, samples)
+        share = run.until(run.seconds + max(run.seconds_left, 0) / (len(parts) - done))
+        meetings, masses = best_meetings(
+            ground, samples.weights, budget / setting.diameter**ball.order, effort, rng, share
+        )
+        seats = np.nonzero(meetings.shares)
+        views, inputs = meetings.views[seats], arrivals(ground, meetings, meetings.views)[seats]
+        masses = mass * masses[seats[0]] * meetings.shares[seats]
+        moves.append(
+            (
+                part[ground.owner[views]],
+                masses,
+                *ground.sequences(views, inputs, meetings.targets[seats]),
+            )
+        )
+    return moves
+
+
+def _within_ball(
+    setting: Setting, ball: WassersteinBall, centre: Dataset, moves: list[Moves], names: Dataset
+) -> tuple[Dataset, Ints]:
+    """Return the law that the moves make, and each atom's source.
+
+    Nothing about the moves is trusted. They are measured as the user would read them, and scaled
+    down until no sample gives more than it has and the budget is kept.
+    """
+    samples, cost = np.arange(len(centre)), ground_cost(ball)
+    sources, masses, x, y = samples[:0], np.empty(0), centre.x[:0], centre.y[:0]
+    if sum(len(move[0]) for move in moves):
+        sources, masses, x, y = map(np.concatenate, zip(*moves, strict=True))
+        if ball.support == "sequences":
+            x, y = setting.grid.quantize(x), setting.grid.quantize(y)
+        free = np.outer(error_masses(setting) > 0, setting.scored[: setting.target_dim])
+        x = np.where(
+            setting.movable[: setting.input_dim], setting.inputs.from_box(x), centre.x[sources]
+        )
+        y = np.where(free & cost.moves_targets, setting.targets.from_box(y), centre.y[sources])
+        there, here = _in_box(setting, ball, Dataset(x, y)), _in_box(setting, ball, centre[sources])
+        costs = cost(setting.metric.squared(there.x, here.x), setting.loss(there.y, here.y))
+        given = np.bincount(sources, masses, len(centre))[sources]
+        masses = masses * (centre.weights[sources] / np.maximum(given, centre.weights[sources]))
+        if (spent := masses @ costs) > (budget := budget_of(ball) * (1 - _SLACK)):
+            masses *= budget / spent
+    weights = np.concatenate([centre.weights - np.bincount(sources, masses, len(centre)), masses])
+    kept = weights > 0
+    law = Dataset(
+        np.concatenate([centre.x, x])[kept],
+        np.concatenate([centre.y, y])[kept],
+        weights[kept],
+        input_names=names.input_names,
+        target_names=names.target_names,
+    )
+    return law, np.concatenate([samples, sources])[kept]
+
+
+def _in_box(setting: Setting, ball: WassersteinBall, data: Dataset) -> Law:
+    law = setting.to_box(data)
+    return law.rounded(setting.grid) if ball.support == "sequences" else law

@@ -1,0 +1,189 @@
+"""The floor is below every model and table, and its law proves it."""
+
+import itertools
+
+import numpy as np
+import ot
+import pytest
+from floor_oracles import best_table, cells, least_risk, moves, sequences, worst_cases
+
+import dro_transformer as dt
+from dro_transformer.robust.floor import floor as floors
+
+BOTH = np.ones(2, bool)
+
+
+def tiny(seed, samples=4, tokens=2, dim=1, levels=4, **options):
+    rng = np.random.default_rng(seed)
+    x, y = rng.uniform(-1, 1, (2, samples, tokens, dim))
+    data = dt.Dataset(x, y, rng.uniform(0.5, 1, samples))
+    actions = dt.ActionSet.sample(4, dim=dim + options.get("position", False), rng=rng)
+    return dt.Problem(data, actions, grid=dt.Grid(levels=levels), **options)
+
+
+def all_moves(problem, ball, marked=BOTH):
+    levels, data = int(problem.grid.levels[0]), problem.data
+    grid = sequences(levels, 2)
+    if ball.support == "continuous":
+        return moves(data.x[..., 0], data.y[..., 0], grid, grid, ball, marked, 1 / (levels - 1))
+    x, y = (
+        np.linspace(-1, 1, levels)[np.rint((v[..., 0] + 1) * (levels - 1) / 2).astype(int)]
+        for v in (data.x, data.y)
+    )
+    return moves(x, y, grid, grid, ball, marked)
+
+
+def distance(first, second, ball, marked=slice(None), scored=slice(None)):
+    """The Wasserstein distance between two datasets in the box, by POT."""
+    inputs = np.sqrt(((first.x[:, None] - second.x) ** 2).sum(-1).mean(-1))
+    targets = np.sqrt(
+        ((first.y[:, None] - second.y) ** 2)[..., marked, :][..., scored].sum(-1).mean(-1)
+    )
+    costs = (inputs + min(ball.label_weight, 1e3) * targets) ** ball.order
+    return ot.emd2(first.weights, second.weights, costs) ** (1 / ball.order)
+
+
+def rounded(problem):
+    data, grid = problem.data, problem.grid
+    return dt.Dataset(grid.quantize(data.x), grid.quantize(data.y), data.weights)
+
+
+@pytest.mark.parametrize(
+    ("functions", "order", "label_weight", "position"),
+    [
+        ("all", 1, np.inf, False),
+        ("all", 2, 0.7, False),
+        ("transformers", 1, 0.7, False),
+        ("transformers", 2, np.inf, False),
+        ("transformers", 1, np.inf, True),
+    ],
+)
+def test_it_equals_the_best_tables_worst_case(functions, order, label_weight, position):
+    problem, ball = tiny(order, position=position), dt.WassersteinBall(0.25, label_weight, order)
+    floor = dt.robust_floor(problem, ball, functions=functions)
+    levels = None if functions == "all" else 4
+    symmetry = "permutations" if levels and not position else None
+    entries = cells(sequences(4, 2), symmetry)
+    best = best_table(all_moves(problem, ball), entries, problem.data.weights, ball, BOTH, levels)
+    # The search stops once rounds add little. The oracle's solver is good to about 1e-8.
+    assert 0.998 * best <= floor.value <= best + 1e-7
+    assert floor.value == pytest.approx(least_risk(floor.law, symmetry, levels), abs=1e-12)
+    assert ("permutations" in floor.description) == (symmetry is not None)
+
+
+@pytest.mark.parametrize(
+    ("functions", "symmetry"), [("all", None), ("transformers", "permutations")]
+)
+def test_no_table_on_the_grid_is_below_it(functions, symmetry):
+    problem, ball = tiny(3, levels=2), dt.WassersteinBall(0.3, 2.0)
+    entries = cells(sequences(2, 2), symmetry)
+    tables = np.array(list(itertools.product((-1.0, 1.0), repeat=entries.max() + 1)))
+    worst = worst_cases(tables, all_moves(problem, ball), entries, problem.data.weights, ball)
+    assert 0 < dt.robust_floor(problem, ball, functions=functions).value <= worst.min() + 1e-12
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_law_is_in_the_ball_and_no_model_is_below_it(seed):
+    masks = [{}, {"scored": [True, False]}, {"movable": [False, True]}][seed % 3]
+    problem = tiny(seed, samples=12, tokens=2 + seed % 2, dim=2, levels=3, **masks)
+    ball = dt.WassersteinBall(
+        [0.05, 0.4, np.inf][seed // 2], [np.inf, 0.5][seed % 2], 1 + seed % 4 // 2
+    )
+    floor, centre = (
+        dt.robust_floor(problem, ball, functions="transformers", effort=0.1),
+        rounded(problem),
+    )
+    assert distance(centre, floor.law, ball, scored=problem.scored) <= ball.radius + 1e-9
+    assert np.bincount(floor.sources, floor.law.weights) == pytest.approx(centre.weights)
+    assert (floor.law.x == centre.x[floor.sources])[..., ~problem.movable].all()
+    scored = dt.Dataset(floor.law.x, floor.law.y[..., problem.scored], floor.law.weights)
+    assert floor.value == pytest.approx(least_risk(scored, "permutations", 3), abs=1e-12)
+    assert floor.value > least_risk(
+        dt.Dataset(centre.x, centre.y[..., problem.scored], centre.weights), "permutations", 3
+    )
+    assert floor.value <= dt.solve(problem, ball).value + 1e-12
+
+
+def test_long_sequences_meet_in_any_order():
+    rng = np.random.default_rng(0)
+    x = np.linspace(-1, 0.8, 10)
+    x = np.stack([x, rng.permutation(x) + 0.1])[..., None]
+    data = dt.Dataset(x, np.ones_like(x) * [[[-1]], [[1]]])
+    problem, ball = (
+        dt.Problem(data, dt.ActionSet.sample(1, dim=1)),
+        dt.WassersteinBall(0.05, np.inf),
+    )
+    assert dt.robust_floor(problem, ball, functions="transformers").value == pytest.approx(1)
+    assert dt.robust_floor(problem, ball).value < 0.5
+
+
+def test_the_law_is_in_the_users_units():
+    problem, ball = tiny(0), dt.WassersteinBall(0.2)
+    data = dt.Dataset(50 * problem.data.x + 70, 50 * problem.data.y + 70, problem.data.weights)
+    scaled = dt.robust_floor(
+        problem.replace(data=data, scaling=dt.Scaling(20, 120)), ball, effort=0.1
+    )
+    law = scaled.law
+    assert scaled.value == pytest.approx(least_risk(law) / 50**2)
+    assert scaled.value == pytest.approx(
+        law.weights @ ((scaled.predictions - law.y) ** 2).mean((1, 2)) / 50**2
+    )
+    in_box = dt.Dataset((law.x - 70) / 50, (law.y - 70) / 50, law.weights)
+    assert distance(rounded(problem), in_box, ball) == pytest.approx(0.2)
+
+
+def test_it_holds_without_time_and_on_a_part_of_the_samples(monkeypatch):
+    problem, ball = tiny(0, samples=60, levels=7), dt.WassersteinBall(0.02, np.inf)
+    at_once = dt.robust_floor(problem, ball, time_limit=0)
+    assert at_once.value == pytest.approx(least_risk(rounded(problem)))
+    assert at_once.value == pytest.approx(dt.robust_floor(problem, dt.WassersteinBall(0)).value)
+    monkeypatch.setattr(floors, "PART_SAMPLES", 10)
+    floor = dt.robust_floor(problem, ball, effort=0.5)
+    assert len(floor.law) > 60 >= len(np.flatnonzero(np.bincount(floor.sources) == 1)) >= 40
+    assert distance(rounded(problem), floor.law, ball) <= 0.02 + 1e-9
+    assert at_once.value < floor.value == pytest.approx(least_risk(floor.law))
+
+
+def test_a_solver_that_overspends_cannot_raise_it(monkeypatch):
+    honest = floors.best_meetings
+
+    def careless(*arguments):
+        meetings, masses = honest(*arguments)
+        return meetings, 50 * masses
+
+    monkeypatch.setattr(floors, "best_meetings", careless)
+    problem, ball = tiny(1), dt.WassersteinBall(0.1)
+    floor = dt.robust_floor(problem, ball, effort=0.1)
+    assert distance(rounded(problem), floor.law, ball) <= 0.1 + 1e-9
+    assert np.bincount(floor.sources, floor.law.weights) == pytest.approx(problem.data.weights)
+
+
+@pytest.mark.parametrize(
+    "ball", [(1e-200, 1.0, 2), (1e-9, 1e-12), (0.1, 1e12, 2), (1e200, 1e12, 2)]
+)
+def test_extreme_balls_keep_it_below_the_optimum(ball):
+    problem, ball = tiny(2, tokens=1), dt.WassersteinBall(*ball)
+    floor = dt.robust_floor(problem, ball, functions="transformers", effort=0.1)
+    assert 0 <= floor.value <= dt.solve(problem, ball).value + 1e-12
+
+
+def test_a_stopped_solve_reports_at_least_the_floor():
+    task = dt.make_task("fragile-feature", samples=8, actions=2000, layers=3)
+    floor = dt.robust_floor(task.problem, task.balls[-1], functions="transformers", effort=0.05)
+    solution = dt.solve(task.problem, task.balls[-1], time_limit=0.05)
+    assert solution.status == "time_limit"
+    assert solution.value >= solution.lower_bound >= floor.value > 0.05
+
+
+@pytest.mark.parametrize(
+    ("options", "support", "message"),
+    [
+        ({}, "measures", "support="),
+        ({}, tiny(1).data, "support="),
+        ({"position_weight": 0.0}, "sequences", "position_weight"),
+        ({"resolution": 3}, "sequences", "resolution"),
+    ],
+)
+def test_what_it_cannot_prove_is_refused_by_name(options, support, message):
+    with pytest.raises(dt.InputError, match=message):
+        dt.robust_floor(tiny(0, **options), dt.WassersteinBall(0.1, support=support))
