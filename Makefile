@@ -1,8 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+TORCH ?= 2.13.0
+# Every lower bound in pyproject.toml, as an exact version.
+FLOORS := $(shell sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
+# Each file's tests stay together, since they share fixtures and compiled kernels.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test docs reproduce
+.PHONY: demo test floors .floors docs reproduce
 
 # Compare robust and empirical training, and write the report to demo/.
 demo: $(VENV)/.base
@@ -12,7 +18,16 @@ test: $(VENV)/.full docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(PYTEST)
+
+# Run the tests on the oldest versions that pyproject.toml allows. They need Python 3.11 or 3.12.
+floors:
+	$(MAKE) VENV=.venv-floors TORCH=$(patsubst torch==%,%,$(filter torch==%,$(FLOORS))) \
+		PINS="$(FLOORS)" .floors
+
+# Old libraries use what their newer dependencies deprecate.
+.floors: $(VENV)/.full
+	$(PYTEST) -W ignore::DeprecationWarning
 
 docs: $(VENV)/.full
 	$(BIN)/mkdocs build --strict
@@ -26,9 +41,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
+# On Linux the usual torch brings gigabytes of CUDA, so it is the last resort.
 $(VENV)/.full: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[torch,cluster,dev]"
+	$(INSTALL) --no-deps torch==$(TORCH)+cpu 2>/dev/null \
+		|| $(INSTALL) --no-deps torch==$(TORCH) --index-url https://download.pytorch.org/whl/cpu \
+		|| echo "No CPU build of torch was found."
+	$(INSTALL) torch==$(TORCH) $(PINS) --editable ".[torch,cluster,dev]"
 	touch $@ $(VENV)/.base

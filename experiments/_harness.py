@@ -6,7 +6,6 @@ import io
 import json
 import os
 import platform
-import resource
 import sys
 import time
 from dataclasses import dataclass
@@ -83,6 +82,12 @@ def timed(function, *arguments, **options):
 
 def peak_gigabytes() -> float:
     """Return the most resident memory that this process has held."""
+    if sys.platform == "win32":
+        import psutil  # comes with the cluster extra
+
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 

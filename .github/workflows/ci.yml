@@ -17,3 +17,22 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: .ci/run
+
+  floors:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make floors
+
+  windows:
+    runs-on: windows-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - run: python -m pip install --editable ".[torch,cluster,dev]"
+      - run: python -m pytest --collect-only --quiet
