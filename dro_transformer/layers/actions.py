@@ -99,8 +99,7 @@ class ActionSet(Choice):
         count, widths = whole_number(count, "count"), _widths(dim, hidden, key_dim)
         scale = _scale(scale)
         _require_room(count, widths)
-        entries = generator(rng).uniform(-scale, scale, (count, families.entry_count(widths)))
-        return action_set(families.Listed(families.from_entries(entries, widths)), "fixed")
+        return action_set(families.Sampled.draw(widths, count, scale, generator(rng)), "fixed")
 
     @classmethod
     def lattice(
@@ -187,6 +186,9 @@ class ActionSet(Choice):
             )
         if not (chosen := range(len(self))[key]):
             raise InputError("The slice leaves an empty action set. Keep at least one action.")
+        if isinstance(self._family, families.Sampled) and chosen.step == 1:
+            part = self._family.part(chosen.start, chosen.stop)
+            return action_set(part, self._origin, self._seen)
         _require_room(len(chosen), self._family.widths)
         weights = weights_at(self, np.arange(chosen.start, chosen.stop, chosen.step))
         return action_set(families.Listed(weights), self._origin, self._seen)

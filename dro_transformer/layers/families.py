@@ -1,9 +1,10 @@
-"""The ways a set of actions is stored. Only a listed one holds every action in memory."""
+"""The ways a set of actions is stored. Only a listed one must hold every action in memory."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from dro_transformer._support import Array, Floats, Ints, read_only
 from dro_transformer.layers.weights import Weights, weight_shapes
 
 Widths = tuple[int, int, int]  # dim, hidden, key_dim
+
+_HELD_ENTRIES = 2**22  # a sampled set of more numbers is drawn piece by piece
 
 
 def entry_count(widths: Widths) -> int:
@@ -42,6 +45,62 @@ class Listed:
 
     def take(self, indices: Ints) -> Weights:
         return Weights(*(weight[indices] for weight in self.weights))
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled:
+    """Actions whose entries are uniform on ±`scale`, drawn in a row from one stream of PCG64.
+
+    NumPy promises that this stream never changes, so its `state` stands for the whole set.
+    """
+
+    widths: Widths
+    size: int
+    scale: float
+    state: tuple[int, int]
+
+    @classmethod
+    def draw(cls, widths: Widths, size: int, scale: float, rng: np.random.Generator) -> "Family":
+        """Return what ``rng.uniform`` would draw, and leave `rng` where that would."""
+        if type(bits := rng.bit_generator) is not np.random.PCG64:
+            entries = rng.uniform(-scale, scale, (size, entry_count(widths)))
+            return Listed(from_entries(entries, widths))
+        before = bits.state
+        after = bits.advance(size * entry_count(widths)).state
+        bits.state = {**before, "state": after["state"]}  # keeps a half-used word
+        return cls(widths, size, scale, (before["state"]["state"], before["state"]["inc"]))
+
+    @property
+    def large(self) -> bool:
+        return self.size * entry_count(self.widths) > _HELD_ENTRIES
+
+    def part(self, start: int, stop: int) -> "Sampled":
+        state = self._stream().advance(start * entry_count(self.widths)).state["state"]
+        return replace(self, size=stop - start, state=(state["state"], state["inc"]))
+
+    def take(self, indices: Ints) -> Weights:
+        return self._drawn(indices) if self.large else self.listed.take(indices)
+
+    @cached_property
+    def listed(self) -> Listed:
+        return Listed(self._drawn(np.arange(self.size)))
+
+    def _stream(self) -> np.random.PCG64:
+        bits = np.random.PCG64(0)
+        bits.state = {**bits.state, "state": {"state": self.state[0], "inc": self.state[1]}}
+        return bits
+
+    def _drawn(self, indices: Ints) -> Weights:
+        count, bits, reached = entry_count(self.widths), self._stream(), 0
+        rng, entries = np.random.Generator(bits), np.empty((len(indices), count))
+        starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1).tolist()
+        for start, stop in pairwise([*starts, len(indices)]):  # runs of consecutive indices
+            bits.advance((int(indices[start]) - reached) * count)
+            rng.random(out=entries[start:stop])
+            reached = int(indices[stop - 1]) + 1
+        entries *= 2 * self.scale
+        entries -= self.scale
+        return from_entries(entries, self.widths)
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +174,7 @@ class Joined:
         return joined
 
 
-Family = Listed | Lattice | Product | Joined
+Family = Listed | Sampled | Lattice | Product | Joined
 
 
 def join(families: Sequence[Family]) -> Joined:
@@ -123,8 +182,16 @@ def join(families: Sequence[Family]) -> Joined:
     return Joined(tuple(m for f in families for m in (f.members if isinstance(f, Joined) else [f])))
 
 
-def describe(family: Family, arrays: dict[str, Array]) -> dict[str, Any]:
-    """Return a family as JSON, adding to `arrays` those that it names."""
+def describe(family: Family, arrays: dict[str, Array], brief: bool = False) -> dict[str, Any]:
+    """Return a family as JSON, adding to `arrays` those that it names.
+
+    A sampled set is written out, as format 1 has it, unless `brief`.
+    """
+    if isinstance(family, Sampled):
+        if brief:
+            sizes = {"widths": family.widths, "size": family.size, "scale": family.scale}
+            return {"family": "sampled", **sizes, "state": [hex(word) for word in family.state]}
+        family = Listed(family.take(np.arange(family.size)))
     if isinstance(family, Listed):
         key = f"actions{len(arrays)}"
         arrays.update({f"{key}_{name}": w for name, w in family.weights._asdict().items()})
@@ -132,7 +199,7 @@ def describe(family: Family, arrays: dict[str, Array]) -> dict[str, Any]:
     if isinstance(family, Lattice):
         sizes = {"widths": family.widths, "levels": family.levels, "scale": family.scale}
         return {"family": "lattice", **sizes}
-    members = [describe(member, arrays) for member in family.members]
+    members = [describe(member, arrays, brief) for member in family.members]
     return {"family": "product" if isinstance(family, Product) else "joined", "members": members}
 
 
@@ -142,6 +209,9 @@ def restore(record: dict[str, Any], arrays: dict[str, Array]) -> Family:
         return Listed(
             Weights(*(read_only(arrays[f"{record['arrays']}_{n}"]) for n in Weights._fields))
         )
+    if record["family"] == "sampled":
+        state, step = (int(word, 16) % 2**128 for word in record["state"])
+        return Sampled(tuple(record["widths"]), record["size"], record["scale"], (state, step))
     if record["family"] == "lattice":
         dim, hidden, key_dim = record["widths"]
         return Lattice((dim, hidden, key_dim), record["levels"], record["scale"])

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from dro_transformer._support import Floats, product
-from dro_transformer.layers.families import Family, Joined, Lattice, Listed, Product
+from dro_transformer.layers.families import Family, Joined, Lattice, Listed, Product, Sampled
 from dro_transformer.layers.grid import Grid
 from dro_transformer.layers.layer import Layer
 from dro_transformer.layers.weights import weight_shapes
@@ -54,6 +54,10 @@ def _radius_and_reach(grid: Grid) -> tuple[float, float]:
 
 def layer_norms(family: Family) -> LayerNorms:
     """Return the norms of a few actions, such that every action's are at most those of one."""
+    if isinstance(family, Sampled):
+        if family.large:  # it lies in a lattice's box, whose norms take no time
+            return layer_norms(Lattice(family.widths, 2, family.scale))
+        family = family.listed
     if isinstance(family, Listed):
         if family not in _known:
             W, A, _, Q, K, V = family.weights

@@ -33,7 +33,7 @@ from dro_transformer.layers import (
 from dro_transformer.model.provenance import Provenance, Training, steering_prints, training_prints
 from dro_transformer.model.setting import Setting
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # holds a sampled set as its seed, and the chosen weights beside the sets
 
 # What a model file holds of its setting, and what a checkpoint must match, in format 1. A later
 # field is to be written only where it differs from its default, so that older files still match.
@@ -55,11 +55,15 @@ def describe_setting(setting: Setting) -> dict[str, Any]:
     return record | {"grid": asdict(setting.grid), "scaling": scaling}
 
 
-def describe_action_sets(sets: tuple[ActionSet, ...], arrays: dict[str, Array]) -> dict[str, Any]:
+def describe_action_sets(
+    sets: tuple[ActionSet, ...], arrays: dict[str, Array], brief: bool = False
+) -> dict[str, Any]:
     """Return one set per layer as JSON, adding to `arrays`. A set that layers share stands once."""
     distinct = list(dict.fromkeys(sets))
     return {
-        "sets": [{"origin": origin_of(s), **describe(family_of(s), arrays)} for s in distinct],
+        "sets": [
+            {"origin": origin_of(s), **describe(family_of(s), arrays, brief)} for s in distinct
+        ],
         "set_of_layer": [distinct.index(actions) for actions in sets],
     }
 
@@ -80,7 +84,7 @@ def write_model(
         "setting": describe_setting(setting),
         "input_names": input_names,
         "target_names": target_names,
-        **describe_action_sets(provenance.action_sets, arrays),
+        **describe_action_sets(provenance.action_sets, arrays, brief=True),
         "policy": provenance.policy,
         "origins": {name: getattr(provenance, name) for name in ("actions", "scaling", "radius")},
         "samples": provenance.samples,
@@ -89,6 +93,7 @@ def write_model(
         "arrangement": asdict(arrangement_of(provenance)),
         "training": None if provenance.training is None else asdict(provenance.training),
     }
+    arrays |= _chosen_weights(provenance.action_sets, provenance.policy)
     save_archive(path, "model", FORMAT_VERSION, header, arrays)
 
 
@@ -108,6 +113,9 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
         for actions, index in zip(action_sets, policy, strict=True):
             if ActionSet(*weights_at(actions, [index])).dim != setting.dim:
                 raise ValueError("its weights do not fit its grid")
+        for name, weight in _chosen_weights(action_sets, policy).items():
+            if header["format_version"] > 1 and not np.array_equal(arrays[name], weight):
+                raise ValueError("its weights are not those of its policy")
         if (training := header["training"]) is not None:
             unbounded = {name: float(training[name]) for name in ("radius", "label_weight")}
             training = Training(**(training | unbounded))
@@ -124,6 +132,14 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
         )
         inputs, targets = header["input_names"], header["target_names"]
         return setting, provenance, inputs and tuple(inputs), targets and tuple(targets)
+
+
+def _chosen_weights(sets: tuple[ActionSet, ...], policy: tuple[int, ...]) -> dict[str, Array]:
+    return {
+        f"layer{layer}_{name}": weight
+        for layer, (actions, index) in enumerate(zip(sets, policy, strict=True))
+        for name, weight in actions[index]._asdict().items()
+    }
 
 
 def _origin(name: Origin, seen: Seen) -> tuple[Origin, Seen]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dro_transformer._support import Floats, marked
 from dro_transformer.control import Policy, Problem, Solution, empirical_law
-from dro_transformer.layers import ActionSet
+from dro_transformer.layers import ActionSet, Listed, family_of
 from dro_transformer.model import Status, setting_of
 from dro_transformer.refinement.space import WeightSpace
 from dro_transformer.robust import finish
@@ -20,6 +20,7 @@ from dro_transformer.search import Run, search
 _GIVEN_CELLS = 2e8
 _NEAR_CELLS = 2e6
 _LARGEST_SET = 2**16
+_KEPT_ACTIONS = 64
 LEAST_ROOM, _MOST_ROOM = 64, 2500
 
 
@@ -91,9 +92,20 @@ class Tournament:
                 self.search_models([rows])
 
     def solution(self, stopped: Status | None) -> Solution:
-        """Return the incumbent, with the sets of the last search that it won."""
+        """Return the incumbent, with the sets of the last search that it won.
+
+        Of a long list of actions only the part around the winner is kept, so that the model's file
+        is small. What was proved about the whole holds for the part.
+        """
         problem, outcome = self._won
-        return finish(problem, None, replace(outcome, status=stopped or outcome.status), self._run)
+        sets, policy = list(problem.actions), list(outcome.policy)
+        for layer, actions in enumerate(problem.actions):
+            if isinstance(family_of(actions), Listed) and len(actions) > _KEPT_ACTIONS:
+                first = max(policy[layer] + 1 - _KEPT_ACTIONS, 0)
+                sets[layer] = actions[first : first + _KEPT_ACTIONS]
+                policy[layer] -= first
+        outcome = replace(outcome, policy=tuple(policy), status=stopped or outcome.status)
+        return finish(problem.replace(actions=sets), None, outcome, self._run)
 
     def _compete(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
         problem = self._over(sets)

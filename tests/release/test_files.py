@@ -36,7 +36,7 @@ def test_a_model_gives_the_same_answers_and_knows_its_training_data(name):
     problem, _, fresh = released.models()[name]
     model = dt.Transformer.load(FILES / f"model_{name}.npz")
     check(model, fresh, f"model_{name}")
-    assert dt.certify(model, data=problem.data).routes
+    assert dt.certify(model, data=problem.data, empirical=dt.solve(problem)).routes
     with pytest.raises(dt.InputError, match="was trained on"):
         dt.certify(model, data=fresh)
 

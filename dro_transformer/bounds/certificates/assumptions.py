@@ -51,19 +51,21 @@ def empirical_search(model: Transformer) -> Training | None:
 
 def check_empirical(model: Transformer, other: Transformer) -> None:
     """Refuse `other` unless a search at radius 0 chose it, in the problem that `model` is from."""
-    if empirical_search(other) is None or _problem_of(other) != _problem_of(model):
+    # A file of format 1 has its sampled sets written out, so that form is compared if need be.
+    same = (_problem_of(other, brief) == _problem_of(model, brief) for brief in (True, False))
+    if empirical_search(other) is None or not any(same):
         raise InputError(
             "empirical is not the solution, at radius 0, of the problem that the model came from. "
             "Solve that problem, with the same data, actions and options, without a ball."
         )
 
 
-def _problem_of(model: Transformer) -> tuple[object, ...]:
+def _problem_of(model: Transformer, brief: bool) -> tuple[object, ...]:
     provenance = model.provenance
     arrays: dict[str, Array] = {"samples": np.sort(training_prints(provenance))}
     header = (
         describe_setting(setting_of(model)),
-        describe_action_sets(provenance.action_sets, arrays),
+        describe_action_sets(provenance.action_sets, arrays, brief),
     )
     contents = [(array.shape, array.tobytes()) for array in arrays.values()]
     return to_json(header), provenance.equal_weights, contents
