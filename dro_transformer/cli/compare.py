@@ -51,6 +51,7 @@ def compare(
         Path | None, Option(metavar="DIR", help="For the report, models, tables and figures.")
     ] = None,
     overwrite: Overwrite = False,
+    brief: Annotated[bool, Option("--brief", help="Print only the table of risks.")] = False,
     json: Json = False,
 ) -> None:
     """Train empirical and robust models, and compare them. Runs a demo if given no data."""
@@ -87,10 +88,10 @@ def compare(
         print_json(results_record(study.name, command, comparison, repeated))
     else:
         print_text(description, "")
-        for each in comparison_tables(comparison, repeated):
+        for each in comparison_tables(comparison, repeated)[: 1 if brief else None]:
             print_table(each.columns, each.rows, each.title)
             print()
-        print_text(*comparison_notes(comparison, repeated))
+        print_text(*comparison_notes(comparison, repeated, brief))
     if out is not None:
         write_report(out, study.name, command, comparison, repeated)
         note(f"Wrote {out / 'report.html'}, with the models, tables and figures beside it.")

@@ -29,10 +29,18 @@ from dro_transformer.cli.search_options import SearchOptions, saving_on_interrup
 from dro_transformer.cli.study import DataOptions, Study
 from dro_transformer.data.tables import write_dataset
 from dro_transformer.model import setting_of
-from dro_transformer.report.text import certificate_headline, describe_outcome, scores_table, words
+from dro_transformer.report.text import (
+    certificate_headline,
+    describe_distance_to_floor,
+    describe_outcome,
+    scores_table,
+    words,
+)
 from dro_transformer.robust import ball_record
+from dro_transformer.robust.floor import transformer_floor
 from dro_transformer.studies import (
     certify_all,
+    describe_floor,
     describe_problem,
     describe_solution,
     score_model,
@@ -93,16 +101,19 @@ def train(
         write_dataset(holdout_file, holdout)
     scores = score_model(solution.model, {"train": problem.data, **task.test_sets})
     (certificate,) = certify_all([solution], task.test, delta)
+    floor = transformer_floor(problem, ball, options.time_limit)
     if json:
         files = {"model": str(out), "holdout": holdout_file and str(holdout_file)}
         head = stamp("training") | files | {"problem": describe_problem(solution.problem)}
         bound = {"risk_bound": certificate.risk_bound, "risk_bound_vacuous": certificate.vacuous}
+        bound |= describe_floor(floor, solution)
         print_json(
             head | ball_record(ball) | describe_solution(solution) | scores.to_dict() | bound
         )
         return
     chosen = [f"Validation chose the radius {ball.radius:g}."] if auto else []
-    print_text(description, *chosen, *describe_outcome(solution, ball), "")
+    print_text(description, *chosen, *describe_outcome(solution, ball))
+    print_text(*describe_distance_to_floor(floor, solution), "")
     print_table(*scores_table(scores))
     saved = f"Saved {out}" + (f", and the hold-out as {holdout_file}." if holdout_file else ".")
     print_text("", *_guarantee(certificate, task.test is not None), saved)

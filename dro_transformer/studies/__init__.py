@@ -4,9 +4,11 @@ from dro_transformer.studies.comparing import Design, certify_all, compare, comp
 from dro_transformer.studies.comparison import (
     Comparison,
     Result,
+    describe_floor,
     describe_problem,
     describe_solution,
     describe_worst_case,
+    floor_ratio,
     stamp,
 )
 from dro_transformer.studies.repeats import Interval, Repeats, compare_repeats, repeats_with

@@ -28,6 +28,7 @@ from dro_transformer.robust import (
     solution_for,
     worst_case_path,
 )
+from dro_transformer.robust.floor import transformer_floor
 from dro_transformer.studies.comparison import Comparison, Result
 from dro_transformer.studies.scores import (
     fit_least_squares,
@@ -152,6 +153,7 @@ def compare_with(
             empirical.model, problem.data, path, time_limit, threads=threads, progress=progress
         )
         solutions = [_no_worse(s, empirical, a) for s, a in zip(solutions, attacks, strict=True)]
+        floors = [transformer_floor(problem, ball, time_limit) for ball in path]
         if validation is not None:
             risks = [score_model(s.model, {"held": validation}).risk["held"] for s in solutions]
             chosen = path[risks.index(min(risks))].radius
@@ -166,7 +168,7 @@ def compare_with(
         raise interrupted_after(solutions) from None
     solutions = [mark_chosen(s, path, validation) if s.radius == chosen else s for s in solutions]
     certificates = certify_all(solutions, tests.get("test"), delta)
-    rows = zip(path, solutions, attacks, certificates, strict=True)
+    rows = zip(path, solutions, attacks, certificates, floors, strict=True)
     return Comparison(
         problem=solutions[0].problem,
         results=tuple(
@@ -176,8 +178,9 @@ def compare_with(
                 scores=score_model(solution.model, datasets),
                 empirical_worst=attack,
                 certificate=certificate,
+                floor=floor,
             )
-            for ball, solution, attack, certificate in rows
+            for ball, solution, attack, certificate, floor in rows
         ),
         baselines=baselines,
         test_sets=tests,

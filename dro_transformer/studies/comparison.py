@@ -9,6 +9,7 @@ from dro_transformer.control import Problem, Solution
 from dro_transformer.data import Dataset
 from dro_transformer.model import describe_setting, setting_of
 from dro_transformer.robust import WassersteinBall, WorstCase, ball_record
+from dro_transformer.robust.floor import Floor
 from dro_transformer.studies.scores import Scores
 
 FORMAT_VERSION = 1
@@ -28,6 +29,9 @@ class Result:
     empirical_worst : WorstCase
         The worst case of the empirical minimizer in the same ball.
     certificate : Certificate
+    floor : Floor or None
+        Under the problem's Transformers of any weights. None at radius 0, and for the problems and
+        balls that `robust_floor` refuses.
     """
 
     ball: WassersteinBall
@@ -35,6 +39,7 @@ class Result:
     scores: Scores
     empirical_worst: WorstCase
     certificate: Certificate
+    floor: Floor | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the row as plain values."""
@@ -43,6 +48,7 @@ class Result:
             **describe_solution(self.solution),
             **self.scores.to_dict(),
             "empirical_worst_case": describe_worst_case(worst),
+            **describe_floor(self.floor, self.solution),
             "risk_bound": self.certificate.risk_bound,
             "risk_bound_vacuous": self.certificate.vacuous,
         }
@@ -104,6 +110,21 @@ def describe_problem(problem: Problem) -> dict[str, Any]:
 def describe_solution(solution: Solution) -> dict[str, Any]:
     names = ("radius", "policy", "status", "lower_bound", "value", "attacked", "seconds")
     return {name: getattr(solution, name) for name in names}
+
+
+def floor_ratio(floor: Floor | None, solution: Solution) -> float | None:
+    """Return the proved worst case over the floor, if there is one above 0."""
+    if floor is None or floor.value <= setting_of(solution.problem).tolerance:
+        return None
+    return solution.value / floor.value
+
+
+def describe_floor(floor: Floor | None, solution: Solution) -> dict[str, Any]:
+    return {
+        "floor": floor and floor.value,
+        "floor_ratio": floor_ratio(floor, solution),
+        "floor_functions": floor and floor.description,
+    }
 
 
 def describe_worst_case(worst: WorstCase) -> dict[str, Any]:

@@ -66,6 +66,8 @@ def test_the_files_agree_with_each_other(folder):
         model = dt.Transformer.load(folder / f"model-radius-{name}.npz")
         assert float(row["value"]) == result["value"] == model.provenance.training.value
         assert f"{result['test_risk']:.4f}" in (folder / "risks.tex").read_text()
+    law = dt.read_dataset(folder / "floor-radius-inf.npz")
+    assert 0 < results[-1]["floor"] <= dt.risk(model, law) + 1e-12 <= results[-1]["value"] + 2e-12
     empirical = dt.Transformer.load(folder / "model-radius-0.npz")
     attained = dt.risk(empirical, dt.read_dataset(folder / "worst-case.npz"))
     assert attained == pytest.approx(results[1]["empirical_worst_case"]["lower"])

@@ -36,6 +36,14 @@ def test_each_row_is_what_the_separate_functions_give(task, comparison):
         assert result.scores.risk["test"] < result.certificate.risk_bound < 1
 
 
+def test_each_radius_has_its_floor(task, comparison):
+    rows = comparison.to_dict()["results"]
+    assert (rows[0]["floor"], rows[0]["floor_ratio"]) == (None, None)
+    floor = dt.robust_floor(task.problem, task.balls[-1], functions="transformers")
+    assert (rows[-1]["floor"], rows[-1]["floor_functions"]) == (floor.value, floor.description)
+    assert all(1 < row["floor_ratio"] == row["value"] / row["floor"] < 2 for row in rows[1:])
+
+
 def test_baselines_and_unclipped_errors_in_the_users_units():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 100, (40, 2, 2))

@@ -43,6 +43,10 @@ def plot_risks(comparison: Comparison) -> "Figure":
         lower, upper = np.transpose(pairs)
         worst.plot(places, upper, color=colour, label=label)
         worst.fill_between(places, lower, upper, color=colour, alpha=0.2, linewidth=0)
+    floors = {place: r.floor.value for place, r in enumerate(results) if r.floor is not None}
+    if floors:
+        label = "floor under all weights"
+        worst.plot(*zip(*floors.items(), strict=True), "--^", color=COLOURS[6], label=label)
     on_data.set(title="Risk of the model trained at each radius", ylabel="risk")
     worst.set(title="Worst case within the radius", ylabel="worst-case risk")
     for ax in (on_data, worst):

@@ -34,7 +34,7 @@ _OWN_FILES = (
     "report.html", "results.json", "results.csv", "repeats.csv", "model-radius-*.npz",
     "worst-case.npz", "risks.tex", "errors.tex", "repeats.tex", "certificate.tex",
     "certificate.csv", "risk.png", "risk.pdf", "differences.png", "differences.pdf",
-    "worst-case.png", "worst-case.pdf", "flow.png", "flow.pdf",
+    "worst-case.png", "worst-case.pdf", "flow.png", "flow.pdf", "floor-radius-*.npz",
 )  # fmt: skip
 _LIBRARIES = ("numpy", "scipy", "numba", "pot", "cvxpy", "pandas", "matplotlib", "torch")
 
@@ -61,6 +61,8 @@ def write_report(
     write_text(folder / "results.json", to_json(record) + "\n")
     for result in comparison.results:
         result.solution.model.save(folder / f"model-radius-{result.ball.radius:.15g}.npz")
+        if result.floor is not None:
+            write_dataset(folder / f"floor-radius-{result.ball.radius:.15g}.npz", result.floor.law)
     _write_records(folder / "results.csv", [*record["results"], *record["baselines"]])
     if repeats is not None:
         means = record["repeats"]
@@ -95,6 +97,8 @@ def _results(folder: Path, comparison: Comparison, repeats: Repeats | None) -> I
     yield html.bullets(comparison_notes(comparison, repeats))
     yield html.element("h2", "Risk against radius")
     text = "Lower is better. Where a worst case is only bracketed, a band shows its bounds."
+    if any(result.floor for result in comparison.results):
+        text += " No weights, depth or width bring the worst case below the floor."
     yield _figure(folder / "risk", plot_risks(comparison), text)
     if repeats is not None:
         text = "Below zero, robust training wins."

@@ -3,6 +3,7 @@
 from dro_transformer.report.text.certificate import certificate_headline
 from dro_transformer.report.text.model import (
     describe_adversary,
+    describe_distance_to_floor,
     describe_outcome,
     scores_table,
     worst_case_table,

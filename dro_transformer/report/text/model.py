@@ -7,6 +7,7 @@ from dro_transformer.model import Transformer
 from dro_transformer.report.text import words
 from dro_transformer.report.text.tables import rmse_cells, rmse_remark
 from dro_transformer.robust import WassersteinBall, WorstCase
+from dro_transformer.robust.floor import Floor
 from dro_transformer.studies import Scores
 
 Cells = tuple[list[str], list[list[str]]]  # the columns and the rows
@@ -23,6 +24,14 @@ def describe_outcome(solution: Solution, ball: WassersteinBall) -> list[str]:
         f"{words.bracket(solution.lower_bound, solution.value, optimal)}."
     )
     return [status, describe_adversary(solution.model, ball)] if ball.radius else [status]
+
+
+def describe_distance_to_floor(floor: Floor | None, solution: Solution) -> list[str]:
+    if floor is None:
+        return []
+    value, ratio = words.floor_cells(floor, solution)
+    times = f" This model's proved worst case is at most {ratio} times that." if ratio else ""
+    return [f"Floor {value}.{times} {words.describe_floor_class(floor)}"]
 
 
 def describe_adversary(model: Transformer, ball: WassersteinBall) -> str:

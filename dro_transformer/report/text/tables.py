@@ -3,12 +3,16 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from dro_transformer.report.text.certificate import format_bound
 from dro_transformer.report.text.words import (
     bracket,
     describe_ball,
     describe_class,
+    describe_floor_class,
     describe_units,
+    floor_cells,
     number,
 )
 from dro_transformer.studies import Comparison, Interval, Repeats, Result, Scores
@@ -58,34 +62,39 @@ def risk_table(comparison: Comparison) -> TextTable:
                 *map(number, result.scores.risk.values()),
                 bracket(worst.lower, worst.upper, worst.status == "optimal"),
                 bracket(solution.lower_bound, solution.value, solution.status == "optimal"),
+                *floor_cells(result.floor, solution),
                 solution.status,
-                f"{solution.seconds:.1f} s",
             ]
         )
     for name, scores in comparison.baselines.items():
-        rows.append([name, *map(number, scores.risk.values()), *[""] * 4])
-    worst_cases = ["worst case of\nempirical model", "worst case of\nthis model"]
-    columns = ["model", *(f"{name}\nrisk" for name in names), *worst_cases, "status", "time"]
+        rows.append([name, *map(number, scores.risk.values()), *[""] * 5])
+    worst_cases = ["worst case:\nempirical", "worst case:\nthis model", "floor", "over\nfloor"]
+    columns = ["model", *(f"{name}\nrisk" for name in names), *worst_cases, "status"]
     return TextTable("risks", "Risks, in the units of the box", columns, rows)
 
 
 def error_table(comparison: Comparison) -> TextTable:
+    scores = [*(result.scores for result in comparison.results), *comparison.baselines.values()]
+    shown = _with_errors(scores)
     rows = [
         [
             _row_name(result.ball.radius, comparison.chosen_radius),
-            *rmse_cells(result.scores),
+            *rmse_cells(result.scores, shown),
             _bound(result),
         ]
         for result in comparison.results
     ]
-    rows += [[name, *rmse_cells(scores), ""] for name, scores in comparison.baselines.items()]
+    rows += [
+        [name, *rmse_cells(scores, shown), ""] for name, scores in comparison.baselines.items()
+    ]
     first = comparison.results[0]
     columns = [
         "model",
         *(f"{name}\nRMSE" for name in first.scores.rmse),
         f"true risk is at most\n({100 * (1 - first.certificate.delta):.10g}% confidence)",
     ]
-    title = f"Unclipped errors in the data's units{rmse_remark(first.scores)}, and the certificate"
+    remark = rmse_remark(first.scores, shown)
+    title = f"Unclipped errors in the data's units{remark}, and the certificate"
     return TextTable("errors", title, columns, rows)
 
 
@@ -117,14 +126,17 @@ def comparison_tables(comparison: Comparison, repeats: Repeats | None) -> list[T
     return tables if repeats is None else [*tables, repeats_table(repeats)]
 
 
-def comparison_notes(comparison: Comparison, repeats: Repeats | None) -> list[str]:
+def comparison_notes(
+    comparison: Comparison, repeats: Repeats | None, brief: bool = False
+) -> list[str]:
     """Return what the reader needs to read the tables rightly, and what they show."""
     first = comparison.results[0]
     model = first.solution.model
     notes = [
         f"'optimal' is proved among {describe_class(model)}.",
         f"Worst case: {describe_ball(first.ball)}. {describe_units(model)}",
-        *(f"Certificate: {caveat}" for caveat in first.certificate.caveats),
+        *{describe_floor_class(result.floor) for result in comparison.results if result.floor},
+        *(f"Certificate: {caveat}" for caveat in first.certificate.caveats if not brief),
     ]
     if comparison.chosen_radius is not None:
         notes.append("* The radius that validation chose, without the test data.")
@@ -135,17 +147,26 @@ def comparison_notes(comparison: Comparison, repeats: Repeats | None) -> list[st
     return notes
 
 
-def rmse_cells(scores: Scores) -> list[str]:
+def rmse_cells(scores: Scores, shown: list[int] | None = None) -> list[str]:
+    shown = shown or _with_errors([scores])
     return [
-        " / ".join(map(number, errors))
+        " / ".join(number(errors[target]) for target in shown)
         if len(errors) <= _ERRORS_SHOWN
         else number(math.hypot(*errors) / math.sqrt(len(errors)))
         for errors in scores.rmse.values()
     ]
 
 
-def rmse_remark(scores: Scores) -> str:
-    count = len(next(iter(scores.rmse.values())))
+def _with_errors(rows: list[Scores]) -> list[int]:
+    """Return the targets that some row misses, or else all. A constant one has only zeros."""
+    largest = np.max([errors for scores in rows for errors in scores.rmse.values()], axis=0)
+    return np.flatnonzero(largest > 0).tolist() or list(range(len(largest)))
+
+
+def rmse_remark(scores: Scores, shown: list[int] | None = None) -> str:
+    count, shown = len(next(iter(scores.rmse.values()))), shown or _with_errors([scores])
+    if len(shown) < count <= _ERRORS_SHOWN:
+        return f" (target {shown[0] + 1}; the other's are 0)"
     return "" if count == 1 else " (per target)" if count <= _ERRORS_SHOWN else " (targets pooled)"
 
 

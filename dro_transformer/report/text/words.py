@@ -3,12 +3,14 @@
 import math
 
 from dro_transformer._support import format_count
-from dro_transformer.control import Problem
+from dro_transformer.control import Problem, Solution
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.model import Transformer
 from dro_transformer.report.text.certificate import format_bound
 from dro_transformer.robust import WassersteinBall, ball_record, ground_cost, radius_in_units
+from dro_transformer.robust.floor import Floor
+from dro_transformer.studies import floor_ratio
 
 _ORIGINS = {"fixed": "fixed in advance", "chosen": "proposed from the data", "unknown": "given"}
 _SUPPORTS = {
@@ -27,6 +29,24 @@ def number(value: float) -> str:
 def bracket(lower: float, upper: float, exact: bool) -> str:
     """Write a value that is known, or else its bounds, rounded outwards."""
     return number(upper) if exact else f"[{format_bound(lower, False)}, {format_bound(upper)}]"
+
+
+def floor_cells(floor: Floor | None, solution: Solution) -> list[str]:
+    """Write a floor rounded down, and the model's worst case over it rounded up."""
+    if floor is None:
+        return ["", ""]
+    ratio, low = floor_ratio(floor, solution), format_bound(floor.value, False)
+    return [
+        f"{math.floor(floor.value * 1e4) / 1e4:.4f}" if 1e-3 <= floor.value < 10 else low,
+        "" if ratio is None else f"{math.ceil(ratio * 100 - 1e-9) / 100:.2f}",
+    ]
+
+
+def describe_floor_class(floor: Floor) -> str:
+    return (
+        "No weights, depth or width bring the worst case below the floor: it holds for "
+        f"{floor.description}."
+    )
 
 
 def counted(count: int, noun: str) -> str:

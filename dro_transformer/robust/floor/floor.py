@@ -157,11 +157,11 @@ def robust_floor(
 def transformer_floor(
     problem: Problem, ball: WassersteinBall, time_limit: float | None = None
 ) -> Floor | None:
-    """Return the floor under a problem's quantized models, or None where there is none.
+    """Return the floor under a problem's quantized models, if the ball has a radius and a floor.
 
     It takes a share of a run's `time_limit`, but long enough to be of use.
     """
-    if _obstacle(problem, ball):
+    if ball.radius == 0 or _obstacle(problem, ball):
         return None
     seconds = time_limit and max(TIME_SHARE * time_limit, _LEAST_SECONDS)
     return robust_floor(problem, ball, functions="transformers", time_limit=seconds)
