@@ -22,7 +22,10 @@ from dro_transformer._version import __version__
 PathLike = str | os.PathLike[str]
 
 _HEADER = "header"
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Of readings that are all valid, the lowest rank is the likeliest.
+_ENCODINGS = {
+    "ascii": 0, "utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2,
+}  # fmt: skip
 _DAMAGE = (
     OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile,
     zlib.error,
@@ -52,14 +55,16 @@ def decode_text(content: bytes, source: object) -> tuple[str, str]:
 
     # Among all code pages, the few letters of a table of numbers often suggest a wrong one. And
     # such a table is no prose, so no reading is refused for looking odd.
-    match = from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    ).best()
-    if match is None or "\0" in (text := str(match).rstrip("\x1a")):
+    found = from_bytes(
+        content, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+    )
+    texts = [match for match in found if str(match).count("\0") <= len(str(match)) // 20]
+    if not texts:
         raise InputError(
             f"{source} is damaged or is not text, or its encoding is unknown. Save it as UTF-8."
         )
-    return text, match.encoding
+    best = min(texts, key=lambda match: _ENCODINGS[match.encoding])
+    return str(best).rstrip("\x1a"), best.encoding
 
 
 @contextmanager

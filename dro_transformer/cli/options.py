@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Argument
 
 from dro_transformer._support import InputError
+from dro_transformer.cli.console import note
 from dro_transformer.cli.flags import panel
 from dro_transformer.data import Dataset, arrangement_of
-from dro_transformer.data.tables import Layout, Trained, read_samples
+from dro_transformer.data.tables import Inputs, Layout, Reading, Trained, read_source
 from dro_transformer.model import Transformer, setting_of
 
 TASK_HELP = "fragile-feature, attention, denoise, sunspots or teacher."
@@ -37,7 +38,8 @@ class TableOptions:
         ),
     ] = None
     sequence_column: Annotated[
-        str | None, _table("Tells sequences apart.", metavar="NAME", show_default="sequence")
+        str | None,
+        _table("Tells sequences, or series, apart.", metavar="NAME", show_default="sequence"),
     ] = None
     position_column: Annotated[
         str | None,
@@ -46,24 +48,39 @@ class TableOptions:
     decimal: Annotated[
         str | None, _table("The decimal mark, if the file leaves it open.", metavar=".|,")
     ] = None
-    window: Annotated[int | None, _table("Cut one series into windows of so many steps.")] = None
+    window: Annotated[int | None, _table("Cut each series into windows of so many steps.")] = None
     horizon: Annotated[
         int | None, _table("Steps from a window to its target.", show_default="--window")
     ] = None
     stride: Annotated[
         int | None, _table("Steps from a window to the next.", show_default="--window")
     ] = None
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(**vars(self))
+    missing: Annotated[
+        list[str] | None,
+        _table("Leave out samples with this code or an empty cell: -999, or ''.", metavar="CODES"),
+    ] = None
+    date_order: Annotated[
+        str | None, _table("How dates run, if the file leaves it open.", metavar="dmy|mdy|ymd")
+    ] = None
+    sheet: Annotated[str | None, _table("A workbook's sheet.", metavar="NAME")] = None
 
     def read(self, path: Path, model: Transformer | None = None) -> Dataset:
         """Read a dataset. With a model, the options of its training file are the defaults."""
-        data = read_samples(path, self.layout, None if model is None else trained_on(model))
+        data = self._read(path, model, targeted=True).data
         if model is not None:
             require_shape(data, path, model)
         return data
+
+    def read_inputs(self, path: Path, model: Transformer) -> Inputs:
+        """Read sequences in the file's order, ignoring any targets."""
+        return self._read(path, model, targeted=False).inputs
+
+    def _read(self, path: Path, model: Transformer | None, *, targeted: bool) -> Reading:
+        trained = Trained() if model is None else trained_on(model)
+        reading = read_source(path, Layout(**vars(self)), trained, targeted=targeted)
+        if reading.line:
+            note(reading.line)
+        return reading
 
 
 def trained_on(model: Transformer) -> Trained:

@@ -15,7 +15,6 @@ from dro_transformer.data.tables import (
     Inputs,
     csv_text,
     prediction_header,
-    read_inputs,
     token_rows,
     write_predictions,
 )
@@ -44,7 +43,7 @@ def predict(
     if out is not None:
         prepare_files([out], overwrite, [file, data])
     if data is not None:
-        inputs = read_inputs(data, table.layout, shared.trained_on(model))
+        inputs = table.read_inputs(data, model)
     else:
         test = make_task(str(task), seed).test_sets["test"]
         inputs = Inputs(test.x, test.labels)

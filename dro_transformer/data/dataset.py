@@ -1,6 +1,6 @@
 """Samples, each a pair of sequences."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -28,6 +28,8 @@ class Arrangement:
     position_column: str | None = None
     horizon: int | None = None
     stride: int | None = None
+    missing: Sequence[str] | None = None
+    date_order: str | None = None
 
 
 @dataclass(frozen=True, eq=False, init=False)

@@ -34,6 +34,19 @@ def _shifts(x: Floats, y: Floats) -> Ints:
     return shifts
 
 
+def overlap_evidently(data: Dataset) -> bool:
+    """Tell whether most samples continue the one before, beyond what chance gives."""
+    length = data.x.shape[1]
+    if length < 2 or len(data) < 4:
+        return False
+    # In a random order, only flat or coarse values still seem to overlap.
+    own, by_chance = (
+        np.mean(_shifts(data.x[rows], data.y[rows]) < length)
+        for rows in (slice(None), np.random.default_rng(0).permutation(len(data)))
+    )
+    return bool(own - by_chance > max(0.3, 2 / len(data) ** 0.5))
+
+
 def shown_targets(data: Dataset) -> int:
     """Return how many leading target steps the inputs show, as with a horizon below the window.
 

@@ -5,7 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import Floats, InputError, finite_array, require_memory, whole_number
+from dro_transformer._support import (
+    Floats,
+    InputError,
+    Ints,
+    finite_array,
+    require_memory,
+    whole_number,
+)
 from dro_transformer.data.dataset import Arrangement, Dataset, arranged
 
 
@@ -53,19 +60,9 @@ def cut_windows(
             f"series, targets and times have {len(inputs):,}, {len(outputs):,} and {len(names):,} "
             "steps. Give all the same number."
         )
-    window = whole_number(window, "window")
-    horizon = window if horizon is None else whole_number(horizon, "horizon", least=0)
-    stride = window if stride is None else whole_number(stride, "stride")
-    if len(inputs) < window + horizon:
-        raise InputError(
-            f"The series has {len(inputs):,} steps, but window={window} and horizon={horizon} need "
-            f"{window + horizon:,}. Give a longer series or a shorter window."
-        )
-    # The steps that fill no window are the oldest, since the latest matter most to a forecast.
-    starts = np.arange(len(inputs) - window - horizon, -1, -stride)[::-1]
-    size = 8 * len(starts) * window * (inputs.shape[1] + outputs.shape[1])
-    require_memory(size, f"{len(starts):,} windows", "Raise the stride or shorten the window.")
-    steps = starts[:, None] + np.arange(window)
+    width = inputs.shape[1] + outputs.shape[1]
+    steps, horizon, stride = window_steps(np.array([len(inputs)]), window, horizon, stride, width)
+    starts = steps[:, 0]
     data = Dataset(
         inputs[steps],
         outputs[steps + horizon],
@@ -75,6 +72,30 @@ def cut_windows(
         starts=starts,
     )
     return arranged(data, Arrangement(horizon=horizon, stride=stride))
+
+
+def window_steps(
+    lengths: Ints, window: int, horizon: int | None, stride: int | None, width: int
+) -> tuple[Ints, int, int]:
+    """Return the input steps of each window, the horizon and the stride.
+
+    The series have these `lengths` and `width` coordinates, and their steps are numbered through.
+    """
+    window = whole_number(window, "window")
+    horizon = window if horizon is None else whole_number(horizon, "horizon", least=0)
+    stride = window if stride is None else whole_number(stride, "stride")
+    if lengths.max() < window + horizon:
+        raise InputError(
+            f"The {'longest ' * (len(lengths) > 1)}series has {lengths.max():,} steps, but "
+            f"window={window} and horizon={horizon} need {window + horizon:,}. Give a longer "
+            "series or a shorter window."
+        )
+    # The steps that fill no window are the oldest, since the latest matter most to a forecast.
+    spare = np.repeat(np.cumsum(lengths) - window - horizon, lengths) - np.arange(lengths.sum())
+    starts = np.flatnonzero((spare >= 0) & (spare % min(stride, len(spare)) == 0))
+    size = 8 * len(starts) * window * width
+    require_memory(size, f"{len(starts):,} windows", "Raise the stride or shorten the window.")
+    return starts[:, None] + np.arange(window), horizon, stride
 
 
 def _steps(value: ArrayLike, name: str) -> Floats:

@@ -90,7 +90,7 @@ def write_model(
         "samples": provenance.samples,
         "equal_weights": provenance.equal_weights,
         "windows": provenance.windows,
-        "arrangement": asdict(arrangement_of(provenance)),
+        "arrangement": {k: v for k, v in vars(arrangement_of(provenance)).items() if v is not None},
         "training": None if provenance.training is None else asdict(provenance.training),
     }
     arrays |= _chosen_weights(provenance.action_sets, provenance.policy)

@@ -194,7 +194,7 @@ def test_the_gradient_baseline(run):
 def test_bad_input_gives_one_message(run, line, message):
     dt.make_task("denoise", test_samples=1).problem.model([0, 0]).save("saved.npz")
     assert message in run(line, 2)
-    assert run.err.count("\n") == 1
+    assert sum(not text.startswith("Read ") for text in run.err.splitlines()) == 1
 
 
 def test_help_and_version_load_nothing_heavy():

@@ -40,7 +40,7 @@ def test_the_coordinates_of_an_archive_are_matched_by_name(run):
 def test_a_task_is_drawn_as_for_training(run):
     trained = run(f"train --task denoise --seed 3 --samples 9 {QUICK} --json")
     again = run("evaluate model.npz --task denoise --seed 3 --json")
-    assert (again["train_risk"], run.err) == (trained["train_risk"], "")
+    assert (again["train_risk"], "warning" in run.err) == (trained["train_risk"], False)
     run("evaluate model.npz --task denoise")
     assert "not what the model was trained on" in run.err
 

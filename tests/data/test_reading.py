@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dro_transformer as dt
-from dro_transformer.data.tables.table import MAX_TABLE_BYTES
+from dro_transformer.data.tables.sources import MAX_TABLE_BYTES
 
 CLEAN = """\
 sequence,position,x1,x2,y1
@@ -22,16 +22,6 @@ HEADER, *ROWS = CLEAN.splitlines()
 X = [[[2, 4], [3, 5]], [[6, 8], [7, 9]], [[0.5, 1200.25], [-1.5, 3]]]
 Y = [[[1e-3], [7]], [[9], [10]], [[-1], [0.125]]]
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
-
-
-@pytest.fixture
-def read(tmp_path):
-    def write_and_read(content, **options):
-        file = tmp_path / "table.csv"
-        file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return dt.read_dataset(file, **options)
-
-    return write_and_read
 
 
 def lines(*rows):
@@ -76,6 +66,13 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(read, content):
     assert_array_equal(data.weights, np.full(3, 1 / 3))
 
 
+@pytest.mark.parametrize("name", ["ÄÖÜ", "\x1b[0m", "x", "€¥£§"])
+def test_a_short_file_in_utf8_is_not_taken_for_another_encoding(read, name):
+    for end in ("", "\n"):
+        data = read(f"{name}\n−1\n−2{end}", window=1)
+        assert (data.input_names, data.y.item()) == ((name,), -2)
+
+
 def test_a_legacy_encoding_is_read_with_a_warning(read):
     with pytest.warns(dt.DROWarning, match="Windows-1252"):
         assert read(CLEAN.encode("cp1252")).labels[2] == "é"
@@ -91,11 +88,11 @@ FAULTS = {
     "row 5, column 'position': .* repeats that of row 4": CLEAN.replace("s2,2", "s2,1"),
     "row 6, column 'sequence': sequence 's10' has 1 rows": lines(HEADER, *ROWS[:-1]),
     "row 4, column 'sequence': the cell is empty": CLEAN.replace("s2,1", ",1"),
-    "row 2 has 6 cells, but the header names 5": CLEAN.replace("0.5", "0,5"),
-    "row 5 .* ends before column 'y1'": CLEAN.replace("5,7", "5"),
+    "row 2 .* has 6 cells, but the header names 5": CLEAN.replace("0.5", "0,5"),
+    "row 5 .* has 4 cells": CLEAN.replace("5,7", "5"),
     "row 3, column 'x1': .* the decimal mark ','": EUROPEAN.replace("-1,5", "-1.5"),
-    "no column 'sequence'.*--window": CLEAN.replace("sequence", "id"),
-    "no columns y1.*--targets": CLEAN.replace("y1", "target"),
+    "no column 'sequence'.*window=": CLEAN.replace("sequence", "id"),
+    "no columns y1.*targets=": CLEAN.replace("y1", "target"),
     "skip or repeat": CLEAN.replace("x2", "x3"),
     "2 columns named 'x1'": CLEAN.replace("x2", "X1"),
     "row 2 cannot be read.*quotes": lines(
@@ -104,7 +101,7 @@ FAULTS = {
     "no rows below": HEADER,
     "no header": "",
     "no header above": "1,2\n3,4",
-    "workbook": b"PK\x03\x04 and so on",
+    "damaged or is no table": b"PK\x03\x04 and so on",
     "encoding is unknown": b"\xff\xfes\x00e",
 }
 
@@ -123,7 +120,7 @@ def test_a_fault_is_reported_with_its_place(read, message, content):
     ],
 )
 def test_an_ambiguous_number_is_never_guessed(read, content, point, comma):
-    with pytest.raises(dt.InputError, match=r"row 2, column 'x1'.*--decimal"):
+    with pytest.raises(dt.InputError, match=r"row 2, column 'x1'.*decimal="):
         read(content)
     assert [read(content, decimal=mark).x[0, 0, 0] for mark in ".,"] == [point, comma]
 
@@ -144,52 +141,6 @@ def test_sample_weights(read):
         read(table[:-1] + "2")
 
 
-DAYS = [30, 28, 29, 31]
-
-
-@pytest.mark.parametrize(
-    "style",
-    ["2024-01-{}", "{}/01/2024", "1/{}/2024", "{}.01.2024", "{} Jan 2024", "10:{}", "453{}"],
-)
-def test_a_series_is_ordered_by_its_time(read, style):
-    rows = (f"{style.format(day)};{day},5" for day in DAYS)
-    data = read(lines("Load report", "", "Date;load", *rows), window=2)
-    assert (data.x.ravel().tolist(), data.y.ravel().tolist()) == ([28.5, 29.5], [30.5, 31.5])
-    assert (data.labels, data.target_names, data.windows) == ((style.format(28),), ("load",), True)
-
-
-def test_a_series_of_one_column_or_with_several_time_columns(read):
-    assert read("value\n1,5\n2,5\n", window=1).y.ravel().tolist() == [2.5]
-    assert read("Tag;Wert\n14.01.2024;2\n13.01.2024;1", window=1).y.ravel().tolist() == [2]
-    quarters = "quarter,year,gdp,jobs\n1,2001,3,30\n3,2000,1,10\n4,2000,2,20"
-    data = read(quarters, window=1, columns="gdp", targets="jobs")
-    assert (data.x.ravel().tolist(), data.y.ravel().tolist()) == ([1, 2], [20, 30])
-
-
-def test_nothing_in_a_series_is_passed_over_in_silence(read):
-    with pytest.warns(dt.DROWarning, match=r"\['note'\].*left out"):
-        assert read("t,a,note\n1,5,x\n2,6,y", window=1).input_names == ("a",)
-    with pytest.warns(dt.DROWarning, match="row 3 is blank"):
-        read("a\n1\n\n2", window=1)
-    with pytest.warns(dt.DROWarning, match="row 5 is 7 times"):
-        read("t,a\n1,5\n2,6\n3,7\n10,8", window=1)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("date,a\n01/02/2024,1\n02/01/2024,2", "the day or the month first"),
-        ("date,a\n2024-01-01,1\n2024-01-01,2", "row 3.*repeats"),
-        ("date,a\n2024-01-01,1\nTotal,2", "row 3, column 'date': 'Total'"),
-        ("a,b\n(m),(s)\n1,2\n3,4", "row 2, column 'a'"),
-        ("a\n1", "has 1 steps"),
-    ],
-)
-def test_a_faulty_series(read, content, message):
-    with pytest.raises(dt.InputError, match=message):
-        read(content, window=1)
-
-
 def test_archives(tmp_path):
     file = tmp_path / "data.NPZ"
 
@@ -199,7 +150,7 @@ def test_archives(tmp_path):
         return dt.read_dataset(file)
 
     assert read_back(x=np.float32(X), y=Y, weights=[2, 1, 1]).weights.tolist() == [0.5, 0.25, 0.25]
-    with pytest.raises(dt.InputError, match="--window is for tables"):
+    with pytest.raises(dt.InputError, match="window= is for tables"):
         dt.read_dataset(file, window=2)
     with pytest.raises(dt.InputError, match="no array 'y'"):
         read_back(x=X)

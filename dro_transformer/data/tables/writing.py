@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from dro_transformer._support import Floats, PathLike, atomic_write, instance_of
+from dro_transformer._support import Floats, PathLike, instance_of
+from dro_transformer.data.archive import is_archive, write_archive, write_arrays
 from dro_transformer.data.dataset import Dataset
 from dro_transformer.data.tables.layout import POSITION, SEQUENCE, WEIGHT, names_or_numbers
-from dro_transformer.data.tables.reading import TEXT_ARRAYS, Inputs, is_archive
+from dro_transformer.data.tables.samples import Inputs
 from dro_transformer.data.tables.spreadsheet import write_csv, write_workbook
 from dro_transformer.data.tables.table import plain
 
@@ -23,16 +23,7 @@ def write_dataset(path: PathLike, data: Dataset) -> None:
     """
     instance_of(data, "data", Dataset)
     if is_archive(path):
-        texts = {name: getattr(data, name) for name in TEXT_ARRAYS}
-        _write_arrays(
-            path,
-            x=data.x,
-            y=data.y,
-            weights=data.weights,
-            windows=data.windows,
-            starts=data.starts,
-            **texts,
-        )
+        write_archive(path, data)
         return
     numbered = [
         *names_or_numbers(None, "x", data.x.shape[2]),
@@ -54,7 +45,7 @@ def write_predictions(
 ) -> None:
     """Write outputs under the labels, positions and column names of the user's files."""
     if is_archive(path):
-        _write_arrays(path, x=inputs.x, y=outputs, labels=inputs.labels, target_names=names)
+        write_arrays(path, x=inputs.x, y=outputs, labels=inputs.labels, target_names=names)
     else:
         write = write_workbook if Path(path).suffix.lower() == ".xlsx" else write_csv
         write(path, prediction_header(inputs, outputs, names), token_rows(inputs, outputs))
@@ -72,10 +63,8 @@ def token_rows(inputs: Inputs, values: Floats) -> Iterator[list[object]]:
         inputs.labels if inputs.labels and unique else range(1, count + 1)
     ):
         places = range(1, tokens + 1) if inputs.positions is None else inputs.positions[index]
+        keys = [label]
+        if inputs.series:
+            keys = [inputs.series[index], str(label).removeprefix(f"{inputs.series[index]} ")]
         for place, token in zip(places, values[index].tolist(), strict=True):
-            yield [label, place, *token]
-
-
-def _write_arrays(path: PathLike, **arrays: Any) -> None:
-    with atomic_write(path) as stream:
-        np.savez(stream, **{name: array for name, array in arrays.items() if array is not None})
+            yield [*keys, place, *token]
