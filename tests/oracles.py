@@ -28,17 +28,20 @@ def snap(grid, tokens):
 
 
 def layer(problem, weights, tokens, masses):
-    W, A, b, Q, K, V = weights
+    W, A, b, *attention = weights
+    heads = list(zip(*attention, strict=True)) if np.ndim(attention[2]) == 3 else [attention]
     moved = []
-    for x in tokens:
-        scores = [float((Q @ x) @ (K @ y)) for y in tokens]
-        shares = [
-            m * math.exp(problem.beta * (s - max(scores)))
-            for m, s in zip(masses, scores, strict=True)
-        ]
-        mean = sum(share * y for share, y in zip(shares, tokens, strict=True)) / sum(shares)
+    for i, x in enumerate(tokens):
         hidden = np.tanh(A @ x + b) if problem.activation == "tanh" else np.maximum(A @ x + b, 0)
-        moved.append(W @ hidden + V @ mean)
+        moved.append(W @ hidden + problem.residual * x)
+        seen = tokens[: i + 1] if problem.causal else tokens
+        for Q, K, V in heads:
+            scores = [float((Q @ x) @ (K @ y)) for y in seen]
+            shares = [
+                m * math.exp(problem.beta * (s - max(scores)))
+                for m, s in zip(masses, scores, strict=False)
+            ]
+            moved[-1] += V @ sum(s * y for s, y in zip(shares, seen, strict=True)) / sum(shares)
     return np.clip(moved, problem.grid.low, problem.grid.high)
 
 
@@ -55,6 +58,7 @@ def loss(problem, output, target):
     """``W_λ²`` between two grid sequences, as an assignment of their units of mass."""
     tokens = len(output)
     units = np.repeat(np.arange(tokens), counts(tokens, problem.resolution))
+    units = units[problem.scored_tokens[units]]
     gaps = (output[units, None] - target[units])[..., problem.scored]
     cost = (gaps**2).sum(-1) + problem.position_weight * ((units[:, None] - units) / tokens) ** 2
     return cost[linear_sum_assignment(cost)].mean()
@@ -105,6 +109,25 @@ def random_problem(seed, *, whole=False):
         resolution=tokens + rng.choice([0, 0, 1, 3]),
         scored=np.append(True, rng.random(dim - 1) < 0.7),
     )
+
+
+def extended(problem, combination):
+    """Give a problem the options that the bits of a number name."""
+    residual, causal, heads, scored = (bool(combination >> bit & 1) for bit in range(4))
+    rng, tokens = np.random.default_rng(combination), problem.data.x.shape[1]
+    if causal or scored:
+        problem = problem.replace(position_weight=None, resolution=None)
+    if heads:  # the other head is another action's, so whole numbers stay whole
+        problem = problem.replace(
+            actions=[
+                dt.ActionSet(
+                    s.W, s.A, s.b, *(np.stack([w, w[::-1, ::-1]], 1) for w in (s.Q, s.K, s.V))
+                )
+                for s in problem.actions
+            ]
+        )
+    marked = rng.permutation(tokens) <= rng.integers(max(tokens - 1, 1)) if scored else None
+    return problem.replace(residual=residual, causal=causal, scored_tokens=marked)
 
 
 def reference_cases():

@@ -50,10 +50,14 @@ def random_case(seed, *, matched=None, most=150):
     return problem, ball
 
 
-def squared_distances(problem, first, second, counted=slice(None)):
+def squared_distances(problem, first, second, counted=None):
     """The table of ``W_λ²`` between two lists of sequences, over all matchings of their units."""
     tokens = first.shape[1]
     units = np.repeat(np.arange(tokens), oracles.counts(tokens, problem.resolution))
+    if counted is None:
+        counted = slice(None)
+    else:  # between targets
+        units = units[problem.scored_tokens[units]]
     best = np.inf
     for order in set(itertools.permutations(units)):
         gaps = (first[:, None, units] - second[:, order])[..., counted]

@@ -45,6 +45,10 @@ class Arguments(TypedDict, total=False):
     scored: ArrayLike | None
     movable: ArrayLike | None
     position: bool
+    residual: bool
+    causal: bool
+    scored_tokens: ArrayLike | None
+    width: int | None
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -56,7 +60,7 @@ class Problem(HasSetting, FieldsOnly):
     data : Dataset
         The training samples. They must lie in the box, or within the bounds of `scaling`.
     actions : ActionSet, or a sequence with one per layer
-        Their `dim` is that of the wider of inputs and targets, plus one if `position` is set.
+        Their `dim` is the `width`. They may have any number of heads.
     layers : int, optional
         The depth, up to 64. By default 2, or the number of sets in a sequence.
     grid : Grid, optional
@@ -77,6 +81,17 @@ class Problem(HasSetting, FieldsOnly):
     position : bool
         Give each token its position as a last coordinate, neither scored nor movable. Without it
         the model cannot tell tokens apart by their order.
+    residual : bool
+        Add each token to what a layer makes of it, so that the zero action is the identity.
+    causal : bool
+        Let each token attend only to itself and those before it.
+    scored_tokens : sequence of bool, optional
+        The positions that count in the loss and in the distance between targets. By default all.
+        This and `causal` need tokens matched by position, with equal masses, as by default.
+    width : int, optional
+        The coordinates of a token, up to 64. By default those of the wider of inputs and targets,
+        plus one if `position` is set. Further ones start at the middle of the box, and are neither
+        scored nor movable.
 
     Attributes
     ----------
@@ -104,6 +119,10 @@ class Problem(HasSetting, FieldsOnly):
         scored: ArrayLike | None = None,
         movable: ArrayLike | None = None,
         position: bool = False,
+        residual: bool = False,
+        causal: bool = False,
+        scored_tokens: ArrayLike | None = None,
+        width: int | None = None,
     ):
         options: dict[str, Any] = {
             "grid": Grid() if grid is None else grid,
@@ -115,6 +134,10 @@ class Problem(HasSetting, FieldsOnly):
             "scored": scored,
             "movable": movable,
             "position": position,
+            "residual": residual,
+            "causal": causal,
+            "scored_tokens": scored_tokens,
+            "width": width,
         }
         _, tokens, input_dim = instance_of(data, "data", Dataset).x.shape
         setting = Setting.build(
@@ -225,6 +248,7 @@ def _per_layer(
         if one.dim != dim:
             raise InputError(
                 f"The actions have dim={one.dim}, but tokens have {dim} coordinates. Make the "
-                f"actions with dim={dim}."
+                f"actions with dim={dim}"
+                + (f", or give width={one.dim}." if one.dim > dim else ".")
             )
     return sets

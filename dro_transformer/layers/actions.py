@@ -36,6 +36,7 @@ from dro_transformer.layers.structured import structured_layers
 from dro_transformer.layers.weights import Weights, weight_shapes
 
 MAX_ACTIONS = 2**62
+MAX_HEADS = 64
 
 _AXES = {
     "W": ("dim", "hidden"),
@@ -57,6 +58,7 @@ class ActionSet(Choice):
     ----------
     W, A, b, Q, K, V : array_like, optional
         The `Weights`, with a leading axis over the actions. One that is left out is zero.
+        `Q`, `K` and `V` may have an axis over the heads after it.
 
     Examples
     --------
@@ -90,6 +92,7 @@ class ActionSet(Choice):
         hidden: int | None = None,
         key_dim: int | None = None,
         scale: float = 1.0,
+        heads: int = 1,
     ) -> "ActionSet":
         """Draw actions whose entries are independent and uniform on ±`scale`.
 
@@ -97,9 +100,10 @@ class ActionSet(Choice):
         ``2 * dim``, and `key_dim` to `dim`.
         """
         count, widths = whole_number(count, "count"), _widths(dim, hidden, key_dim)
-        scale = _scale(scale)
-        _require_room(count, widths)
-        return action_set(families.Sampled.draw(widths, count, scale, generator(rng)), "fixed")
+        scale, heads = _scale(scale), whole_number(heads, "heads", most=MAX_HEADS)
+        _require_room(count, widths, heads)
+        family = families.Sampled.draw(widths, count, scale, generator(rng), heads)
+        return action_set(family, "fixed")
 
     @classmethod
     def lattice(
@@ -110,6 +114,7 @@ class ActionSet(Choice):
         hidden: int | None = None,
         key_dim: int | None = None,
         scale: float = 1.0,
+        heads: int = 1,
     ) -> "ActionSet":
         """Return all actions whose entries are among `levels` evenly spaced values in ±`scale`.
 
@@ -117,28 +122,32 @@ class ActionSet(Choice):
         power of the number of entries: 9 at ``dim=1`` and 32 at ``dim=2``, with the default widths.
         """
         levels, widths = whole_number(levels, "levels", least=2), _widths(dim, hidden, key_dim)
-        if (entries := families.entry_count(widths)) * math.log2(levels) > math.log2(MAX_ACTIONS):
+        entries = families.entry_count(widths, whole_number(heads, "heads", most=MAX_HEADS))
+        if entries * math.log2(levels) > math.log2(MAX_ACTIONS):
             raise LimitError(
                 f"A lattice of {levels} levels on {entries:,} entries has {levels}^{entries} "
                 f"actions, above the limit of {format_count(MAX_ACTIONS)}. Reduce levels, hidden "
                 "or key_dim."
             )
-        return action_set(families.Lattice(widths, levels, _scale(scale)), "fixed")
+        return action_set(families.Lattice(widths, levels, _scale(scale), int(heads)), "fixed")
 
     @classmethod
-    def structured(cls, dim: int, *, activation: str = "relu") -> "ActionSet":
+    def structured(
+        cls, dim: int, *, activation: str = "relu", residual: bool = False
+    ) -> "ActionSet":
         """Return the layers ``M x + v m(x)`` that a person would try first. They need no data.
 
         ``M`` is 1, 0, ½, 2, -½ or -1 times the identity, shifts the coordinates by one, or keeps
         one coordinate. The share ``v`` is 0, ±½ or ±1, and ``m`` is the plain average, or attention
         with ``QᵀK`` 1, 4 or -1 times the identity. Action 0 is the identity, so more layers never
-        fit worse. Give the problem's `activation`: with tanh, ``M x`` is off by 4e-7 ``|M| |x|³``.
+        fit worse. Give the problem's `activation` and `residual`. With tanh, ``M x`` is off by
+        about 4e-7 ``|M| |x|³``.
         """
         dim, activation = (
             whole_number(dim, "dim", most=64),
             one_of(activation, "activation", ACTIVATIONS),
         )
-        return action_set(families.Listed(structured_layers(dim, activation)), "fixed")
+        return action_set(families.Listed(structured_layers(dim, activation, residual)), "fixed")
 
     @classmethod
     def product(
@@ -149,6 +158,11 @@ class ActionSet(Choice):
         The index of `values` runs fastest. The set is never written out.
         """
         sets = _of_one_dim(feed_forward=feed_forward, scores=scores, values=values)
+        if scores.heads != values.heads:
+            raise InputError(
+                f"scores has {scores.heads} heads and values has {values.heads}. Give both the "
+                "same number of heads."
+            )
         family = families.Product(tuple(actions._family for actions in sets))
         origin = combined_origin(actions._origin for actions in sets)
         return action_set(family, origin, feed_forward._seen | scores._seen | values._seen)
@@ -157,6 +171,11 @@ class ActionSet(Choice):
     def dim(self) -> int:
         """The number of coordinates of a token."""
         return self._family.widths[0]
+
+    @property
+    def heads(self) -> int:
+        """The number of attention heads. In a joined set, missing heads are zero."""
+        return self._family.heads
 
     @property
     def covering_radius(self) -> float | None:
@@ -189,7 +208,7 @@ class ActionSet(Choice):
         if isinstance(self._family, families.Sampled) and chosen.step == 1:
             part = self._family.part(chosen.start, chosen.stop)
             return action_set(part, self._origin, self._seen)
-        _require_room(len(chosen), self._family.widths)
+        _require_room(len(chosen), self._family.widths, self.heads)
         weights = weights_at(self, np.arange(chosen.start, chosen.stop, chosen.step))
         return action_set(families.Listed(weights), self._origin, self._seen)
 
@@ -199,7 +218,7 @@ class ActionSet(Choice):
     def __getattr__(self, name: str) -> Floats:
         if name not in Weights._fields:
             raise AttributeError(f"'ActionSet' object has no attribute {name!r}")
-        _require_room(len(self), self._family.widths)
+        _require_room(len(self), self._family.widths, self.heads)
         weight: Floats = getattr(weights_at(self, np.arange(len(self))), name)
         return read_only(weight)
 
@@ -232,8 +251,9 @@ def _complete(arrays: dict[str, Floats]) -> Weights:
     if not arrays or any(array.size == 0 for array in arrays.values()):
         raise InputError("The action set is empty. Give the weights of at least one action.")
     sizes: dict[str, int] = {}
+    each = ("heads",) if any(array.ndim == 4 for array in arrays.values()) else ()
     for name, array in arrays.items():
-        axes = ("actions", *_AXES[name])
+        axes = ("actions", *(each if name in "QKV" else ()), *_AXES[name])
         found = zip(axes, array.shape, strict=False)
         if array.ndim != len(axes) or any(sizes.setdefault(axis, n) != n for axis, n in found):
             wanted = ", ".join(f"{a}={sizes[a]}" if a in sizes else a for a in axes)
@@ -242,9 +262,10 @@ def _complete(arrays: dict[str, Floats]) -> Weights:
             raise InputError(f"{name} holds {largest:g}. Keep weights below {MAX_MAGNITUDE:g}.")
     if "dim" not in sizes:
         raise InputError("b alone does not make a layer. Give W as well.")
-    shapes = weight_shapes(sizes["dim"], sizes.get("hidden", 1), sizes.get("key_dim", 1))
+    heads = whole_number(sizes.get("heads", 1), "heads", most=MAX_HEADS)
+    shapes = weight_shapes(sizes["dim"], sizes.get("hidden", 1), sizes.get("key_dim", 1), heads)
     zeros = {name: np.zeros((sizes["actions"], *shape)) for name, shape in shapes.items()}
-    return Weights(**(zeros | arrays))
+    return Weights(*(arrays.get(name, zero).reshape(zero.shape) for name, zero in zeros.items()))
 
 
 def _widths(dim: int, hidden: int | None, key_dim: int | None) -> families.Widths:
@@ -262,9 +283,9 @@ def _scale(scale: float) -> float:
     return float(scale)
 
 
-def _require_room(count: int, widths: families.Widths) -> None:
+def _require_room(count: int, widths: families.Widths, heads: int) -> None:
     require_memory(
-        8 * count * families.entry_count(widths),
+        8 * count * families.entry_count(widths, heads),
         f"Writing out {format_count(count)} actions",
         "Use fewer actions, or ActionSet.product, which is not written out.",
     )

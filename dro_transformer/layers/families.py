@@ -17,14 +17,14 @@ Widths = tuple[int, int, int]  # dim, hidden, key_dim
 _HELD_ENTRIES = 2**22  # a sampled set of more numbers is drawn piece by piece
 
 
-def entry_count(widths: Widths) -> int:
+def entry_count(widths: Widths, heads: int = 1) -> int:
     """Return how many numbers one action has."""
-    return sum(math.prod(shape) for shape in weight_shapes(*widths).values())
+    return sum(math.prod(shape) for shape in weight_shapes(*widths, heads).values())
 
 
-def from_entries(entries: Floats, widths: Widths) -> Weights:
+def from_entries(entries: Floats, widths: Widths, heads: int = 1) -> Weights:
     """Cut rows of numbers into the six weights."""
-    shapes = list(weight_shapes(*widths).values())
+    shapes = list(weight_shapes(*widths, heads).values())
     pieces = np.split(entries, np.cumsum([math.prod(shape) for shape in shapes[:-1]]), axis=1)
     return Weights(*(p.reshape(len(p), *shape) for p, shape in zip(pieces, shapes, strict=True)))
 
@@ -41,7 +41,11 @@ class Listed:
 
     @property
     def widths(self) -> Widths:
-        return self.weights.V.shape[1], self.weights.b.shape[1], self.weights.Q.shape[1]
+        return self.weights.V.shape[-1], self.weights.b.shape[1], self.weights.Q.shape[-2]
+
+    @property
+    def heads(self) -> int:
+        return self.weights.heads
 
     def take(self, indices: Ints) -> Weights:
         return Weights(*(weight[indices] for weight in self.weights))
@@ -58,24 +62,27 @@ class Sampled:
     size: int
     scale: float
     state: tuple[int, int]
+    heads: int = 1
 
     @classmethod
-    def draw(cls, widths: Widths, size: int, scale: float, rng: np.random.Generator) -> "Family":
+    def draw(
+        cls, widths: Widths, size: int, scale: float, rng: np.random.Generator, heads: int
+    ) -> "Family":
         """Return what ``rng.uniform`` would draw, and leave `rng` where that would."""
         if type(bits := rng.bit_generator) is not np.random.PCG64:
-            entries = rng.uniform(-scale, scale, (size, entry_count(widths)))
-            return Listed(from_entries(entries, widths))
+            entries = rng.uniform(-scale, scale, (size, entry_count(widths, heads)))
+            return Listed(from_entries(entries, widths, heads))
         before = bits.state
-        after = bits.advance(size * entry_count(widths)).state
+        after = bits.advance(size * entry_count(widths, heads)).state
         bits.state = {**before, "state": after["state"]}  # keeps a half-used word
-        return cls(widths, size, scale, (before["state"]["state"], before["state"]["inc"]))
+        return cls(widths, size, scale, (before["state"]["state"], before["state"]["inc"]), heads)
 
     @property
     def large(self) -> bool:
-        return self.size * entry_count(self.widths) > _HELD_ENTRIES
+        return self.size * entry_count(self.widths, self.heads) > _HELD_ENTRIES
 
     def part(self, start: int, stop: int) -> "Sampled":
-        state = self._stream().advance(start * entry_count(self.widths)).state["state"]
+        state = self._stream().advance(start * entry_count(self.widths, self.heads)).state["state"]
         return replace(self, size=stop - start, state=(state["state"], state["inc"]))
 
     def take(self, indices: Ints) -> Weights:
@@ -91,7 +98,7 @@ class Sampled:
         return bits
 
     def _drawn(self, indices: Ints) -> Weights:
-        count, bits, reached = entry_count(self.widths), self._stream(), 0
+        count, bits, reached = entry_count(self.widths, self.heads), self._stream(), 0
         rng, entries = np.random.Generator(bits), np.empty((len(indices), count))
         starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1).tolist()
         for start, stop in pairwise([*starts, len(indices)]):  # runs of consecutive indices
@@ -100,7 +107,7 @@ class Sampled:
             reached = int(indices[stop - 1]) + 1
         entries *= 2 * self.scale
         entries -= self.scale
-        return from_entries(entries, self.widths)
+        return from_entries(entries, self.widths, self.heads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,19 +117,24 @@ class Lattice:
     widths: Widths
     levels: int
     scale: float
+    heads: int = 1
 
     @property
     def size(self) -> int:
-        return int(self.levels ** entry_count(self.widths))
+        return int(self.levels ** entry_count(self.widths, self.heads))
 
     @property
     def covering_radius(self) -> float:
-        return math.sqrt(entry_count(self.widths)) * self.scale / (self.levels - 1)
+        return math.sqrt(entry_count(self.widths, self.heads)) * self.scale / (self.levels - 1)
 
     def take(self, indices: Ints) -> Weights:
-        places = self.levels ** np.arange(entry_count(self.widths), dtype=np.int64)[::-1]
+        places = (
+            self.levels ** np.arange(entry_count(self.widths, self.heads), dtype=np.int64)[::-1]
+        )
         digits = indices[:, None] // places % self.levels
-        return from_entries(self.scale * (2 * digits / (self.levels - 1) - 1), self.widths)
+        return from_entries(
+            self.scale * (2 * digits / (self.levels - 1) - 1), self.widths, self.heads
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +151,10 @@ class Product:
     def widths(self) -> Widths:
         feed_forward, scores, values = self.members
         return values.widths[0], feed_forward.widths[1], scores.widths[2]
+
+    @property
+    def heads(self) -> int:
+        return self.members[2].heads
 
     def take(self, indices: Ints) -> Weights:
         feed_forward, scores, values = self.members
@@ -161,13 +177,19 @@ class Joined:
         dim, hidden, key_dim = np.max([member.widths for member in self.members], axis=0).tolist()
         return dim, hidden, key_dim
 
+    @cached_property
+    def heads(self) -> int:
+        return max(member.heads for member in self.members)
+
     def take(self, indices: Ints) -> Weights:
-        joined = from_entries(np.zeros((len(indices), entry_count(self.widths))), self.widths)
-        start = 0
+        zeros = np.zeros((len(indices), entry_count(self.widths, self.heads)))
+        joined, start = from_entries(zeros, self.widths, self.heads), 0
         for member in self.members:
             rows = np.flatnonzero((start <= indices) & (indices < start + member.size))
             if len(rows):
-                for whole, part in zip(joined, member.take(indices[rows] - start), strict=True):
+                own = member.take(indices[rows] - start)
+                parts = zip((*joined[:3], *joined.by_head), (*own[:3], *own.by_head), strict=True)
+                for whole, part in parts:
                     corner: Any = (rows, *map(slice, part.shape[1:]))
                     whole[corner] = part
             start += member.size
@@ -187,10 +209,12 @@ def describe(family: Family, arrays: dict[str, Array], brief: bool = False) -> d
 
     A sampled set is written out, as format 1 has it, unless `brief`.
     """
+    heads = {"heads": family.heads} if family.heads > 1 else {}
     if isinstance(family, Sampled):
         if brief:
             sizes = {"widths": family.widths, "size": family.size, "scale": family.scale}
-            return {"family": "sampled", **sizes, "state": [hex(word) for word in family.state]}
+            state = [hex(word) for word in family.state]
+            return {"family": "sampled", **sizes, **heads, "state": state}
         family = Listed(family.take(np.arange(family.size)))
     if isinstance(family, Listed):
         key = f"actions{len(arrays)}"
@@ -198,7 +222,7 @@ def describe(family: Family, arrays: dict[str, Array], brief: bool = False) -> d
         return {"family": "listed", "arrays": key}
     if isinstance(family, Lattice):
         sizes = {"widths": family.widths, "levels": family.levels, "scale": family.scale}
-        return {"family": "lattice", **sizes}
+        return {"family": "lattice", **sizes, **heads}
     members = [describe(member, arrays, brief) for member in family.members]
     return {"family": "product" if isinstance(family, Product) else "joined", "members": members}
 
@@ -209,12 +233,15 @@ def restore(record: dict[str, Any], arrays: dict[str, Array]) -> Family:
         return Listed(
             Weights(*(read_only(arrays[f"{record['arrays']}_{n}"]) for n in Weights._fields))
         )
+    heads = record.get("heads", 1)
     if record["family"] == "sampled":
         state, step = (int(word, 16) % 2**128 for word in record["state"])
-        return Sampled(tuple(record["widths"]), record["size"], record["scale"], (state, step))
+        return Sampled(
+            tuple(record["widths"]), record["size"], record["scale"], (state, step), heads
+        )
     if record["family"] == "lattice":
         dim, hidden, key_dim = record["widths"]
-        return Lattice((dim, hidden, key_dim), record["levels"], record["scale"])
+        return Lattice((dim, hidden, key_dim), record["levels"], record["scale"], heads)
     members = tuple(restore(member, arrays) for member in record["members"])
     return Product(members) if record["family"] == "product" else Joined(members)
 

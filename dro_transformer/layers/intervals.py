@@ -16,14 +16,17 @@ def image(layer: Layer, weights: Weights, low: Floats, high: Floats) -> tuple[Fl
     """Enclose a layer's outputs. The attention mean lies in the tokens' box."""
     if not layer.monotone:
         return layer.grid.low, layer.grid.high
-    W, A, b, _, _, V = weights
+    (W, A, b), V = weights[:3], weights.by_head[2]
     cuts = int(_CELLS ** (1 / len(low)))
     half_cell = (high - low) / (2 * cuts)
     cells = np.array(list(itertools.product(range(cuts), repeat=len(low))))
-    before, spread = (low + (2 * cells + 1) * half_cell) @ A.T + b, abs(A) @ half_cell
+    centres = low + (2 * cells + 1) * half_cell
+    before, spread = centres @ A.T + b, abs(A) @ half_cell
     least, most = layer.sigma.function(np, np.stack([before - spread, before + spread]))
-    middle = (least + most) / 2 @ W.T + V @ (low + high) / 2
-    size = np.maximum(abs(low), abs(high))
-    width = (most - least) / 2 @ abs(W).T + abs(V) @ (high - low) / 2
-    width += _ROUNDING * (abs(W) @ (abs(A) @ size + abs(b)) + abs(V) @ size)
+    middle = (least + most) / 2 @ W.T + V.sum(axis=0) @ (low + high) / 2
+    size, spans = np.maximum(abs(low), abs(high)), abs(V).sum(axis=0)
+    width = (most - least) / 2 @ abs(W).T + spans @ (high - low) / 2
+    width += _ROUNDING * (abs(W) @ (abs(A) @ size + abs(b)) + spans @ size)
+    if layer.residual:
+        middle, width = middle + centres, width + half_cell + _ROUNDING * size
     return layer.settle((middle - width).min(axis=0)), layer.settle((middle + width).max(axis=0))

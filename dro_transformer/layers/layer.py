@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dro_transformer._support import Floats, Levels
+from dro_transformer._support import Bools, Floats, Levels
 from dro_transformer.layers.activations import ACTIVATIONS, Activation
 from dro_transformer.layers.grid import Grid, clip_to, from_levels, to_levels
 from dro_transformer.layers.weights import Weights
@@ -15,10 +15,11 @@ from dro_transformer.layers.weights import Weights
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """Maps each token to ``clip(W σ(A x + b) + V m(x, μ))``, and then to the grid if `quantized`.
+    """Maps each token to ``clip([x] + W σ(A x + b) + Σ_h V_h m_h(x, μ))``, rounded if `quantized`.
 
-    ``μ`` puts the positive `masses` on the sequence's own tokens. Tokens have shape (..., tokens,
-    dim), and their leading axes broadcast against those of the weights.
+    The term in brackets is there if `residual`. ``μ`` puts the positive `masses` on the sequence's
+    own tokens: if `causal`, only on those up to ``x``. Tokens have shape (..., tokens, dim), and
+    their leading axes broadcast against those of the weights.
 
     The other forms take a layer as their first argument: `pack` for the kernels, `image` for
     intervals, `forward` and `backward` for the Jacobian, and `layer_constant`. Code that relies on
@@ -30,6 +31,8 @@ class Layer:
     beta: float
     activation: str
     quantized: bool = True
+    residual: bool = False
+    causal: bool = False
 
     @property
     def sigma(self) -> Activation:
@@ -38,7 +41,13 @@ class Layer:
     @property
     def permutable(self) -> bool:
         """Whether permuting the tokens permutes the outputs."""
-        return bool(np.ptp(self.masses) == 0)
+        return not self.causal and bool(np.ptp(self.masses) == 0)
+
+    @property
+    def visible(self) -> Bools:
+        """Whether the token of each row attends to that of each column."""
+        everyone = np.ones((len(self.masses), len(self.masses)), bool)
+        return np.tril(everyone) if self.causal else everyone
 
     @property
     def monotone(self) -> bool:
@@ -65,25 +74,37 @@ class Layer:
         return to_levels(self.grid, self.unclipped(from_levels(self.grid, levels), weights))
 
     def unclipped(self, tokens: Any, weights: Sequence[Any], xp: ModuleType = np) -> Any:
-        """Return ``W σ(A x + b) + V m(x, μ)``, for the arrays of `xp`: NumPy or torch."""
-        return (
-            self.feed_forward(tokens, weights, xp)
-            + self.attend(tokens, weights, xp) @ weights[5].mT
-        )
+        """Return the tokens before clipping, for the arrays of `xp`: NumPy or torch."""
+        mixed = self.attend(tokens, weights, xp) @ weights[5].mT
+        moved = self.feed_forward(tokens, weights, xp)
+        moved = moved + (mixed.sum(axis=-3) if _has_heads(weights) else mixed)
+        return tokens + moved if self.residual else moved
 
     def feed_forward(self, tokens: Any, weights: Sequence[Any], xp: ModuleType = np) -> Any:
         W, A, b, *_ = weights
         return self.sigma.function(xp, tokens @ A.mT + b[..., None, :]) @ W.mT
 
     def attend(self, tokens: Any, weights: Sequence[Any], xp: ModuleType = np) -> Any:
-        """Return each token's attention mean ``m(x, μ)``."""
+        """Return the means ``m(x, μ)``, with an axis of heads if ``Q`` has one."""
+        shares = self.attention(tokens, weights, xp)
+        values = tokens[..., None, :, :] if _has_heads(weights) else tokens
+        return shares @ values / shares.sum(axis=-1, keepdims=True)
+
+    def attention(self, tokens: Any, weights: Sequence[Any], xp: ModuleType = np) -> Any:
+        """Return what each token gives to each, up to a factor for each row. Heads are as above."""
         *_, Q, K, _ = weights
+        tokens = tokens[..., None, :, :] if _has_heads(weights) else tokens
         # Keys are taken from the first token. That shifts each row of scores alike, and keeps them
         # accurate in a box far from the origin.
         scores = tokens @ (Q.mT @ K) @ (tokens - tokens[..., :1, :]).mT
         masses = xp.asarray(self.masses.tolist(), dtype=scores.dtype, device=scores.device)
+        if self.causal:  # a hidden token gets no mass, and the first token's score
+            scores, masses = xp.tril(scores), xp.tril(xp.broadcast_to(masses, scores.shape[-2:]))
         # Subtracting before multiplying by beta leaves only harmless overflows to -inf.
         with np.errstate(over="ignore", under="ignore"):
             exponents = self.beta * (scores - xp.amax(scores, axis=-1, keepdims=True))
-            attention = xp.exp(exponents) * masses
-        return attention @ tokens / attention.sum(axis=-1, keepdims=True)
+            return xp.exp(exponents) * masses
+
+
+def _has_heads(weights: Sequence[Any]) -> bool:
+    return bool(weights[3].ndim > weights[0].ndim)

@@ -16,7 +16,10 @@ _SAFE = 1e15  # no float32 product of two smaller numbers overflows
 
 
 class ExactLayers(NamedTuple):
-    """Actions in float64, as the definition has them. `scores` is ``QᵀK``."""
+    """Actions in float64, as the definition has them. `scores` is ``QᵀK``.
+
+    It and `V` have shape (actions, heads, dim, dim).
+    """
 
     W: Floats
     A: Floats
@@ -29,14 +32,17 @@ class ExactLayers(NamedTuple):
     step: Floats
     beta: float
     activation: int
+    residual: bool
+    causal: bool
 
 
 class FastLayers(NamedTuple):
     """The same actions in float32, on levels ``z`` counted from the grid's `centre`.
 
     Token ``i`` gives token ``j`` the attention ``mass_j 2^((query + scores z_i) · z_j)``. Its new
-    level is the floor of ``offset + W σ(A z_i + b) + V mean(z)``, which is computed to within
-    `margin`, and is clipped to ``[0, 2 centre]``.
+    level is the floor of ``offset + [z_i] + W σ(A z_i + b) + V mean(z)``, which is computed to
+    within `margin`, and is clipped to ``[0, 2 centre]``. The heads stand one after another: in the
+    rows of `scores` and `query`, and in the columns of `V`.
     """
 
     W: Singles
@@ -50,6 +56,8 @@ class FastLayers(NamedTuple):
     masses: Singles
     centre: Singles
     activation: int
+    residual: bool
+    causal: bool
 
 
 class Layers(NamedTuple):
@@ -63,10 +71,12 @@ def pack(layer: Layer, weights: Weights) -> Layers:
     """Prepare actions, stacked along a leading axis, for a layer that has kernels."""
     grid, sigma = layer.grid, layer.sigma
     assert sigma.kernel is not None
-    arrays = (*weights[:3], weights.Q.mT @ weights.K, weights.V, layer.masses, grid.low, grid.high)
+    Q, K, V = weights.by_head
+    arrays = (*weights[:3], Q.mT @ K, V, layer.masses, grid.low, grid.high)
     # Writable copies: numba would compile a kernel again for each mix of read-only arguments.
     W, A, b, scores, V, masses, low, high = (np.array(a, np.float64, order="C") for a in arrays)
-    exact = ExactLayers(W, A, b, scores, V, masses, low, high, grid.step, layer.beta, sigma.kernel)
+    form = layer.beta, sigma.kernel, layer.residual, layer.causal
+    exact = ExactLayers(W, A, b, scores, V, masses, low, high, grid.step, *form)
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         return Layers(exact, _in_levels(exact, (grid.levels - 1) / 2, sigma.kernel_error))
 
@@ -77,12 +87,14 @@ def _in_levels(exact: ExactLayers, centre: Floats, sigma_error: float) -> FastLa
     W, A, b = exact.W / step[:, None], exact.A * step, exact.b + _times(exact.A, middle)
     scores, query = keys * step, _times(keys, middle)
     V = exact.V * (step / step[:, None])
-    offset = (_times(exact.V, middle) - exact.low) / step + 0.5
+    offset = (
+        _times(exact.V, middle).sum(axis=1) + exact.residual * middle - exact.low
+    ) / step + 0.5
 
     # A sum of n products is off by at most (n + 2) units times the sum of their sizes, counting
     # the conversion of the weights. The terms in `far` cover the float64 errors, here and in the
     # exact layer, which grow with the box's distance from the origin.
-    tokens, (dim, hidden) = len(exact.masses), W.shape[1:]
+    tokens, (count, dim, hidden), heads = len(exact.masses), W.shape, V.shape[1]
     far = np.maximum(abs(exact.low), abs(exact.high)) / step
     size = centre + _DOUBLE * far
     unit_size = _times(abs(A), size) + abs(b)
@@ -94,26 +106,28 @@ def _in_levels(exact: ExactLayers, centre: Floats, sigma_error: float) -> FastLa
     log_error = math.log(2) * (2 * dim + 6) * _UNIT * score_size + _EXP_ERROR + 2 * _UNIT
     mean_error = np.minimum(log_error, 2.0) + (2 * tokens + 4) * _UNIT
     mixed_size = _times(abs(V), size)
-    total_size = (
-        abs(offset) + np.einsum("ach,ah->ac", abs(W), unit_size) + mixed_size + _DOUBLE * far
-    )
+    total_size = abs(offset) + np.einsum("ach,ah->ac", abs(W), unit_size) + mixed_size.sum(axis=1)
+    total_size += exact.residual * size + _DOUBLE * far
     error = (
         np.einsum("ach,ah->ac", abs(W), unit_error)
-        + mean_error[:, None] * mixed_size
-        + (hidden + dim + 4) * _UNIT * (total_size + 1)  # the 1 covers the nudge for ties
+        + np.einsum("ah,ahc->ac", mean_error, mixed_size)
+        # The 1 covers the nudge for ties.
+        + (hidden + heads * dim + exact.residual + 4) * _UNIT * (total_size + 1)
     )
 
     # An action whose numbers float32 cannot hold is left wholly to the exact layer.
-    sizes = score_size + total_size.sum(axis=1) + unit_size.sum(axis=1) + abs(W).sum(axis=(1, 2))
+    sizes = sum(part.reshape(count, -1).sum(axis=1) for part in (score_size, total_size, unit_size))
+    sizes += abs(W).sum(axis=(1, 2))
     unsafe = ~(sizes < _SAFE)
     margin = 1.25 * error  # the quarter covers products of errors
     for array in (W, A, b, scores, query, V, offset):
         array[unsafe] = 0.0
     margin[unsafe] = _SAFE
+    scores, query = scores.reshape(count, -1, dim), query.reshape(count, -1)
+    V = V.swapaxes(1, 2).reshape(count, dim, -1)
     arrays = (W, A, b, scores, query, V, offset, margin, exact.masses, centre)
-    return FastLayers._make(
-        [*(np.array(a, np.float32, order="C") for a in arrays), exact.activation]
-    )
+    singles = (np.array(array, np.float32, order="C") for array in arrays)
+    return FastLayers._make([*singles, exact.activation, exact.residual, exact.causal])
 
 
 def _times(arrays: Floats, vector: Floats) -> Floats:

@@ -29,7 +29,7 @@ def linear_layers(maps: Floats, activation: str, gain: float = _GAIN) -> Weights
     )
 
 
-def structured_layers(dim: int, activation: str) -> Weights:
+def structured_layers(dim: int, activation: str, residual: bool) -> Weights:
     """Return the actions that `ActionSet.structured` describes."""
     eye = np.eye(dim)
     maps = [factor * eye for factor in (1.0, 0.0, 0.5, 2.0, -0.5, -1.0)]
@@ -37,5 +37,5 @@ def structured_layers(dim: int, activation: str) -> Weights:
         maps += [np.roll(eye, 1, axis=0), *(np.diag(row) for row in eye)]
     mixes = [(0.0, 0.0), *itertools.product((0.0, 1.0, 4.0, -1.0), (1.0, 0.5, -0.5, -1.0))]
     sharpness, share = np.tile(mixes, (len(maps), 1)).T[..., None, None]
-    layers = linear_layers(np.repeat(maps, len(mixes), axis=0), activation)
+    layers = linear_layers(np.repeat(maps, len(mixes), axis=0) - residual * eye, activation)
     return layers._replace(Q=sharpness * eye, K=np.ones_like(share) * eye, V=share * eye)

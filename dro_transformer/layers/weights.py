@@ -12,9 +12,9 @@ class Weights(NamedTuple):
     ----------
     W, A, b : ndarray, shapes (..., dim, hidden), (..., hidden, dim), (..., hidden)
         The feed-forward part ``W σ(A x + b)``.
-    Q, K : ndarray, shape (..., key_dim, dim)
+    Q, K : ndarray, shape (..., key_dim, dim), or (..., heads, key_dim, dim) with several heads
         Queries and keys.
-    V : ndarray, shape (..., dim, dim)
+    V : ndarray, shape (..., dim, dim), or (..., heads, dim, dim) with several heads
         Values.
     """
 
@@ -25,14 +25,29 @@ class Weights(NamedTuple):
     K: Floats
     V: Floats
 
+    @property
+    def heads(self) -> int:
+        """The number of attention heads."""
+        return int(self.by_head[2].shape[-3])
 
-def weight_shapes(dim: int, hidden: int, key_dim: int) -> dict[str, tuple[int, ...]]:
+    @property
+    def by_head(self) -> tuple[Floats, Floats, Floats]:
+        """``Q``, ``K`` and ``V`` with an axis of heads, even if there is only one."""
+        if self.V.ndim > self.W.ndim:
+            return self.Q, self.K, self.V
+        return self.Q[..., None, :, :], self.K[..., None, :, :], self.V[..., None, :, :]
+
+
+def weight_shapes(
+    dim: int, hidden: int, key_dim: int, heads: int = 1
+) -> dict[str, tuple[int, ...]]:
     """Return the shape of each weight of one layer, in the order of `Weights`."""
+    each = (heads,) if heads > 1 else ()
     return {
         "W": (dim, hidden),
         "A": (hidden, dim),
         "b": (hidden,),
-        "Q": (key_dim, dim),
-        "K": (key_dim, dim),
-        "V": (dim, dim),
+        "Q": (*each, key_dim, dim),
+        "K": (*each, key_dim, dim),
+        "V": (*each, dim, dim),
     }

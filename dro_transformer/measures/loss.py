@@ -14,6 +14,8 @@ from dro_transformer.measures.metric import Metric
 class Loss:
     """``W_λ²`` on the `scored` coordinates. Sequences have shape (..., tokens, dim), and broadcast.
 
+    `metric` is that between targets, in which a token that is not scored has no mass.
+
     Code that relies on a property of the loss must ask for it here.
     """
 
@@ -29,6 +31,15 @@ class Loss:
     def permutable(self) -> bool:
         """Whether it stays the same when the tokens of both sides are permuted alike."""
         return self.metric.matched and bool(np.ptp(self.metric.counts) == 0)
+
+    @property
+    def masses(self) -> Floats:
+        """The weight of each token."""
+        return self.metric.masses
+
+    @property
+    def scored_tokens(self) -> Bools:
+        return self.masses > 0
 
     @property
     def prices(self) -> Floats:

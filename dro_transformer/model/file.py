@@ -31,7 +31,7 @@ from dro_transformer.layers import (
     weights_at,
 )
 from dro_transformer.model.provenance import Provenance, Training, steering_prints, training_prints
-from dro_transformer.model.setting import Setting
+from dro_transformer.model.setting import Setting, token_dim
 
 FORMAT_VERSION = 2  # holds a sampled set as its seed, and the chosen weights beside the sets
 
@@ -48,6 +48,11 @@ Names = tuple[str, ...] | None
 def describe_setting(setting: Setting) -> dict[str, Any]:
     """Return a setting as JSON."""
     record = {name: getattr(setting, name) for name in _SETTING}
+    record |= {name: True for name in ("residual", "causal") if getattr(setting, name)}
+    if setting.scored_tokens is not None:
+        record["scored_tokens"] = setting.scored_tokens
+    if setting.dim > token_dim(setting.input_dim, setting.target_dim, setting.position):
+        record["width"] = setting.dim
     scaling = None
     if setting.scaling is not None:
         bounds = asdict(setting.scaling)

@@ -25,6 +25,7 @@ from dro_transformer.measures import Law, Loss, Metric, positional_encodings, re
 from dro_transformer.model.units import Units
 
 MAX_TOKENS = 1024
+MAX_WIDTH = 64
 MAX_RESOLUTION = 10**6
 _SCORES_AT_ONCE = 2**16
 
@@ -33,8 +34,9 @@ _SCORES_AT_ONCE = 2**16
 class Setting(FieldsOnly):
     """The checked options of a `Problem`, with every default filled in. Make one with `build`.
 
-    A token has `dim` coordinates: as many as the wider of inputs and targets, and one more for the
-    position if `position` is set. The grid and both masks have one entry for each.
+    A token has `dim` coordinates: as many as the wider of inputs and targets, then any that a
+    `width` adds, and the position if `position` is set. The grid, `scored` and `movable` have one
+    entry for each. `scored_tokens` is None if all are scored.
 
     The setting of the base model, `base`, rounds neither tokens nor masses.
     """
@@ -51,6 +53,9 @@ class Setting(FieldsOnly):
     scaling: Scaling | None
     scored: Bools
     movable: Bools
+    residual: bool = False
+    causal: bool = False
+    scored_tokens: Bools | None = None
     quantized: bool = True
 
     @classmethod
@@ -69,9 +74,13 @@ class Setting(FieldsOnly):
         scaling: Scaling | None,
         scored: ArrayLike | None,
         movable: ArrayLike | None,
+        residual: bool = False,
+        causal: bool = False,
+        scored_tokens: ArrayLike | None = None,
+        width: int | None = None,
     ) -> "Setting":
         tokens = whole_number(tokens, "tokens", most=MAX_TOKENS)
-        dim = token_dim(input_dim, target_dim, position)
+        dim = token_dim(input_dim, target_dim, position, width)
         grid = with_dim(instance_of(grid, "grid", Grid), dim)
         if position_weight is None:
             position_weight = tokens**2 * _squared_diameter(grid)
@@ -80,7 +89,7 @@ class Setting(FieldsOnly):
         scored = _mask(scored, "scored", dim, target_dim)
         if not scored.any():
             raise InputError("scored leaves no coordinate in the loss. Set at least one to True.")
-        return cls(
+        setting = cls(
             tokens=tokens,
             input_dim=input_dim,
             target_dim=target_dim,
@@ -94,7 +103,26 @@ class Setting(FieldsOnly):
             scaling=None if scaling is None else instance_of(scaling, "scaling", Scaling),
             scored=scored,
             movable=_mask(movable, "movable", dim, input_dim),
+            residual=bool(residual),
+            causal=bool(causal),
+            scored_tokens=_token_mask(scored_tokens, tokens),
         )
+        if not setting.matched:
+            remedy = "Leave out position_weight."
+            setting.require_movable_positions(f"{position_weight=}", remedy)
+        if resolution % tokens:
+            remedy = f"Give a multiple of the {tokens} tokens."
+            setting.require_movable_positions(f"{resolution=}", remedy)
+        return setting
+
+    def require_movable_positions(self, mover: str, remedy: str) -> None:
+        """Refuse what moves mass between positions, if the layer or the loss reads them."""
+        if self.causal or self.scored_tokens is not None:
+            reader = "causal=True" if self.causal else "scored_tokens"
+            raise InputError(
+                f"{reader} needs each token to keep its position and its mass, which {mover} does "
+                f"not ensure. {remedy}"
+            )
 
     @property
     def dim(self) -> int:
@@ -129,11 +157,15 @@ class Setting(FieldsOnly):
 
     @cached_property
     def layer(self) -> Layer:
-        return Layer(self.grid, self.metric.masses, self.beta, self.activation, self.quantized)
+        form = self.beta, self.activation, self.quantized, self.residual, self.causal
+        return Layer(self.grid, self.metric.masses, *form)
 
     @cached_property
     def loss(self) -> Loss:
-        return Loss(self.metric, self.grid, self.scored)
+        metric = self.metric
+        if self.scored_tokens is not None:
+            metric = replace(metric, counts=metric.counts * self.scored_tokens)
+        return Loss(metric, self.grid, self.scored)
 
     @cached_property
     def inputs(self) -> Units:
@@ -207,19 +239,49 @@ class HasSetting:
     def movable(self) -> Bools:
         return self._setting.movable
 
+    @property
+    def residual(self) -> bool:
+        return self._setting.residual
+
+    @property
+    def causal(self) -> bool:
+        return self._setting.causal
+
+    @property
+    def scored_tokens(self) -> Bools:
+        return self._setting.loss.scored_tokens
+
+    @property
+    def width(self) -> int:
+        return self._setting.dim
+
 
 def setting_of(subject: HasSetting, quantized: bool = True) -> Setting:
     """Return the setting of a problem or a model, or of its base model."""
     return subject._setting if quantized else subject._setting.base
 
 
-def token_dim(input_dim: int, target_dim: int, position: bool) -> int:
+def token_dim(input_dim: int, target_dim: int, position: bool, width: int | None = None) -> int:
     """Return the number of coordinates of a token in the box."""
-    return max(input_dim, target_dim) + bool(position)
+    least = max(input_dim, target_dim) + bool(position)
+    if width is not None and whole_number(width, "width", most=MAX_WIDTH) < least:
+        held = "The data and the position take" if position else "The data takes"
+        raise InputError(f"{width=} is too small. {held} {least} coordinates: give at least that.")
+    return least if width is None else int(width)
 
 
 def _squared_diameter(grid: Grid) -> float:
     return float(np.sum((grid.high - grid.low) ** 2))
+
+
+def _token_mask(value: ArrayLike | None, tokens: int) -> Bools | None:
+    given = np.ones(tokens, bool) if value is None else np.asarray(value)
+    if given.shape != (tokens,) or not np.isin(given, (0, 1)).all() or not given.any():
+        raise InputError(
+            f"scored_tokens={given.tolist()!r} is not allowed. Give True or False for each of the "
+            f"{tokens} tokens, and True for at least one."
+        )
+    return None if given.all() else read_only(given.astype(bool))
 
 
 def _mask(value: ArrayLike | None, name: str, dim: int, width: int) -> Bools:

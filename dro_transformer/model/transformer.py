@@ -31,8 +31,8 @@ class Transformer(HasSetting, FieldsOnly):
     """A Transformer with fixed weights, which alone defines its predictions and its loss.
 
     Get one from `Solution.model`, `Problem.model` or `load`. It has the attributes ``grid``,
-    ``beta``, ``activation``, ``position_weight``, ``resolution``, ``scaling``, ``scored`` and
-    ``movable`` of its `Problem`.
+    ``beta``, ``activation``, ``position_weight``, ``resolution``, ``scaling``, ``scored``,
+    ``movable``, ``residual``, ``causal``, ``scored_tokens`` and ``width`` of its `Problem`.
 
     Attributes
     ----------

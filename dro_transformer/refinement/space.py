@@ -35,6 +35,13 @@ class WeightSpace:
     def of(cls, problem: Problem) -> "WeightSpace":
         """Return the space with two hidden units a coordinate, or as many as the actions have."""
         setting = setting_of(problem)
+        if (
+            setting.residual
+            or setting.causal
+            or setting.scored_tokens is not None
+            or max(a.heads for a in problem.actions) > 1
+        ):
+            raise LimitError("Fitting does not take residual, causal, scored_tokens or heads.")
         hidden = max(
             2 * setting.dim, *(family_of(actions).widths[1] for actions in problem.actions)
         )

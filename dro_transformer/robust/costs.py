@@ -20,9 +20,8 @@ def move_costs(setting: Setting, cost: GroundCost, first: Levels, second: Levels
         np.array(levels.reshape(len(levels), 2, -1).transpose(1, 2, 0), np.float64, order="C")
         for levels in (first, second)
     )
-    prices = (setting.metric.masses[:, None] * (setting.grid.step**2 * counted)[:, None]).reshape(
-        2, -1
-    )
+    masses = np.stack([setting.metric.masses, setting.loss.masses])
+    prices = (masses[..., None] * (setting.grid.step**2 * counted)[:, None]).reshape(2, -1)
     costs = np.empty((len(first), len(second)))
     matched_costs(here, there, prices, cost.label_weight, cost.order, costs)
     return costs

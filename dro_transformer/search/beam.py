@@ -35,11 +35,11 @@ def _affine_errors(objective: Objective, block: Block) -> Floats:
     """Return, for each node, how well an affine map of the mean token predicts the mean target."""
     samples = objective.schedule.samples[: min(objective.schedule.starts[1], _SAMPLES)]
     setting = objective.setting
-    targets = (setting.metric.masses @ objective.steps[samples] * setting.grid.step)[
+    targets = (setting.loss.masses @ objective.steps[samples] * setting.grid.step)[
         :, setting.scored
     ]
     targets -= targets.mean(axis=0)
-    means = np.einsum("i,sic->sc", setting.metric.masses, block.table)[block.ids[:, samples]]
+    means = np.einsum("i,sic->sc", setting.loss.masses, block.table)[block.ids[:, samples]]
     means -= means.mean(axis=1, keepdims=True)
     # The ridge is the noise of one rounding: what hides below it does not survive the next layer.
     gram = means.mT @ means + len(samples) / 12 * np.eye(setting.dim)

@@ -44,7 +44,8 @@ class Tree:
         tokens, dim = objective.x.shape[1:]
         hidden = max(family_of(actions).widths[1] for actions in sets)
         # The work of one cell, which is 1 at 4 tokens, 2 coordinates and 4 hidden units.
-        self.cell_work = max(tokens * (tokens * (dim + 6) + dim * (hidden + dim + 6)) / 224, 0.25)
+        pairs = max(actions.heads for actions in sets) * int(objective.setting.layer.visible.sum())
+        self.cell_work = max((pairs * (dim + 6) + tokens * dim * (hidden + dim + 6)) / 224, 0.25)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tree, (self.objective, self.sets, self.device, self.memory_limit)
@@ -66,6 +67,7 @@ class Tree:
         if not (
             self.backend.has_sieve
             and setting.matched
+            and not setting.layer.causal  # whose tokens have no mean in common
             and setting.tokens <= _SIEVE_TOKENS
             and fits
             and pays

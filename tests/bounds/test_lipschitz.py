@@ -16,6 +16,8 @@ def odd_model(seed):
     """A model in a box off centre, with any position weight and any resolution."""
     problem = oracles.random_problem(seed)
     problem = problem.replace(beta=[0.0, 0.1, 1.0, 8.0][seed % 4])
+    if seed >= 12:
+        problem = oracles.extended(problem, 7 * seed % 16)
     return problem.model([0] * problem.layers), problem
 
 
@@ -40,9 +42,14 @@ def steepest_ratio(model, tokens, seed, depth=None):
     def flow(x):
         for weights in model.weights[:depth]:
             W, A, b, Q, K, V = map(torch.tensor, weights)
-            scores = model.beta * (x @ Q.T) @ (x @ K.T).mT + torch.tensor(counts).double().log()
-            hidden = getattr(torch, model.activation)(x @ A.T + b)
-            x = (hidden @ W.T + scores.softmax(-1) @ x @ V.T).clamp(low, high)
+            masses = torch.tensor(counts).double().expand(tokens, -1)
+            prior = (masses.tril() if model.causal else masses).log()
+            moved = getattr(torch, model.activation)(x @ A.T + b) @ W.T + model.residual * x
+            for q, k, v in zip(Q, K, V, strict=True) if V.ndim == 3 else [(Q, K, V)]:
+                moved = (
+                    moved + (model.beta * (x @ q.T) @ (x @ k.T).mT + prior).softmax(-1) @ x @ v.T
+                )
+            x = moved.clamp(low, high)
         return x
 
     rng = np.random.default_rng(seed)
@@ -61,7 +68,7 @@ def steepest_ratio(model, tokens, seed, depth=None):
     return steepest
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(24))
 def test_gradient_ascent_exceeds_neither_the_layer_constant_nor_that_of_the_flow(seed):
     model, problem = odd_model(seed)
     constants, tokens = dt.lipschitz_constants(model), problem.data.x.shape[1]
@@ -79,12 +86,23 @@ def test_the_ascent_attains_a_sharp_constant_and_refutes_one_without_reweighting
     assert 0.9 * 1.9 < steepest_ratio(model, 4, 0) < dt.lipschitz_constants(model).flow
 
 
-@pytest.mark.parametrize("seed", range(24))
+def test_a_causal_average_stretches_more_than_a_plain_one_and_one_scored_token_more_still():
+    averaging = one_sample(dt.ActionSet(V=[[[1.0]]]), tokens=4, causal=True)
+    stretch = np.linalg.norm(np.tri(4) / np.arange(1, 5)[:, None], 2)
+    assert 1.2 < stretch < dt.lipschitz_constants(averaging).flow == pytest.approx((25 / 12) ** 0.5)
+    # Moving only the scored token by t is a distance of t/2, and changes the loss by up to 4t.
+    last = one_sample(
+        dt.ActionSet(V=[[[0.0]]]), tokens=4, residual=True, scored_tokens=[0, 0, 0, 1]
+    )
+    assert dt.lipschitz_constants(last).loss == pytest.approx(8)
+
+
+@pytest.mark.parametrize("seed", range(28))
 def test_random_pairs_exceed_neither_constant_of_the_loss(seed):
     model, problem = odd_model(seed)
     rng, grid, label_weight = np.random.default_rng(seed), model.grid, [0.1, 1.0, 5.0][seed % 3]
     constants = dt.lipschitz_constants(model, label_weight=label_weight)
-    everything = problem.replace(scored=None)
+    everything = problem.replace(scored=None, scored_tokens=None)
     equal = {"resolution": problem.data.x.shape[1]}
     base = problem.replace(**equal), everything.replace(**equal)
     for _ in range(12):
@@ -128,7 +146,9 @@ def test_the_constants_for_measures_hold_when_mass_changes_position(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_moving_the_weights_within_a_lattice_s_box_exceeds_no_constant(seed):
     rng = np.random.default_rng(seed)
-    lattice = dt.ActionSet.lattice(9, dim=1, scale=(scale := rng.uniform(0.2, 1.5)))
+    lattice = dt.ActionSet.lattice(
+        9, dim=1, scale=(scale := rng.uniform(0.2, 1.5)), heads=1 + seed % 2
+    )
     low, x = rng.uniform(-1, 0), rng.uniform(0, 1, (3, 1))
     problem = one_sample(lattice, tokens=3, grid=dt.Grid(low, 1.0), beta=rng.uniform(0, 4))
     constant = dt.lipschitz_constants(problem).weights
@@ -155,7 +175,9 @@ def test_a_layer_constant_worked_out_by_hand():
 def test_a_stored_class_has_the_largest_constant_of_its_actions():
     parts = [dt.ActionSet.sample(3, dim=1, rng=seed) for seed in range(4)]
     lattice = dt.ActionSet.lattice(2, dim=1, hidden=1, scale=0.7)
-    for actions in (lattice, dt.ActionSet.product(*parts[:3]) + parts[3], parts[0] + lattice):
+    heads = dt.ActionSet.sample(3, dim=1, rng=0, heads=2)
+    joined = dt.ActionSet.product(*parts[:3]) + parts[3], parts[0] + lattice, heads + parts[0]
+    for actions in (lattice, *joined):
         problem = one_sample(actions)
         each = [dt.lipschitz_constants(problem.model([i])).flow for i in range(len(actions))]
         assert dt.lipschitz_constants(problem).flow == pytest.approx(max(each))

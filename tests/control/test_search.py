@@ -62,6 +62,8 @@ def test_the_sieve_and_small_blocks_lose_no_policy(seed, monkeypatch):
         resolution=rng.choice([4, 7]),
         scored=[True, seed % 4 > 0],
     )
+    if seed >= 12:
+        problem = oracles.extended(problem, [1, 4, 8, 13][seed % 4])
     expected = dt.bellman(problem)
     assert_optimal(dt.solve(problem), expected.value, expected.policy)
 

@@ -24,17 +24,21 @@ HARD = {
     "sharp attention": {"beta": 300.0},
     "hard attention": {"beta": 1e300},
     "huge weights": {"scale": 1e20},
+    "residual": {"residual": True, "whole": True},
+    "causal heads": {"causal": True, "heads": 3, "beta": 30.0},
+    "every option, far": {"residual": True, "causal": True, "heads": 2, "low": 99.0, "scale": 0.01},
 }
 
 
-def case(tokens, dim, low=-1.0, levels=21, scale=1.0, whole=False, **options):
+def case(tokens, dim, low=-1.0, levels=21, scale=1.0, whole=False, heads=1, **options):
     rng = np.random.default_rng(tokens)
-    actions = dt.ActionSet.sample(20, dim, rng=rng, scale=scale)
+    actions = dt.ActionSet.sample(20, dim, rng=rng, scale=scale, heads=heads)
     weights = weights_at(actions, np.arange(20))
     weights = dt.Weights(*map(np.round, weights)) if whole else weights
     x = rng.uniform(low, low + 2, (500, tokens, dim))
     grid = dt.Grid(low, low + 2, levels)
-    problem = dt.Problem(dt.Dataset(x, x), actions, grid=grid, resolution=tokens + 1, **options)
+    resolution = tokens + (not options.get("causal"))
+    problem = dt.Problem(dt.Dataset(x, x), actions, grid=grid, resolution=resolution, **options)
     layer = setting_of(problem).layer
     states = to_levels(layer.grid, x)
     moved = layer.advance(states, dt.Weights(*(w[:, None] for w in weights)))

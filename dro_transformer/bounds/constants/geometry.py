@@ -17,6 +17,10 @@ class Geometry:
     setting: Setting
     measures: bool = False
 
+    def __post_init__(self) -> None:
+        if self.measures:
+            self.setting.require_movable_positions("support='measures'", "Use 'sequences'.")
+
     @property
     def equal_masses(self) -> bool:
         return self.setting.resolution % self.setting.tokens == 0
@@ -71,8 +75,17 @@ class Geometry:
         setting, levels = self.setting, self.setting.grid.levels
         if self.measures:
             return 2 * self._log_measure_count(levels)
-        varying = np.concatenate([levels[: setting.input_dim], levels[setting.scored]])
-        return setting.tokens * float(np.log(varying).sum())
+        inputs, targets = np.log(levels[: setting.input_dim]), np.log(levels[setting.scored])
+        return float(setting.tokens * inputs.sum() + self._scored_tokens * targets.sum())
+
+    @property
+    def emphasis(self) -> float:
+        """``s``: the most that a distance between outputs grows when only scored tokens count."""
+        return math.sqrt(self.setting.tokens / self._scored_tokens)
+
+    @property
+    def _scored_tokens(self) -> int:
+        return int(self.setting.loss.scored_tokens.sum())
 
     def _log_measure_count(self, levels: Ints) -> float:
         """Return ``ln C(ℓ + X - 1, ℓ)`` factor by factor, since ``X`` may exceed any float."""

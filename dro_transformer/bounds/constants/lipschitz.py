@@ -73,8 +73,8 @@ def lipschitz_constants(
 
     ``L = ‖W‖‖A‖ + ‖V‖ (r² g + √ω (1 + r R g))``.
 
-    These stand for Lemmas 2.4 and 4.1 of the second paper. Lattices and products of actions are
-    not written out.
+    A residual path adds 1, the terms of heads add, and a causal mask has another ``ω``. These stand
+    for Lemmas 2.4 and 4.1 of the second paper. Lattices and products are not written out.
 
     Parameters
     ----------
@@ -128,23 +128,23 @@ def constants_of(
     accumulation = sum(product(*layers[start:]) for start in range(1, len(layers) + 1))
     diameter, least, state_error = geometry.diameter, geometry.least_distance, geometry.state_error
     largest_loss = product(diameter, diameter)
-    rounding = state_error * accumulation
-    stretch = max(flow + 2 * rounding / least, 1 / label_weight)
-    drift = (flow + 1) * (state_error + geometry.measure_error) + rounding
+    rounding, emphasis = state_error * accumulation, geometry.emphasis
+    stretch = max(emphasis * (flow + 2 * rounding / least), 1 / label_weight)
+    drift = (emphasis * flow + 1) * (state_error + geometry.measure_error) + emphasis * rounding
 
     weights = action_error = None
     lattices = [actions for actions in sets if isinstance(actions, Lattice)]
     if len(lattices) == len(sets):
         weights = max(weight_constant(layer, lattice) for lattice in lattices)
         covering_radius = max(lattice.covering_radius for lattice in lattices)
-        action_error = product(2 * diameter, weights, covering_radius, accumulation)
+        action_error = product(2 * diameter, emphasis, weights, covering_radius, accumulation)
 
     return LipschitzConstants(
         layers=layers,
         flow=flow,
         log10_flow=log_product(*layers) / math.log(10),
         accumulation=accumulation,
-        loss=2 * diameter * max(flow, 1 / label_weight),
+        loss=2 * diameter * max(emphasis * flow, 1 / label_weight),
         quantized_loss=min(2 * diameter * stretch, largest_loss / least / min(1.0, label_weight)),
         weights=weights,
         diameter=diameter,

@@ -82,7 +82,7 @@ def _action_errors(
         scale = max(float(abs(weight).max()) for weight in weights)
         step = 2 * scale / (levels - 1) or 1.0
         nearest = Weights(*(np.round((weight + scale) / step) * step - scale for weight in weights))
-        lattices.append(Lattice(family.widths, levels, scale))
+        lattices.append(Lattice(family.widths, levels, scale, family.heads))
         rounded.append(nearest)
         distances.append(math.hypot(*map(np.linalg.norm, map(np.subtract, nearest, weights))))
     moved = Network(setting_of(model).base, rounded)

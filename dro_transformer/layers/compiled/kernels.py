@@ -38,7 +38,7 @@ def new_table(rows: int, columns: int = COLUMNS) -> Singles:
 
 def new_workspace(layers: Layers) -> Workspace:
     tokens, (dim, hidden) = len(layers.exact.masses), layers.exact.W.shape[1:]
-    rows = tokens * dim + tokens + dim + hidden
+    rows = tokens * dim + tokens + hidden + layers.exact.V.shape[1] * dim
     return Workspace(new_table(rows, WIDTH), new_table(tokens * dim), new_table(1), np.zeros(rows))
 
 
@@ -71,46 +71,52 @@ def enclose_columns(
     scores, query, offset = fast.scores[action], fast.query[action], fast.offset[action]
     margin, masses, centre = fast.margin[action], fast.masses, fast.centre
     tokens, (dim, hidden) = len(masses), W.shape
-    # Rows of `work`: the centred tokens, then attention weights, one vector, and the hidden units.
-    weight, vector, unit = tokens * dim, tokens * dim + tokens, tokens * dim + tokens + dim
+    # Rows of `work`: the centred tokens, attention weights, hidden units, and a vector per head.
+    weight, unit, means = tokens * dim, tokens * dim + tokens, tokens * dim + tokens + hidden
     for column in range(0, count, WIDTH):
         for i in range(tokens):
             for c in range(dim):
                 store(work, i * dim + c, 0, load(x, i * dim + c, column) - centre[c])
         for i in range(tokens):
-            for c in range(dim):
-                total = lanes.full(query[c])
-                for e in range(dim):
-                    total += load(work, i * dim + e, 0) * scores[c, e]
-                store(work, vector + c, 0, total)
-            largest = lanes.full(-np.inf)
-            for j in range(tokens):
-                total = lanes.full(0.0)
-                for c in range(dim):
-                    total += load(work, vector + c, 0) * load(work, j * dim + c, 0)
-                store(work, weight + j, 0, total)
-                largest = lanes.maximum(largest, total)
+            seen = i + 1 if fast.causal else tokens
             for u in range(hidden):
                 total = lanes.full(b[u])
                 for c in range(dim):
                     total += load(work, i * dim + c, 0) * A[u, c]
                 store(work, unit + u, 0, activate_lanes(fast.activation, total))
-            mass = lanes.full(0.0)
-            for j in range(tokens):
-                share = exp2(load(work, weight + j, 0) - largest) * masses[j]
-                store(work, weight + j, 0, share)
-                mass += share
-            for c in range(dim):
-                total = lanes.full(0.0)
-                for j in range(tokens):
-                    total += load(work, weight + j, 0) * load(work, j * dim + c, 0)
-                store(work, vector + c, 0, total / mass)
+            for row in range(len(query)):
+                total = lanes.full(query[row])
+                for e in range(dim):
+                    total += load(work, i * dim + e, 0) * scores[row, e]
+                store(work, means + row, 0, total)
+            vector = means
+            while vector < means + len(query):  # each head's query gives way to its mean
+                largest = lanes.full(-np.inf)
+                for j in range(seen):
+                    total = lanes.full(0.0)
+                    for c in range(dim):
+                        total += load(work, vector + c, 0) * load(work, j * dim + c, 0)
+                    store(work, weight + j, 0, total)
+                    largest = lanes.maximum(largest, total)
+                mass = lanes.full(0.0)
+                for j in range(seen):
+                    share = exp2(load(work, weight + j, 0) - largest) * masses[j]
+                    store(work, weight + j, 0, share)
+                    mass += share
+                for c in range(dim):
+                    total = lanes.full(0.0)
+                    for j in range(seen):
+                        total += load(work, weight + j, 0) * load(work, j * dim + c, 0)
+                    store(work, vector + c, 0, total / mass)
+                vector += dim
             for c in range(dim):
                 total = lanes.full(offset[c])
+                if fast.residual:
+                    total += load(work, i * dim + c, 0)
                 for u in range(hidden):
                     total += load(work, unit + u, 0) * W[c, u]
-                for e in range(dim):
-                    total += load(work, vector + e, 0) * V[c, e]
+                for row in range(len(query)):
+                    total += load(work, means + row, 0) * V[c, row]
                 top = centre[c] + centre[c]
                 least = lanes.minimum(lanes.maximum(total - margin[c], 0.0), top)
                 most = lanes.minimum(lanes.maximum(total + margin[c], 0.0), top)
@@ -126,30 +132,34 @@ def _exact_column(
     W, A, b, V = exact.W[action], exact.A[action], exact.b[action], exact.V[action]
     scores, low, high, step = exact.scores[action], exact.low, exact.high, exact.step
     tokens, (dim, hidden) = len(exact.masses), W.shape
-    weight, vector, unit = tokens * dim, tokens * dim + tokens, tokens * dim + tokens + dim
+    weight, unit, means = tokens * dim, tokens * dim + tokens, tokens * dim + tokens + hidden
     for i in range(tokens):
         for c in range(dim):
             work[i * dim + c] = low[c] + x[i * dim + c, column] * step[c]
     for i in range(tokens):
-        for c in range(dim):
-            work[vector + c] = 0.0
-            for e in range(dim):
-                work[vector + c] += work[i * dim + e] * scores[e, c]
-        largest = -np.inf
-        for j in range(tokens):
-            work[weight + j] = 0.0
+        seen = i + 1 if exact.causal else tokens
+        for head in range(len(V)):
+            vector = means + head * dim
             for c in range(dim):
-                work[weight + j] += work[vector + c] * (work[j * dim + c] - work[c])
-            largest = max(largest, work[weight + j])
-        mass = 0.0
-        for j in range(tokens):
-            work[weight + j] = exact.masses[j] * math.exp(exact.beta * (work[weight + j] - largest))
-            mass += work[weight + j]
-        for c in range(dim):
-            total = 0.0
-            for j in range(tokens):
-                total += work[weight + j] * work[j * dim + c]
-            work[vector + c] = total / mass
+                work[vector + c] = 0.0
+                for e in range(dim):
+                    work[vector + c] += work[i * dim + e] * scores[head, e, c]
+            largest = -np.inf
+            for j in range(seen):
+                work[weight + j] = 0.0
+                for c in range(dim):
+                    work[weight + j] += work[vector + c] * (work[j * dim + c] - work[c])
+                largest = max(largest, work[weight + j])
+            mass = 0.0
+            for j in range(seen):
+                share = math.exp(exact.beta * (work[weight + j] - largest))
+                work[weight + j] = exact.masses[j] * share
+                mass += work[weight + j]
+            for c in range(dim):
+                total = 0.0
+                for j in range(seen):
+                    total += work[weight + j] * work[j * dim + c]
+                work[vector + c] = total / mass
         for u in range(hidden):
             total = b[u]
             for c in range(dim):
@@ -159,8 +169,11 @@ def _exact_column(
             total = 0.0
             for u in range(hidden):
                 total += W[c, u] * work[unit + u]
-            for e in range(dim):
-                total += V[c, e] * work[vector + e]
+            for head in range(len(V)):
+                for e in range(dim):
+                    total += V[head, c, e] * work[means + head * dim + e]
+            if exact.residual:
+                total += work[i * dim + c]
             position = (min(max(total, low[c]), high[c]) - low[c]) / step[c]
             out[i * dim + c, column] = math.floor(position + 0.5 + TIE_NUDGE)
 

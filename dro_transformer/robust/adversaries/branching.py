@@ -303,6 +303,6 @@ def _ceiling(setting: Setting, own: Points, cost: GroundCost) -> Envelopes:
         across = math.sqrt(setting.position_weight) / setting.tokens or math.inf
         shortest = min(step.min(), across) / math.sqrt(setting.resolution)
     y = own.atoms[:, 1] * (not cost.moves_targets)
-    greatest = np.maximum(y, top - y) ** 2 @ setting.loss.prices @ setting.metric.masses
+    greatest = np.maximum(y, top - y) ** 2 @ setting.loss.prices @ setting.loss.masses
     costs = np.full(len(y), (shortest * min(cost.label_weight, 1.0)) ** cost.order)
     return Envelopes.of(join([own, own._replace(costs=costs, losses=greatest)]))

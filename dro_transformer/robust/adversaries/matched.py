@@ -99,7 +99,7 @@ class MatchedRegion(Region):
             np.array(self.atoms[:, side, self._orders], np.float64, order="C").reshape(count, -1)
             for side in range(2)
         )
-        scored = self.weights * np.tile(self.setting.scored, tokens)
+        scored = np.outer(self.setting.loss.masses, self.setting.loss.prices).ravel()
         samples = np.arange(count) // len(self._orders)
         return kernels.Orbits(x, y, samples, self.weights, scored, np.tile(self.top, tokens))
 

@@ -37,6 +37,7 @@ class Measures(Table):
 
     def __init__(self, setting: Setting, samples: Law, cost: GroundCost):
         super().__init__(setting, samples, cost)
+        setting.require_movable_positions("support='measures'", "Use the support 'sequences'.")
         x, y = self.centre.levels(setting.grid).swapaxes(0, 1)
         fixed, kinds = np.unique(x * ~setting.movable, axis=0, return_inverse=True)
         labels, label_of = np.unique(y, axis=0, return_inverse=True)

@@ -35,7 +35,8 @@ class Region(ABC):
         self.top = setting.grid.levels - 1.0
         self.weights = (setting.metric.masses[:, None] * setting.grid.step**2).ravel()
         (depth, dim, hidden), tokens = self.layers.exact.W.shape, setting.tokens
-        self.input_work = depth * tokens * (tokens * (dim + 4) + dim * (hidden + dim)) / 144
+        pairs = self.layers.exact.V.shape[1] * int(setting.layer.visible.sum())
+        self.input_work = depth * (pairs * (dim + 4) + tokens * dim * (hidden + dim)) / 144
 
     def input_box(self) -> Floats:
         """Return the box of all inputs that the samples can reach."""
@@ -80,5 +81,6 @@ class Region(ABC):
         changed = np.where(rng.random(shares.shape) < 0.15, own, parents + shifts)
         moved = np.where(rng.random(parents.shape) < shares, changed, parents)
         free = np.stack([self.setting.movable, self.free_targets])
-        atoms = np.where(free[:, None], np.clip(moved, 0, self.top), own)
+        counted = np.stack([self.setting.metric.masses, self.setting.loss.masses]) > 0
+        atoms = np.where(free[:, None] & counted[..., None], np.clip(moved, 0, self.top), own)
         return self.attempt(majorant, samples, atoms.astype(np.uint16))

@@ -76,6 +76,6 @@ class CompiledBackend(Backend):
             quantum = 2.0 ** (int(setting.grid.levels.max()).bit_length() - 23)
             steps = levels + np.trunc(offsets / quantum) * quantum
             roundings += int(4 * quantum * 2**23)
-        arrays = (steps, prices, setting.metric.masses, travel)
+        arrays = (steps, prices, setting.loss.masses, travel)
         singles = (np.array(array, np.float32, order="C") for array in arrays)
         return Scoring._make([*singles, unit * (1 - roundings * 2.0**-23), setting.matched])

@@ -133,9 +133,8 @@ def _sieve(
                         for c in range(dim):
                             centre, sway = lanes.full(0.0), lanes.full(0.0)
                             for e in range(dim):
-                                value = load(V, c * dim + e, column)
-                                centre += value * mean[e]
-                                sway += lanes.absolute(value) * span[e]
+                                centre += load(V, c * dim + e, column) * mean[e]
+                                sway += load(last.sway, c * dim + e, column) * span[e]
                             radius = sway * variation + load(margin, c, column)
                             under, over, squares = centre - radius, centre + radius, lanes.full(0.0)
                             for i in range(tokens):

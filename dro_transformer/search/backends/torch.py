@@ -35,7 +35,7 @@ class TorchBackend(CompiledBackend):
             ) from None
         grid, loss, metric = self.setting.grid, self.setting.loss, self.setting.metric
         self._low, self._high, self._step = map(self._tensor, (grid.low, grid.high, grid.step))
-        self._masses, self._travel = self._tensor(metric.masses), self._tensor(metric.travel)
+        self._masses, self._travel = self._tensor(loss.masses), self._tensor(metric.travel)
         self._prices, self._targets = self._tensor(loss.prices), self._tensor(objective.steps)
         if self._device.type != "cpu":
             self.batch = max(_GPU_SCORES_AT_ONCE // self.setting.tokens**2, 1)
