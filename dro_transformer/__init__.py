@@ -23,18 +23,17 @@ from dro_transformer.measures import Measure, MeasureLaw, wasserstein
 from dro_transformer.model import Provenance, Training, Transformer, risk
 from dro_transformer.robust import (
     AttackInterrupted,
-    Floor,
     RadiusUnits,
     WassersteinBall,
     WorstCase,
     dataset_distance,
     empirical_minimizers,
     radius_in_units,
-    robust_floor,
     stable_radius,
     worst_case,
     worst_case_path,
 )
+from dro_transformer.robust.floor import Floor, robust_floor
 from dro_transformer.search import Estimate, estimate
 from dro_transformer.studies import (
     Comparison,

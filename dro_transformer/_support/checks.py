@@ -121,3 +121,13 @@ def normalized_weights(value: ArrayLike | None, name: str, count: int) -> Floats
         raise InputError(f"All {name} are zero. Give at least one that is positive.")
     weights = weights / weights.max()  # so that the sum cannot overflow
     return read_only(np.asarray(weights / weights.sum()))
+
+
+def at_most(lower: float, upper: float, round_off: float) -> float:
+    """Return a lower bound, without the round-off by which it may pass an upper one."""
+    if lower > upper + round_off:
+        raise RuntimeError(
+            f"A lower bound of {lower!r} is above an upper bound of {upper!r}, so one of them is "
+            "wrong. This is a fault in dro-transformer; please report it."
+        )
+    return min(lower, upper)

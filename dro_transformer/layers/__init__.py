@@ -8,6 +8,7 @@ from dro_transformer.layers.grid import (
     MAX_MAGNITUDE,
     TIE_NUDGE,
     Grid,
+    clip_to,
     from_levels,
     in_steps,
     to_levels,

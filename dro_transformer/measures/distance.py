@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike
 from dro_transformer._support import Floats, InputError, real_number, require_memory
 from dro_transformer.measures.measure import Measure
 
+_CRUMB = 2.0**-52  # of mass, for each atom
+_AIM, _ENOUGH = 1e-12, 1e-6  # relative gaps between a plan and its duals
+
 
 def wasserstein(
     first: ArrayLike | Measure, second: ArrayLike | Measure, *, position_weight: float | None = None
@@ -56,13 +59,36 @@ def wasserstein(
 
 
 def transport_cost(source: Floats, target: Floats, cost: Floats) -> float:
-    """Return the least cost of moving `source` to `target`, for finite, nonnegative costs."""
+    """Return the least cost of moving `source` to `target`, for finite, nonnegative costs.
+
+    POT resolves costs only to a share of the largest, and reports success all the same. So its plan
+    counts only once its duals confirm it, and costs too large to be of use are capped.
+    """
     import ot
 
-    source, target = np.maximum(source, 0.0), np.maximum(target, 0.0)
-    cost = np.ascontiguousarray(cost, dtype=np.float64)
-    value, log = ot.emd2(source, target, cost, numItermax=10**9, log=True)
-    # POT reports failure with only a warning, and with a cost that bounds nothing.
-    if log["result_code"] != 1:
-        raise RuntimeError(f"POT could not solve a transport problem: {log['warning']}")
-    return max(float(value), 0.0)
+    rows, columns = source > 0, target > 0
+    source, target, cost = source[rows], target[columns], cost[np.ix_(rows, columns)]
+    target, size = target * (source.sum() / target.sum()), len(source) + len(target)
+    cap = float(cost.max())
+    while cap > 0:
+        capped = np.minimum(cost, cap) / cap
+        plan, log = ot.emd(source, target, capped, numItermax=10**9, log=True)
+        if log["result_code"] != 1:  # POT only warns, and gives a cost that bounds nothing
+            raise RuntimeError(f"POT could not solve a transport problem: {log['warning']}")
+        i, j = np.nonzero(plan)
+        # Sums of masses leave crumbs, which a huge cost would magnify.
+        real = plan[i, j] > np.minimum(_CRUMB * size, 1e-6 * np.minimum(source[i], target[j]))
+        used = cost[i[real], j[real]]
+        value = float(plan[i[real], j[real]] @ used)
+        proved = cap * (source @ log["u"] + target @ (capped - log["u"][:, None]).min(axis=0))
+        # No cycle through an edge that costs more than all of a plan's can improve the plan.
+        needed = size * float(used.max())
+        if abs(value - proved) <= (_AIM if needed < cap / 2 else _ENOUGH) * value:
+            return value
+        if not needed < cap / 2:
+            raise InputError(
+                f"Moves whose costs reach {cap:.3g} dwarf the least total, about {value:.3g}, so "
+                "that it cannot be computed. Leave out far samples of tiny weight."
+            )
+        cap = needed
+    return 0.0

@@ -1,6 +1,7 @@
 """The trained Transformer: predictions, risk, provenance and its file."""
 
 from dro_transformer.model.file import describe_action_sets, describe_setting
+from dro_transformer.model.foreign import ForeignNetwork, Predictor
 from dro_transformer.model.network import Network
 from dro_transformer.model.provenance import (
     Provenance,

@@ -23,7 +23,7 @@ class Training:
     train_risk, base_train_risk : float
         The empirical risk of the quantized and of the base model.
     radius, label_weight, order, support
-        The ball. The support is ``"sequences"``, ``"measures"`` or ``"scenarios"``.
+        The ball. The support is one of those of `WassersteinBall`, or ``"scenarios"``.
     """
 
     value: float

@@ -57,13 +57,13 @@ class RobustTournament(Tournament):
     """
 
     def __init__(self, problem: Problem, space: WeightSpace, run: Run, ball: WassersteinBall):
-        super().__init__(problem, space, run, _SHARE)
+        super().__init__(problem, space, run, ball, _SHARE)
         self._ball, self._support = (
             ball,
             support_around(samples_of(problem), setting_of(problem), ball),
         )
         # Laws of measures cannot be searched over, so there nearly every policy is attacked.
-        self._law, self._searchable = self._support.centre, self._support.of_sequences
+        self._searchable = self._support.of_sequences
         self.room = self.room if self._searchable else LEAST_ROOM
         self._laws = [self._law]
         self._finalists: list[_Contender] = []

@@ -8,11 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from dro_transformer._support import Floats, marked
-from dro_transformer.control import Policy, Problem, Solution, empirical_law
+from dro_transformer.control import Policy, Problem, Solution, samples_of
 from dro_transformer.layers import ActionSet, Listed, family_of
 from dro_transformer.model import Status, setting_of
 from dro_transformer.refinement.space import WeightSpace
-from dro_transformer.robust import finish
+from dro_transformer.robust import WassersteinBall, finish, kind_of
+from dro_transformer.robust.adversaries import Support
 from dro_transformer.search import Run, search
 
 # Policies times samples of 4 tokens and 2 coordinates, in one search. Nearly all sampled policies
@@ -29,7 +30,7 @@ class OutOfTime(Exception):
 
 
 class Tournament:
-    """Minimizes the empirical risk. Its work ends at `share` of the run's time limit.
+    """Minimizes the risk at the ball's centre. Its work ends at `share` of the run's time limit.
 
     Attributes
     ----------
@@ -39,12 +40,20 @@ class Tournament:
         About how many policies a search near the incumbent should have.
     """
 
-    def __init__(self, problem: Problem, space: WeightSpace, run: Run, share: float = 1.0):
+    def __init__(
+        self,
+        problem: Problem,
+        space: WeightSpace,
+        run: Run,
+        ball: WassersteinBall | None = None,
+        share: float = 1.0,
+    ):
         self._problem, self._space, self._run = problem, space, run
         self._deadline = share * (
             math.inf if run.options.time_limit is None else run.options.time_limit
         )
-        setting, self._law = setting_of(problem), empirical_law(problem)
+        setting, self._centred_by = setting_of(problem), ball
+        self._law = (kind_of(ball) if ball else Support).centred(samples_of(problem), setting)
         self._cells = len(problem.data) * max(setting.tokens**2 * setting.dim, space.size) / 32
         self.room = int(np.clip(_NEAR_CELLS / self._cells, LEAST_ROOM, _MOST_ROOM))
         self.rows, self.value = np.empty((0, space.size)), math.inf
@@ -105,7 +114,7 @@ class Tournament:
                 sets[layer] = actions[first : first + _KEPT_ACTIONS]
                 policy[layer] -= first
         outcome = replace(outcome, policy=tuple(policy), status=stopped or outcome.status)
-        return finish(problem.replace(actions=sets), None, outcome, self._run)
+        return finish(problem.replace(actions=sets), self._centred_by, outcome, self._run)
 
     def _compete(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
         problem = self._over(sets)

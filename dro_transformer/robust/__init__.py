@@ -14,7 +14,6 @@ from dro_transformer.robust.ball import (
 from dro_transformer.robust.bracket import AttackInterrupted, WorstCase, worst_case, worst_case_path
 from dro_transformer.robust.distance import RadiusUnits, dataset_distance, radius_in_units
 from dro_transformer.robust.dual import dual_upper_bounds
-from dro_transformer.robust.floor.floor import Floor, robust_floor
 from dro_transformer.robust.game import Attacks, minimax
 from dro_transformer.robust.limits import sweepable_levels
 from dro_transformer.robust.solutions import finish, solution_for

@@ -10,10 +10,10 @@ from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Setting
 from dro_transformer.robust.adversaries.measures import Measures
 from dro_transformer.robust.adversaries.scenarios import Scenarios
-from dro_transformer.robust.adversaries.sequences import Sequences
+from dro_transformer.robust.adversaries.sequences import Continuous, Sequences
 from dro_transformer.robust.adversaries.support import Support
 
-SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Measures)}
+SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Continuous, Measures)}
 
 _LABEL_WEIGHTS = (1e-12, 1e12)  # beyond these, costs and their slopes leave the range of floats
 _UNBOUNDED = 1e100  # a radius that reaches every law, and whose square is still finite
@@ -21,7 +21,7 @@ _UNBOUNDED = 1e100  # a radius that reaches every law, and whose square is still
 
 @dataclass(frozen=True)
 class WassersteinBall:
-    """Every law within a Wasserstein distance of the quantized data.
+    """Every law within a Wasserstein distance of the data.
 
     Two samples are ``W_λ(x, x') + κ W_λ(y, y')`` apart, in the units of the box.
 
@@ -33,9 +33,12 @@ class WassersteinBall:
         ``κ``, the price of moving targets. At infinity they stay as they are.
     order : {1, 2}
         Order 1 bounds the mean distance that mass moves, and order 2 its root mean square.
-    support : {"sequences", "measures"} or Dataset
-        Where mass may go: to any pair of grid sequences; to any pair of quantized measures, which
-        only tiny problems allow; or to the samples of a list of scenarios and of the data.
+    support : {"sequences", "continuous", "measures"} or Dataset
+        Where mass may go. Under ``"continuous"`` it goes from the raw data to any inputs and
+        targets in the box, and the loss is against unrounded targets: choose this for a statement
+        about moves of real samples. The others start from the data rounded to the grid, and go to
+        any pair of grid sequences; to any pair of quantized measures, which only tiny problems
+        allow; or to the samples of a list of scenarios and of the data.
 
     Examples
     --------
@@ -46,7 +49,7 @@ class WassersteinBall:
     radius: float
     label_weight: float = 1.0
     order: int = 1
-    support: Literal["sequences", "measures"] | Dataset = "sequences"
+    support: Literal["sequences", "continuous", "measures"] | Dataset = "sequences"
 
     def __post_init__(self) -> None:
         radius = real_number(self.radius, "radius", infinite=True)

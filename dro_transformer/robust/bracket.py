@@ -11,6 +11,7 @@ from dro_transformer._support import (
     Ints,
     Options,
     ProgressCallback,
+    at_most,
     catching_interrupt,
     instance_of,
     one_of,
@@ -19,7 +20,7 @@ from dro_transformer._support import (
 )
 from dro_transformer.data import Dataset
 from dro_transformer.measures import Law, MeasureLaw
-from dro_transformer.model import Network, Status, Transformer, network_of, setting_of
+from dro_transformer.model import ForeignNetwork, Network, Status, Transformer, network_of
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.adversaries.support import Support
 from dro_transformer.robust.adversaries.tables import Table
@@ -34,7 +35,7 @@ from dro_transformer.robust.ball import (
 from dro_transformer.robust.envelopes import Plan
 from dro_transformer.search import Run
 
-_LP_TOLERANCE = 1e-9  # of D²
+_LP_TOLERANCE = 1e-8  # relative
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -83,7 +84,7 @@ class AttackInterrupted(KeyboardInterrupt):
 
 
 def worst_case(
-    model: Transformer,
+    model: Transformer | object,
     data: Dataset,
     ball: WassersteinBall,
     time_limit: float | None = None,
@@ -100,7 +101,9 @@ def worst_case(
 
     Parameters
     ----------
-    model : Transformer
+    model : Transformer, or any function, torch module or scikit-learn estimator
+        The others need a list of scenarios as the support. They are judged in the data's own units,
+        with nothing scaled or rounded; give ``model.predict`` to judge a Transformer alike.
     data : Dataset
         The centre of the ball: any weighted samples, so also a known true law.
     ball : WassersteinBall
@@ -117,29 +120,43 @@ def worst_case(
     progress : callable, optional
         Called now and then with a `Progress`.
 
+    Returns
+    -------
+    WorstCase
+
     Raises
     ------
     AttackInterrupted
         On Ctrl-C. It is a `KeyboardInterrupt` with the bounds so far as ``worst_cases``.
+
+    Examples
+    --------
+    >>> from dro_transformer import ActionSet, Problem
+    >>> data = Dataset([[[0.04]]], [[[0.0]]])
+    >>> identity = Problem(data, ActionSet(V=[[[1.0]]]), layers=1).model([0])
+    >>> ball = WassersteinBall(0.01, label_weight=float("inf"), order=2, support="continuous")
+    >>> worst = worst_case(identity, data, ball)  # a move of 0.01 changes the rounding
+    >>> round(worst.upper, 6), worst.status
+    (0.01, 'optimal')
     """
     instance_of(ball, "ball", WassersteinBall)
     if one_of(solver, "solver", ("envelopes", "lp")) == "envelopes":
         return worst_case_path(
             model, data, [ball], time_limit, gap=gap, threads=threads, progress=progress
         )[0]
-    network, samples = _checked(model, data)
+    network, samples = _checked(model, data, [ball])
     if not isinstance(support := support_around(samples, network.setting, ball), Table):
         raise InputError(
             "solver='lp' needs a list of the places that mass may go. Give the ball a Dataset of "
             "scenarios as its support, or use solver='envelopes'."
         )
     plan, upper = solve_transport(support, network, budget_of(ball))
-    met = upper - plan.value <= _LP_TOLERANCE * setting_of(model).diameter ** 2
+    met = upper - plan.value <= _LP_TOLERANCE * upper
     return _result(data, ball, support, plan, upper, "optimal" if met else "bracketed")
 
 
 def worst_case_path(
-    model: Transformer,
+    model: Transformer | object,
     data: Dataset,
     balls: Iterable[WassersteinBall],
     time_limit: float | None = None,
@@ -151,8 +168,21 @@ def worst_case_path(
     """Return `worst_case` for each ball. Balls that differ only in radius share one attack.
 
     The time limit is for all of them together.
+
+    Returns
+    -------
+    list of WorstCase
+        In the order of `balls`.
+
+    Examples
+    --------
+    >>> data, scenarios = Dataset([[[0.0]]], [[[0.0]]]), Dataset([[[2.0]]], [[[0.0]]])
+    >>> balls = [WassersteinBall(radius, support=scenarios) for radius in (0.5, 1.0)]
+    >>> [worst.upper for worst in worst_case_path(lambda x: x, data, balls)]
+    [1.0, 2.0]
     """
-    balls, (network, samples) = checked_balls(balls), _checked(model, data)
+    balls = checked_balls(balls)
+    network, samples = _checked(model, data, balls)
     run = Run(Options(time_limit=time_limit, gap=gap, threads=threads, progress=progress))
     budgets: dict[object, list[float]] = {}
     attacks: dict[object, tuple[Support, Attack]] = {}
@@ -190,9 +220,19 @@ def worst_case_path(
     return results
 
 
-def _checked(model: Transformer, data: Dataset) -> tuple[Network, Law]:
-    network = network_of(instance_of(model, "model", Transformer))
-    return network, network.setting.to_box(instance_of(data, "data", Dataset))
+def _checked(model: object, data: Dataset, balls: list[WassersteinBall]) -> tuple[Network, Law]:
+    lists = [ball.support for ball in balls if isinstance(ball.support, Dataset)]
+    data = instance_of(data, "data", Dataset)
+    if isinstance(model, Transformer):
+        network = network_of(model)
+    else:
+        network = ForeignNetwork.around(model, [data, *lists])
+        if len(lists) < len(balls):
+            raise InputError(
+                "Only a Transformer has a proved worst case over all sequences. For any other "
+                "model, give the ball a Dataset of scenarios as its support."
+            )
+    return network, network.setting.to_box(data)
 
 
 def _result(
@@ -200,8 +240,8 @@ def _result(
 ) -> WorstCase:
     origins, costs, _, _ = plan.points
     return WorstCase(
-        lower=plan.value,
-        upper=max(upper, plan.value),
+        lower=at_most(plan.value, upper, _LP_TOLERANCE * upper),
+        upper=upper,
         status=status,
         ball=ball,
         law=support.in_units(plan, data),

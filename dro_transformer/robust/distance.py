@@ -1,18 +1,22 @@
 """Distances between samples and between datasets, and what a radius means."""
 
 import math
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, instance_of
+from dro_transformer._support import Floats, Ids, instance_of, one_of, warn
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
-from dro_transformer.measures import transport_cost
+from dro_transformer.data.tables import names_or_numbers
+from dro_transformer.measures import Law, transport_cost
 from dro_transformer.model import Setting, Transformer, setting_of
-from dro_transformer.robust.ball import WassersteinBall, ground_cost
+from dro_transformer.robust.ball import WassersteinBall, ground_cost, kind_of
 from dro_transformer.robust.costs import move_costs
 from dro_transformer.robust.limits import require_table
+from dro_transformer.search import distinct_rows
+
+_SUPPORTS: tuple[Any, ...] = ("sequences", "continuous")
 
 
 class RadiusUnits(NamedTuple):
@@ -37,6 +41,16 @@ def radius_in_units(model: Transformer | Problem) -> RadiusUnits:
     A radius ``ρ`` pays for shifting one coordinate ``c`` of every token of every sample by
     ``ρ * inputs[c]``. At order 1 it pays equally for shifting a tenth of the samples ten times as
     far.
+
+    Returns
+    -------
+    RadiusUnits
+
+    Examples
+    --------
+    >>> from dro_transformer import make_task
+    >>> radius_in_units(make_task("sunspots").problem).inputs
+    array([100.])
     """
     setting = _setting_of(model)
     return RadiusUnits(
@@ -52,11 +66,12 @@ def dataset_distance(
     *,
     label_weight: float = 1.0,
     order: int = 1,
+    support: Literal["sequences", "continuous"] = "sequences",
 ) -> float:
     """Return the Wasserstein distance between two datasets, as the radius of a ball measures it.
 
-    Both are quantized as `model` would. Two finite samples of one law are not at distance 0, so
-    compare the result with the distance between two parts of unshifted data.
+    Two finite samples of one law are not at distance 0, so compare the result with the distance
+    between two parts of unshifted data.
 
     Parameters
     ----------
@@ -67,24 +82,60 @@ def dataset_distance(
     label_weight, order
         As in `WassersteinBall`. With an infinite label weight the distance is infinite, unless
         both datasets have the same targets with the same weights.
+    support : {"sequences", "continuous"}
+        The ball to measure for. Under ``"sequences"`` both datasets are rounded to the grid first.
+
+    Returns
+    -------
+    float
+        The least radius whose ball around `first` holds `second`. If they differ in a coordinate
+        that is not movable, no ball does: the distance is infinite, and a warning says why.
+
+    Examples
+    --------
+    >>> from dro_transformer import ActionSet
+    >>> first, second = Dataset([[[0.0]]], [[[0.0]]]), Dataset([[[0.32]]], [[[0.0]]])
+    >>> problem = Problem(first, ActionSet.structured(1))
+    >>> round(dataset_distance(problem, first, second), 9)
+    0.3
+    >>> dataset_distance(problem, first, second, support="continuous")
+    0.32
     """
-    setting, ball = _setting_of(model), WassersteinBall(0.0, label_weight, order)
+    setting = _setting_of(model)
+    ball = WassersteinBall(0.0, label_weight, order, one_of(support, "support", _SUPPORTS))
     first, second = instance_of(first, "first", Dataset), instance_of(second, "second", Dataset)
     require_table(len(first), len(second), "other samples", "Compare subsets of the datasets.")
-    here, there = (setting.to_box(data).levels(setting.grid) for data in (first, second))
-    costs = move_costs(setting, ground_cost(ball), here, there)
-    if ground_cost(ball).moves_targets:
-        return float(transport_cost(first.weights, second.weights, costs) ** (1 / ball.order))
-    # Mass stays among the samples with one target, so each target is a problem of its own.
-    total, allowed = 0.0, np.isfinite(costs)
-    for there_too in np.unique(allowed, axis=0):
-        here_too = (allowed == there_too).all(axis=1)
-        source, target = first.weights[here_too], second.weights[there_too]
-        if abs(source.sum() - target.sum()) > 1e-12:
-            return math.inf
-        if min(source.sum(), target.sum()) > 0:
-            total += transport_cost(source, target, costs[np.ix_(here_too, there_too)])
+    here, there = (kind_of(ball).centred(setting.to_box(data), setting) for data in (first, second))
+    # Mass stays among the samples that agree in what cannot move, so each kind is a problem apart.
+    fixed = np.concatenate([here.x, there.x]) * ~setting.movable + 0.0
+    if (kinds := _balanced_kinds(fixed, here, there)) is None:
+        names = names_or_numbers(first.input_names, "x", setting.input_dim)
+        held = ", ".join(np.array(names)[~setting.movable[: setting.input_dim]])
+        warn(
+            f"The datasets differ in inputs that are not movable ({held}), so no ball around one "
+            "holds the other, and their distance is infinite. Make those inputs movable."
+        )
+    elif not ground_cost(ball).moves_targets:
+        counted = np.outer(setting.loss.masses > 0, setting.scored)
+        targets = np.concatenate([here.y, there.y]) * counted + 0.0
+        kinds = _balanced_kinds(np.stack([fixed, targets], axis=1), here, there)
+    if kinds is None:
+        return math.inf
+    total, costs = 0.0, move_costs(setting, ground_cost(ball), here, there)
+    for kind in np.unique(kinds[0][here.weights > 0]):
+        rows, columns = kinds[0] == kind, kinds[1] == kind
+        part = costs[np.ix_(rows, columns)]
+        total += transport_cost(here.weights[rows], there.weights[columns], part)
     return float(total ** (1 / ball.order))
+
+
+def _balanced_kinds(keys: Floats, first: Law, second: Law) -> list[Ids] | None:
+    """Number the distinct keys of two laws' atoms, unless the laws differ in the mass of one."""
+    distinct, kinds = distinct_rows(keys)
+    parts = np.split(kinds, [len(first.weights)])
+    here = np.bincount(parts[0], first.weights, len(distinct))
+    there = np.bincount(parts[1], second.weights, len(distinct))
+    return parts if np.allclose(here, there, rtol=1e-10, atol=0) else None
 
 
 def _setting_of(model: Transformer | Problem) -> Setting:

@@ -9,7 +9,7 @@ from dro_transformer._support import Floats
 from dro_transformer.data import Dataset
 from dro_transformer.measures import Law
 from dro_transformer.model import Transformer, network_of, setting_of
-from dro_transformer.robust.ball import WassersteinBall, budget_of, support_around
+from dro_transformer.robust.ball import WassersteinBall, budget_of, kind_of, support_around
 from dro_transformer.search import WORK_LIMIT, Run, distinct_rows
 
 
@@ -22,7 +22,10 @@ def dual_upper_bounds(
     work. The larger ``γ`` become exact first. The radius only steers that order.
     """
     setting = setting_of(model)
-    prices, centre = np.asarray(gammas, np.float64), setting.to_box(data).rounded(setting.grid)
+    prices, centre = (
+        np.asarray(gammas, np.float64),
+        kind_of(ball).centred(setting.to_box(data), setting),
+    )
     first, copy_of = distinct_rows(np.stack([centre.x, centre.y], axis=1))
     weights = np.bincount(copy_of, data.weights).astype(np.float64)
     distinct = Law(centre.x[first], centre.y[first], weights)

@@ -11,19 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints, Levels
+from dro_transformer._support import Array, Floats, Ints
 
 
 class Points(NamedTuple):
     """Places that mass may go: from which sample, at which cost ``d^p``, and with which loss.
 
-    `atoms` has shape (points, 2, tokens, dim), and holds the levels of inputs and of targets.
+    `atoms` has shape (points, 2, tokens, dim), and holds inputs and targets in the support's own
+    form: mostly as levels.
     """
 
     samples: Ints
     costs: Floats
     losses: Floats
-    atoms: Levels
+    atoms: Array
 
     def take(self, rows: Ints) -> "Points":
         return Points._make(field[rows] for field in self)

@@ -14,7 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from dro_transformer._support import Array, Progress, ProgressCallback, catching_interrupt, warn
+from dro_transformer._support import (
+    Array,
+    Progress,
+    ProgressCallback,
+    at_most,
+    catching_interrupt,
+    warn,
+)
 from dro_transformer.control import Outcome, Policy, Problem, samples_of
 from dro_transformer.measures import Law
 from dro_transformer.model import Status, network_of, setting_of
@@ -179,7 +186,7 @@ class _Game:
         value, policy = min((value, policy) for policy, value in self.uppers.items())
         with catching_interrupt():
             self._lay_floor()
-        return Outcome(policy, value, min(self._least, value), status)
+        return Outcome(policy, value, at_most(self._least, value, 1e3 * self.tolerance), status)
 
     def _lay_floor(self) -> None:
         if self.floor is None:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from dro_transformer._support import Options, instance_of, warn, whole_number
+from dro_transformer._support import InputError, Options, instance_of, warn, whole_number
 from dro_transformer.control import Outcome, Policy, Problem, empirical_law, samples_of
 from dro_transformer.model import network_of, setting_of
-from dro_transformer.robust.ball import WassersteinBall, support_around
+from dro_transformer.robust.ball import WassersteinBall, kind_of, support_around
 from dro_transformer.search import Run, policies_below, search
 
 
@@ -62,6 +62,11 @@ def stable_radius(
     """
     problem, run = instance_of(problem, "problem", Problem), Run(Options(time_limit=time_limit))
     ball = WassersteinBall(0.0) if ball is None else instance_of(ball, "ball", WassersteinBall)
+    if kind_of(ball).raw:
+        raise InputError(
+            f"The empirical minimizers are those of the rounded data, and support={ball.support!r} "
+            "is around the raw data. Use support='sequences'."
+        )
     support = support_around(samples_of(problem), setting_of(problem), ball)
     best, radius, proved = _search(problem, run), 0.0, False
     if best.status == "optimal":

@@ -12,7 +12,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from dro_transformer._support import catching_interrupt, format_count, format_duration, warn
+from dro_transformer._support import (
+    at_most,
+    catching_interrupt,
+    format_count,
+    format_duration,
+    warn,
+)
 from dro_transformer.control import Outcome, Policy, Problem
 from dro_transformer.measures import Law
 from dro_transformer.model import Status, setting_of
@@ -70,7 +76,8 @@ def search(
     state.save()
     candidates = state.incumbent.candidates or [(tried[0][0], math.inf)]
     policy, value = candidates[0 if status == "optimal" else -1]
-    return Outcome(policy, value, value if status == "optimal" else min(state.lower, value), status)
+    lower = value if state.proved else at_most(state.lower, value, 1e3 * state.incumbent.tolerance)
+    return Outcome(policy, value, lower, status)
 
 
 class _Search:

@@ -11,6 +11,7 @@ from dro_transformer._support import (
     PathLike,
     ProgressCallback,
     Seed,
+    at_most,
     generator,
     instance_of,
     probability,
@@ -192,7 +193,7 @@ def _no_worse(robust: Solution, empirical: Solution, attack: WorstCase) -> Solut
     """Take the empirical policy, which is in the same class, if it is proved to less."""
     if robust.status == "optimal" or attack.upper >= robust.value:
         return robust
-    lower = min(robust.lower_bound, attack.upper)
+    lower = at_most(robust.lower_bound, attack.upper, 1e3 * setting_of(robust.problem).tolerance)
     outcome = Outcome(empirical.policy, attack.upper, lower, robust.status)
     return solution_for(robust.problem, attack.ball, outcome, robust.seconds, robust.attacked)
 

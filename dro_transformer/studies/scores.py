@@ -1,6 +1,6 @@
 """How well a model, or one of the baselines that a sceptic asks for, does on datasets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,9 +9,7 @@ import numpy as np
 
 from dro_transformer._support import Floats, warn
 from dro_transformer.data import Dataset
-from dro_transformer.model import Setting, Transformer, network_of, setting_of
-
-Predictor = Callable[[Floats], Floats]  # from inputs to outputs, both in the user's units
+from dro_transformer.model import Predictor, Setting, Transformer, network_of, setting_of
 
 
 @dataclass(frozen=True, kw_only=True)

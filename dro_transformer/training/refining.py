@@ -31,7 +31,7 @@ from dro_transformer.refinement import (
     Tournament,
     WeightSpace,
 )
-from dro_transformer.robust import WassersteinBall
+from dro_transformer.robust import WassersteinBall, kind_of
 from dro_transformer.search import Run
 from dro_transformer.training.gradient import STEPS, train_by_gradient
 
@@ -123,12 +123,14 @@ def refine_with(
     run = Run(options)
     plan = _Plan(problem, space, effort, random, use_torch)
     if ball is None or ball.radius == 0:
-        tournament = plain = Tournament(problem, space, run)
+        tournament = plain = Tournament(
+            problem, space, run, ball if ball and kind_of(ball).raw else None
+        )
         rounds = plan.empirical(tournament, first)
     else:
         tournament, plain = (
             RobustTournament(problem, space, run, ball),
-            Tournament(problem, space, run, 0.3),
+            Tournament(problem, space, run, share=0.3),
         )
         rounds = plan.robust(tournament, plain, first)
 

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from dro_transformer._support import InputError, Options, Progress, real_number
 from dro_transformer.control import Interrupted, Problem, Solution, keeping
 from dro_transformer.data import Dataset, split
-from dro_transformer.robust import WassersteinBall, shape_of
+from dro_transformer.robust import WassersteinBall, kind_of, shape_of
 from dro_transformer.training.path import path_with
 from dro_transformer.training.radius_choice import choose_with, mark_chosen
 from dro_transformer.training.refining import refine_with
@@ -123,7 +123,7 @@ def with_radius_zero(balls: Sequence[WassersteinBall]) -> list[WassersteinBall]:
 
 
 def _robust(ball: WassersteinBall) -> WassersteinBall | None:
-    return ball if ball.radius else None
+    return ball if ball.radius or kind_of(ball).raw else None
 
 
 def _pooled(solutions: Sequence[Solution]) -> Problem:

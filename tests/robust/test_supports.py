@@ -110,7 +110,7 @@ def test_measures_agree_with_enumeration(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_dataset_distance_agrees_with_the_oracle(seed):
     problem, ball = oracle.random_case(seed)
-    other = scenarios_for(problem, seed, 6)
+    problem, other = problem.replace(movable=None), scenarios_for(problem, seed, 6)
     if ball.label_weight == math.inf:
         rows = np.arange(len(problem.data))
         other = dt.Dataset(other.x[rows], problem.data.y, problem.data.weights)

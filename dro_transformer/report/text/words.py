@@ -8,16 +8,11 @@ from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.model import Transformer
 from dro_transformer.report.text.certificate import format_bound
-from dro_transformer.robust import WassersteinBall, ball_record, ground_cost, radius_in_units
+from dro_transformer.robust import WassersteinBall, ground_cost, kind_of, radius_in_units
 from dro_transformer.robust.floor import Floor
 from dro_transformer.studies import floor_ratio
 
 _ORIGINS = {"fixed": "fixed in advance", "chosen": "proposed from the data", "unknown": "given"}
-_SUPPORTS = {
-    "sequences": "any grid sequences",
-    "measures": "any quantized measures",
-    "scenarios": "the scenarios only",
-}
 _NAMES_SHOWN = 6
 
 
@@ -78,13 +73,12 @@ def describe_class(model: Transformer) -> str:
 
 
 def describe_ball(ball: WassersteinBall) -> str:
-    record = ball_record(ball)
     targets = (
         f"label weight {ball.label_weight:g}"
         if ground_cost(ball).moves_targets
         else "targets fixed"
     )
-    return f"order {ball.order}, {targets}, mass may go to {_SUPPORTS[record['support']]}"
+    return f"order {ball.order}, {targets}, {kind_of(ball).words}"
 
 
 def describe_units(model: Transformer) -> str:

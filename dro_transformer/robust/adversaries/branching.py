@@ -16,15 +16,16 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints, Levels
+from dro_transformer._support import Array, Floats, Ints, at_most
+from dro_transformer.layers import TIE_NUDGE, in_steps
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.adversaries.matched import MatchedRegion
 from dro_transformer.robust.adversaries.region import JOB_WORK, Region, Report
 from dro_transformer.robust.adversaries.unmatched import UnmatchedRegion
-from dro_transformer.robust.envelopes import Envelopes, Points, join
-from dro_transformer.search import Run
+from dro_transformer.robust.envelopes import Envelopes, Plan, Points, join
+from dro_transformer.search import Run, distinct_rows
 
 _GROUP = 128  # samples that are attacked together
 _JOBS = 32  # in one round
@@ -33,6 +34,8 @@ _PYTHON_WORK = 1e4  # spent on a job outside its kernel
 _OPENING_WORK = 5e7  # after this, local search goes on only beside the passes
 _QUICK_WORK = 3e7  # a pass that cannot cost more is made exact at once
 _PRICE_ROOM = 1.05  # an exact pass covers prices this far around the best, which it may move
+_CURVE_SLACK = 5e-5  # of D²: in duals at all prices at once, where envelopes are curved
+_POLISH_ROUNDS = 100
 _DESCENT = (8, 4, 2.5, 1.7, 1.3, 1, 0.5, 0)  # multiples of the best price
 
 Job = Callable[[], Report]
@@ -57,16 +60,33 @@ class _Group:
 
 
 class SequenceAttack(Attack):
-    """A bracket on the worst case over all pairs of grid sequences, which `tighten` closes."""
+    """A bracket on the worst case over all pairs of sequences, which `tighten` closes.
 
-    def __init__(self, network: Network, centre: Law, cost: GroundCost):
+    With a `reach` above 0, samples and targets need not be on the grid: see `Continuous`.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        centre: Law,
+        cost: GroundCost,
+        reach: float,
+        placed: Callable[[Points], Points],
+    ):
         setting, count = network.setting, len(centre.weights)
         losses = setting.loss(network.outputs(centre.x), centre.y)
-        own = Points(np.arange(count), np.zeros(count), losses, centre.levels(setting.grid))
-        super().__init__(Envelopes(own), centre.weights)
+        atoms: Array = centre.levels(setting.grid)
+        self._inputs, self._reach = in_steps(setting.grid, centre.x), reach
+        if reach:
+            self._inputs += TIE_NUDGE  # which puts each cell around its level
+            atoms = np.stack([atoms[:, 0], in_steps(setting.grid, centre.y)], axis=1)
+        self._curved = reach > 0 and cost.moves_targets  # so no list of points makes an envelope
+        own = Points(np.arange(count), np.zeros(count), losses, atoms)
+        self._placed, self._unmoved = placed, Envelopes(placed(own))
+        super().__init__(self._unmoved, centre.weights)
         self._network, self._cost, self._own = network, cost, own
         self._scale = setting.diameter**2
-        self._ceiling = _ceiling(setting, own, cost)
+        self._ceiling = _ceiling(setting, own, cost, reach)
         self._groups: list[_Group] = []
         self._proofs: list[_Proof] = []
         self._uppers: dict[float, float] = {}
@@ -81,9 +101,15 @@ class SequenceAttack(Attack):
         if self._stale:
             parts = [(group.rows, group.envelopes.vertices) for group in self._groups]
             points = join([part._replace(samples=rows[part.samples]) for rows, part in parts])
-            self._envelopes = Envelopes(points.take(np.argsort(points.samples, kind="stable")))
+            points = points.take(np.argsort(points.samples, kind="stable"))
+            self._envelopes = Envelopes(self._placed(points))
             self._stale = False
         return self._envelopes
+
+    def plan(self, budget: float) -> Plan:
+        # A sample on the edge of its cell can leave it at any cost above 0, but not for free.
+        envelopes = self._unmoved if self._reach and budget == 0 else self.envelopes
+        return envelopes.spend(self.weights, budget)
 
     def dual(self, price: float) -> Floats:
         bound = self._ceiling.dual(price)
@@ -95,11 +121,14 @@ class SequenceAttack(Attack):
 
     def upper(self, budget: float) -> float:
         plan = self.plan(budget)
+        if budget == 0 and self._reach:
+            return plan.value
         prices = {min(max(plan.price, proof.least), proof.most) for proof in self._proofs}
         prices.add(self._ceiling.spend(self.weights, budget).price)
         bound = min(price * budget + float(self.weights @ self.dual(price)) for price in prices)
         bound = self._uppers[budget] = min(bound, self._uppers.get(budget, math.inf))
-        return plan.value if bound - plan.value <= 1e-12 * self._scale else bound
+        lower = at_most(plan.value, bound, 1e-9 * self._scale)
+        return plan.value if bound - lower <= 1e-12 * self._scale else bound
 
     def tighten(self, budgets: Sequence[float], run: Run, work: float = math.inf) -> None:
         def done() -> bool:
@@ -122,7 +151,9 @@ class SequenceAttack(Attack):
                 prices[prices >= best * factor].min(initial=prices.max()) for factor in _DESCENT
             }
             for floor in sorted(floors, reverse=True):
-                yield from self._pass(float(floor), math.inf, 0.0)
+                yield from self._pass(
+                    float(floor), math.inf, _CURVE_SLACK * self._scale * self._curved
+                )
 
         self._drive("duals", settle(), run, work, lambda: run.report("attacking"))
 
@@ -175,7 +206,11 @@ class SequenceAttack(Attack):
         while not done():
             gap = next(schedule)
             prices = {b: self.plan(b).price for b in budgets if self.gap(b) > gap}
-            if prices and gap == 0:
+            if prices and gap == 0 and self._curved:
+                for budget in prices:
+                    yield from self._polish(budget)
+                    yield from self._pass(self.plan(budget).price, self.plan(budget).price, 0.0)
+            elif prices and gap == 0:
                 least, most = min(prices.values()), max(prices.values())
                 yield from self._pass(least / _PRICE_ROOM, most * _PRICE_ROOM, 0.0)
             elif prices:
@@ -183,6 +218,23 @@ class SequenceAttack(Attack):
                 # slack, which helps near them.
                 raised = [price + gap / 2 / budget for budget, price in prices.items()]
                 yield from self._pass(min(raised), max(raised), gap / 2)
+
+    def _polish(self, budget: float) -> Rounds:
+        """Move the targets of the known inputs until they are the best at the budget's price."""
+        for _ in range(_POLISH_ROUNDS):
+            price, jobs = self.plan(budget).price, list[Job]()
+            for group in self._groups:
+                majorant = group.envelopes.majorant(price, price, 1e-14 * self._scale)
+                samples, _, _, atoms = group.envelopes.vertices
+                rows = distinct_rows(
+                    np.column_stack([samples, atoms[:, 0].reshape(len(atoms), -1)])
+                )[0]
+                jobs.append(partial(group.region.attempt, majorant, samples[rows], atoms[rows]))
+            reports = yield jobs
+            for group, report in zip(self._groups, reports, strict=True):
+                self._merge(group, [report])
+            if not any(len(report.points.samples) for report in reports):
+                return
 
     def _schedule(self, gap: float, rise: float) -> Iterator[float]:
         """Yield a gap for each pass, so that each takes about four times the work of the last.
@@ -216,7 +268,7 @@ class SequenceAttack(Attack):
         self._groups = [
             _Group(
                 rows,
-                kind(self._network, self._cost, own.atoms[rows]),
+                kind(self._network, self._cost, own.atoms[rows], self._inputs[rows], self._reach),
                 Envelopes(own.take(rows)._replace(samples=np.arange(len(rows)))),
             )
             for rows in _groups(own.atoms[:, 0][..., ~setting.movable])
@@ -275,7 +327,7 @@ class SequenceAttack(Attack):
             group.envelopes = Envelopes.of(join([group.envelopes.vertices, *parts]))
 
 
-def _groups(unmovable: Levels) -> list[Ints]:
+def _groups(unmovable: Array) -> list[Ints]:
     """Split the samples into small groups that agree on their unmovable coordinates."""
     keys = np.pad(unmovable.reshape(len(unmovable), -1), ((0, 0), (1, 0)))
     _, kinds, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
@@ -294,10 +346,12 @@ def _share_out(stacks: list[tuple[_Group, Floats]]) -> None:
         stacks.append((group, boxes[:1]))
 
 
-def _ceiling(setting: Setting, own: Points, cost: GroundCost) -> Envelopes:
+def _ceiling(setting: Setting, own: Points, cost: GroundCost, reach: float) -> Envelopes:
     """Return envelopes above the true ones: the shortest move buys the greatest possible loss."""
     step, top = setting.grid.step, setting.grid.levels - 1
-    if setting.matched:
+    if reach:
+        shortest = 0.0
+    elif setting.matched:
         shortest = step.min() * math.sqrt(setting.metric.masses.min())
     else:  # a unit of mass changes its token, or its position if that has a price
         across = math.sqrt(setting.position_weight) / setting.tokens or math.inf

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints, Levels
+from dro_transformer._support import Array, Floats, Ints
 from dro_transformer.layers.compiled import COLUMNS, new_scratch, new_table, new_workspace
 from dro_transformer.robust.adversaries import matched_kernels as kernels
 from dro_transformer.robust.adversaries.region import JOB_WORK, STACK_ROOM, Region, Report
@@ -50,7 +50,7 @@ class MatchedRegion(Region):
         )
         return self._report(found, stack[:size])
 
-    def attempt(self, majorant: Majorant, samples: Ints, atoms: Levels) -> Report:
+    def attempt(self, majorant: Majorant, samples: Ints, atoms: Array) -> Report:
         inputs = atoms[:, 0].reshape(len(atoms), -1).astype(np.float64)
         owners, found = samples * len(self._orders), self._room()
         memory = self._tables(), new_workspace(self.layers)
@@ -80,7 +80,8 @@ class MatchedRegion(Region):
         return kernels.Pricing(
             label_weight=self.cost.label_weight,
             squared=self.cost.order == 2,
-            least_move=math.sqrt(self.weights.min()),
+            least_move=0.0 if self.reach else math.sqrt(self.weights.min()),
+            reach=self.reach,
             dim=setting.dim,
             symmetric=len(self._orders) > 1,
             leaf=float(
@@ -96,8 +97,8 @@ class MatchedRegion(Region):
         """Return every order of every sample. They are too large to keep for all regions."""
         tokens, count = self.setting.tokens, len(self.atoms) * len(self._orders)
         x, y = (
-            np.array(self.atoms[:, side, self._orders], np.float64, order="C").reshape(count, -1)
-            for side in range(2)
+            np.array(side[:, self._orders], np.float64, order="C").reshape(count, -1)
+            for side in (self.inputs, self.atoms[:, 1])
         )
         scored = np.outer(self.setting.loss.masses, self.setting.loss.prices).ravel()
         samples = np.arange(count) // len(self._orders)
@@ -116,7 +117,7 @@ class MatchedRegion(Region):
 
     def _room(self) -> kernels.Found:
         size = 16 + _FOUND_ENTRIES // (2 * len(self.weights))
-        atoms = np.empty((size, 2, len(self.weights)), np.uint16)
+        atoms = np.empty((size, 2, len(self.weights)))
         return kernels.Found(
             np.empty(size, np.int64), np.empty(size), np.empty(size), atoms, np.zeros(2)
         )
@@ -126,6 +127,6 @@ class MatchedRegion(Region):
         samples, orders = np.divmod(found.members[:count], len(self._orders))
         seen = found.atoms[:count].reshape(count, *self.atoms.shape[1:])
         undo = np.argsort(self._orders[orders])[:, None, :, None]
-        atoms = np.take_along_axis(seen, undo, axis=2)
+        atoms = np.take_along_axis(seen, undo, axis=2).astype(self.atoms.dtype)
         points = Points(samples, found.costs[:count], found.losses[:count], atoms)
         return Report(points, float(found.tally[kernels.WORK]), boxes)

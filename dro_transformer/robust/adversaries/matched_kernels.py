@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints, Levels, Singles
+from dro_transformer._support import Floats, Ints, Singles
 from dro_transformer._support.compiler import helper, inner
 from dro_transformer.layers import Layers
 from dro_transformer.layers.compiled import COLUMNS, Scratch, Workspace, enclose, move_columns
@@ -21,13 +21,16 @@ from dro_transformer.robust.envelopes import Majorant
 # The entries of `Found.tally`.
 POINTS, WORK = 0, 1
 
+_FINEST = 2.0**-50  # a stretch of the curve of targets that is within round-off of its chord
+
 
 class Pricing(NamedTuple):
     """The numbers that define the cost of a move, and the work that each step counts for."""
 
     label_weight: float
     squared: bool  # whether the order is 2
-    least_move: float  # of a target
+    least_move: float  # of a target; 0 if targets need not stay on the grid
+    reach: float  # the steps that an input goes towards a level for free
     dim: int
     symmetric: bool
     leaf: float  # the most inputs of a box that is swept: up to COLUMNS
@@ -38,7 +41,7 @@ class Pricing(NamedTuple):
 
 
 class Orbits(NamedTuple):
-    """Samples as levels of shape (members, tokens * dim), and what one level weighs in each row."""
+    """Samples in steps, of shape (members, tokens * dim), and what one level weighs in each row."""
 
     x: Floats
     y: Floats
@@ -54,7 +57,7 @@ class Found(NamedTuple):
     members: Ints
     costs: Floats
     losses: Floats
-    atoms: Levels  # (points, 2, tokens * dim)
+    atoms: Floats  # (points, 2, tokens * dim)
     tally: Floats
 
 
@@ -109,7 +112,7 @@ def _may_pass(
         # the tangents at its ends meet.
         start = pricing.least_move
         while start < bend:
-            stop = min(2 * start, bend)
+            stop = min(2 * start if start > 0 else bend / 64, bend)
             cost = (t + pricing.label_weight * start) * (t + pricing.label_weight * stop)
             if (r + start) * (r + stop) > height(pieces, first, end, cost):
                 return True
@@ -131,8 +134,8 @@ def _screen(
         member = alive[place]
         moved = loss = pull = worst = 0.0
         for row in range(len(top)):
-            away = max(boxes[0, 0, row] - x[member, row], x[member, row] - boxes[0, 1, row], 0.0)
-            moved += input_weights[row] * away * away
+            away = max(boxes[0, 0, row] - x[member, row], x[member, row] - boxes[0, 1, row])
+            moved += input_weights[row] * max(away - pricing.reach, 0.0) ** 2
             target, low, high = y[member, row], boxes[1, 0, row], boxes[1, 1, row]
             below, above, weight = target - low, high - target, target_weights[row]
             loss += weight * max(below, above) ** 2
@@ -143,6 +146,81 @@ def _screen(
             alive[left] = member
             left += 1
     return left
+
+
+@helper
+def _record(
+    found: Found, tables: Tables, column: int, member: int, cost: float, loss: float
+) -> int:
+    """Record a column's input with the present target, and return the point's index."""
+    point = int(found.tally[POINTS])
+    found.tally[POINTS] += 1
+    found.members[point], found.costs[point], found.losses[point] = member, cost, loss
+    for row in range(len(tables.x)):
+        found.atoms[point, 0, row] = tables.x[row, column]
+        found.atoms[point, 1, row] = tables.targets[0, row]
+    return point
+
+
+@helper
+def _on_curve(
+    orbits: Orbits, tables: Tables, column: int, member: int, share: float
+) -> tuple[float, float]:
+    """Push the target away from the output, until a squared move buys ``1/share`` of itself.
+
+    At a share of 1 it is at the box's edge. Return the squared move and the loss.
+    """
+    shifted = loss = 0.0
+    for row in range(len(orbits.top)):
+        own, output, top = orbits.y[member, row], tables.out[row, column], orbits.top[row]
+        weight, level = orbits.target_weights[row], own
+        if weight > 0 and share < 1:
+            level = min(max(own + (own - output) * share / (1 - share), 0.0), top)
+        elif weight > 0:
+            level = top if own >= output else 0.0
+        tables.targets[0, row] = level
+        shifted, loss = shifted + weight * (level - own) ** 2, loss + weight * (level - output) ** 2
+    return shifted, loss
+
+
+@helper
+def _peak_on_curve(
+    orbits: Orbits,
+    pricing: Pricing,
+    pieces: Floats,
+    tables: Tables,
+    column: int,
+    member: int,
+    t: float,
+    tally: Floats,
+) -> float:
+    """Return the share at which `_on_curve` is highest above a majorant, or -1 if it is nowhere.
+
+    The loss is concave in the squared move, so a stretch of the curve lies in the triangle that the
+    tangents at its ends make. The excess over the majorant is convex, so it peaks at a corner.
+    Stretches are halved until that corner is no higher than the best point.
+    """
+    left, width, end = 0.0, 1.0, len(pieces)
+    shifted, loss = _on_curve(orbits, tables, column, member, left)
+    best = max(loss - height(pieces, 0, end, _cost(t, 0.0, pricing)), 0.0)
+    peak = 0.0 if best > 0 else -1.0
+    while left < 1:
+        right = left + width
+        farther, more = _on_curve(orbits, tables, column, member, right)
+        tally[WORK] += pricing.member_work
+        excess = more - height(pieces, 0, end, _cost(t, math.sqrt(farther), pricing))
+        if excess > best:
+            best, peak = excess, right
+        rise = min(max((right * (more - loss) - (farther - shifted)) / width, 0.0), more - loss)
+        corner = _cost(t, math.sqrt(shifted + left * max(rise, 0.0)), pricing)
+        enough = best * (1 + 1e-6) + 1e-15 * more
+        if loss + rise - height(pieces, 0, end, corner) > enough and width > _FINEST:
+            width /= 2
+            continue
+        left, shifted, loss = right, farther, more
+        while width < 1 and left % (2 * width) == 0:
+            width *= 2
+    return peak
 
 
 @helper
@@ -158,7 +236,8 @@ def _try_targets(
     """Walk one input's envelope over targets, and record its peaks above the majorant.
 
     The envelope is the sum of one for each row. That of a row moves the target away from the output
-    level by level, and then jumps to the other end if the loss is greater there.
+    level by level, and then jumps to the other end if the loss is greater there. Off the grid, all
+    rows first move along one curve.
     """
     x, y, samples, input_weights, weights, top = orbits
     inputs, out, state, tally = tables.x, tables.out, tables.targets, found.tally
@@ -170,27 +249,29 @@ def _try_targets(
     )
     moved = loss = shifted = 0.0
     for row in range(len(top)):
-        moved += input_weights[row] * (inputs[row, column] - x[member, row]) ** 2
+        moved += (
+            input_weights[row]
+            * max(abs(inputs[row, column] - x[member, row]) - pricing.reach, 0.0) ** 2
+        )
         miss = y[member, row] - out[row, column]
         loss += weights[row] * miss * miss
         state[now, row], state[direction, row] = y[member, row], 1.0 if miss >= 0 else -1.0
         state[gain, row] = -1.0  # not yet known
     t, rising, previous = math.sqrt(moved), True, -np.inf
+    if pricing.least_move == 0 and pricing.label_weight < np.inf:
+        share = _peak_on_curve(orbits, pricing, pieces[first:end], tables, column, member, t, tally)
+        if share >= 0 and tally[POINTS] < len(found.members):
+            shifted, loss = _on_curve(orbits, tables, column, member, share)
+            cost = _cost(t, math.sqrt(shifted), pricing)
+            _record(found, tables, column, member, cost, loss)
+        shifted, loss = _on_curve(orbits, tables, column, member, 1.0)  # only jumps are left
     last_row, last_level, last_cost, last_loss, finished = 0, state[now, 0], 0.0, 0.0, False
     while True:
         cost = _cost(t, math.sqrt(shifted), pricing)
         excess = -np.inf if finished else loss - height(pieces, first, end, cost)
         if rising and excess < previous and previous > 0 and tally[POINTS] < len(found.members):
-            point = int(tally[POINTS])
-            tally[POINTS] += 1
-            found.members[point], found.costs[point], found.losses[point] = (
-                member,
-                last_cost,
-                last_loss,
-            )
-            for row in range(len(top)):
-                found.atoms[point, 0, row] = inputs[row, column]
-                found.atoms[point, 1, row] = last_level if row == last_row else state[now, row]
+            point = _record(found, tables, column, member, last_cost, last_loss)
+            found.atoms[point, 1, last_row] = last_level
         if finished:
             return
         rising, previous, last_cost, last_loss = excess >= previous, excess, cost, loss
@@ -204,7 +285,7 @@ def _try_targets(
                     following, state[direction, row] = top[row] - level, np.inf
                 more = (following - output) ** 2 - (level - output) ** 2
                 price = (following - own) ** 2 - (level - own) ** 2
-                free = more > 0 and weights[row] > 0 and pricing.label_weight < np.inf
+                free = more > 0 and price > 0 and weights[row] > 0 and pricing.label_weight < np.inf
                 state[after, row], state[gain, row] = following, more / price if free else 0.0
             if state[gain, row] > state[gain, best]:
                 best = row
@@ -236,10 +317,10 @@ def _try_columns(
         for column in range(left, right):
             sums[term, column] = 0.0
     for row in range(len(top)):
-        own, target, highest = x[member, row], y[member, row], top[row]
+        own, target, highest, reach = x[member, row], y[member, row], top[row], pricing.reach
         input_weight, weight = input_weights[row], target_weights[row]
         for column in range(left, right):
-            sums[0, column] += input_weight * (inputs[row, column] - own) ** 2
+            sums[0, column] += input_weight * max(abs(inputs[row, column] - own) - reach, 0.0) ** 2
             sums[1, column] += weight * (target - out[row, column]) ** 2
         if pricing.label_weight < np.inf:
             for column in range(left, right):

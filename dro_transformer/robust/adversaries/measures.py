@@ -34,6 +34,7 @@ class Measures(Table):
     """Mass may go to any pair of measures. A cell keeps its position's unmovable coordinates."""
 
     name, of_sequences = "measures", False
+    words = "around the data rounded to the grid, over all quantized measures"
 
     def __init__(self, setting: Setting, samples: Law, cost: GroundCost):
         super().__init__(setting, samples, cost)

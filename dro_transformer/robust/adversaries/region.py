@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints, Levels
+from dro_transformer._support import Array, Floats, Ints
 from dro_transformer.measures import GroundCost
 from dro_transformer.model import Network
 from dro_transformer.robust.envelopes import Majorant, Points
@@ -25,11 +25,15 @@ class Report(NamedTuple):
 class Region(ABC):
     """A model's losses around some samples. Jobs change nothing in it, so threads may share it.
 
-    `atoms` holds the samples' levels, with shape (samples, 2, tokens, dim).
+    `atoms` holds the samples, with shape (samples, 2, tokens, dim): the levels of their inputs, and
+    their targets in steps. Their `inputs`, in steps, get to any level within `reach` for free.
     """
 
-    def __init__(self, network: Network, cost: GroundCost, atoms: Levels):
+    def __init__(
+        self, network: Network, cost: GroundCost, atoms: Array, inputs: Floats, reach: float
+    ):
         self.network, self.layers, self.cost, self.atoms = network, network.packed, cost, atoms
+        self.inputs, self.reach = inputs, reach
         self.setting = setting = network.setting
         self.free_targets = setting.scored & cost.moves_targets
         self.top = setting.grid.levels - 1.0
@@ -64,7 +68,7 @@ class Region(ABC):
         """Clear boxes from the top of a stack, and report their points above `majorant`."""
 
     @abstractmethod
-    def attempt(self, majorant: Majorant, samples: Ints, atoms: Levels) -> Report:
+    def attempt(self, majorant: Majorant, samples: Ints, atoms: Array) -> Report:
         """Try moving each of `samples` to, or near, its atom. This may stop before the last."""
 
     def climb(self, majorant: Majorant, known: Points, count: int, seed: int) -> Report:
@@ -83,4 +87,4 @@ class Region(ABC):
         free = np.stack([self.setting.movable, self.free_targets])
         counted = np.stack([self.setting.metric.masses, self.setting.loss.masses]) > 0
         atoms = np.where(free[:, None] & counted[..., None], np.clip(moved, 0, self.top), own)
-        return self.attempt(majorant, samples, atoms.astype(np.uint16))
+        return self.attempt(majorant, samples, atoms.astype(self.atoms.dtype))

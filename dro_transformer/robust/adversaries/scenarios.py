@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from dro_transformer._support import Floats, InputError, Ints, Levels
+from dro_transformer._support import Floats, InputError, Ints
 from dro_transformer.data import Dataset
-from dro_transformer.layers import from_levels
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
 from dro_transformer.robust.adversaries.tables import Table
 from dro_transformer.robust.costs import move_costs
+from dro_transformer.robust.envelopes import Plan
 from dro_transformer.robust.limits import require_table
 
 
@@ -16,6 +16,7 @@ class Scenarios(Table):
     """Mass may go to any scenario or sample that has the same unmovable coordinates."""
 
     name, listed = "scenarios", True
+    words = "around the data rounded to the grid, over the listed scenarios only"
 
     def __init__(self, setting: Setting, samples: Law, cost: GroundCost, scenarios: Dataset):
         super().__init__(setting, samples, cost)
@@ -28,17 +29,16 @@ class Scenarios(Table):
             )
         count = len(samples.weights)
         require_table(count, count + len(scenarios), "scenarios", "Use fewer of either.")
-        own = samples.levels(setting.grid)
-        self._atoms = np.concatenate([own, setting.to_box(scenarios).levels(setting.grid)])
-        self.costs = move_costs(setting, cost, own, self._atoms)
-        if not setting.movable.all():
-            fixed = self._atoms[:, 0][..., ~setting.movable]
-            kinds = np.unique(fixed, axis=0, return_inverse=True)[1].ravel()
-            self.costs[kinds[:count, None] != kinds] = np.inf
+        own, others = self.centre, self.centred(setting.to_box(scenarios), setting)
+        x, y = np.concatenate([own.x, others.x]), np.concatenate([own.y, others.y])
+        self._places = Law(x, y, np.full(len(x), 1 / len(x)))
+        self.costs = move_costs(setting, cost, own, self._places)
 
     def losses(self, network: Network) -> Floats:
-        x, y = from_levels(self.setting.grid, self._atoms).swapaxes(0, 1)
-        return self.setting.loss(network.outputs(x), y)
+        return self.setting.loss(network.outputs(self._places.x), self._places.y)
 
-    def atoms(self, places: Ints) -> Levels:
-        return self._atoms[places]
+    def atoms(self, places: Ints) -> Floats:
+        return np.stack([self._places.x[places], self._places.y[places]], axis=1)
+
+    def law(self, plan: Plan) -> Law:
+        return Law(plan.points.atoms[:, 0], plan.points.atoms[:, 1], plan.masses)

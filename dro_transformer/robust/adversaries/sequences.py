@@ -1,11 +1,17 @@
-"""The support of all pairs of grid sequences."""
+"""The supports of all pairs of sequences: on the grid, and anywhere in the box."""
 
 import math
 
-from dro_transformer._support import InputError
-from dro_transformer.model import Network
+import numpy as np
+
+from dro_transformer._support import Floats, InputError
+from dro_transformer.data import Dataset
+from dro_transformer.layers import TIE_NUDGE, clip_to, from_levels, in_steps, to_levels
+from dro_transformer.measures import GroundCost, Law
+from dro_transformer.model import Network, Setting, Units
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.adversaries.support import Support
+from dro_transformer.robust.envelopes import Plan, Points
 from dro_transformer.robust.limits import QUICK_INPUTS
 
 
@@ -13,6 +19,16 @@ class Sequences(Support):
     """Mass may go to any pair of grid sequences that has the same unmovable coordinates."""
 
     name = "sequences"
+    words = "around the data rounded to the grid, over all grid sequences"
+
+    @property
+    def reach(self) -> float:
+        """How many steps from a level an input may be, and still count as being at it."""
+        return 0.0
+
+    def placed(self, points: Points) -> Points:
+        """Bring atoms from the inputs' levels and the targets' steps into the form for `law`."""
+        return points
 
     @property
     def quick(self) -> bool:
@@ -29,4 +45,60 @@ class Sequences(Support):
                 f"support={self.name!r} needs a compiled, monotone layer and the squared loss, "
                 f"which activation={layer.activation!r} does not give. Give a Dataset of scenarios."
             )
-        return SequenceAttack(network, self.centre, self.cost)
+        return SequenceAttack(network, self.centre, self.cost, self.reach, self.placed)
+
+
+class Continuous(Sequences):
+    """Mass may go from the raw data to any inputs and targets in the box.
+
+    The quantized model is constant on each cell of inputs, so a cell offers its output at the
+    distance to its closure. Its atoms are real values, just inside the cells.
+    """
+
+    name, raw = "continuous", True
+    words = "around the raw data, anywhere in the box"
+
+    def __init__(self, setting: Setting, samples: Law, cost: GroundCost):
+        if not setting.matched or setting.resolution % setting.tokens:
+            raise InputError(
+                "support='continuous' needs tokens of equal mass that are matched by position. "
+                "Leave position_weight= and resolution= at their defaults."
+            )
+        super().__init__(setting, samples, cost)
+        # How many steps round-off can move an input, in the box or in the user's units.
+        grid, units = setting.grid, setting.inputs
+        far = np.maximum(abs(units.low), abs(units.high)) / (units.scale * grid.step[: units.width])
+        self._blur = 2.0**-48 * max(far.max(), (np.maximum(-grid.low, grid.high) / grid.step).max())
+
+    @property
+    def reach(self) -> float:
+        return 0.5 + self._blur
+
+    def placed(self, points: Points) -> Points:
+        grid, (origins, _, _, atoms) = self.setting.grid, points
+        x, y, (cells, targets) = (
+            self.centre.x[origins],
+            self.centre.y[origins],
+            atoms.swapaxes(0, 1),
+        )
+        side = np.sign(to_levels(grid, x) - cells)
+        entered = from_levels(grid, cells - TIE_NUDGE + side * (0.5 - self._blur))
+        moved = np.where(targets == in_steps(grid, y), y, clip_to(grid, from_levels(grid, targets)))
+        return points._replace(atoms=np.stack([np.where(side == 0, x, entered), moved], axis=1))
+
+    def law(self, plan: Plan) -> Law:
+        return Law(plan.points.atoms[:, 0], plan.points.atoms[:, 1], plan.masses)
+
+    def in_units(self, plan: Plan, like: Dataset) -> Dataset:
+        """What has not moved is copied from the data, so that not even round-off changes it."""
+        law, origins, setting = self.law(plan), plan.points.samples, self.setting
+
+        def side(units: Units, now: Floats, before: Floats, raw: Floats) -> Floats:
+            kept = (now == before[origins])[..., : units.width]
+            return np.where(kept, np.clip(raw[origins], units.low, units.high), units.from_box(now))
+
+        x = side(setting.inputs, law.x, self.centre.x, like.x)
+        y = side(setting.targets, law.y, self.centre.y, like.y)
+        return Dataset(
+            x, y, law.weights, input_names=like.input_names, target_names=like.target_names
+        )

@@ -20,9 +20,16 @@ class Support(ABC):
     name: ClassVar[str]
     listed: ClassVar[bool] = False  # whether it is a list, which can miss the place that matters
     of_sequences: ClassVar[bool] = True  # whether its laws are of sequences, as the search needs
+    raw: ClassVar[bool] = False  # whether its centre and its targets are not rounded to the grid
+    words: ClassVar[str]  # where mass may go, for a reader
 
     def __init__(self, setting: Setting, samples: Law, cost: GroundCost):
-        self.setting, self.cost, self.centre = setting, cost, samples.rounded(setting.grid)
+        self.setting, self.cost, self.centre = setting, cost, self.centred(samples, setting)
+
+    @classmethod
+    def centred(cls, samples: Law, setting: Setting) -> Law:
+        """Return the centre of a ball around samples in the box."""
+        return samples if cls.raw or not setting.quantized else samples.rounded(setting.grid)
 
     @property
     def quick(self) -> bool:

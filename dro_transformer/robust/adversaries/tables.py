@@ -4,7 +4,7 @@ from abc import abstractmethod
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints, Levels
+from dro_transformer._support import Array, Floats, Ints
 from dro_transformer.model import Network
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.adversaries.support import Support
@@ -24,8 +24,8 @@ class Table(Support):
         """Return the loss at each place."""
 
     @abstractmethod
-    def atoms(self, places: Ints) -> Levels:
-        """Return the levels of some places, with shape (places, 2, tokens, dim)."""
+    def atoms(self, places: Ints) -> Array:
+        """Return some places as `law` takes them, with shape (places, 2, tokens, dim)."""
 
     def attack(self, network: Network) -> Attack:
         from dro_transformer.robust.envelope_kernels import undominated
