@@ -66,7 +66,7 @@ def compare(
     if search.dry_run:
         search.print_estimate(task.problem, description, json)
         return
-    effort, options = search.effort_for(source.task is not None), search.options()
+    effort, options = search.effort_for(study.has_actions), search.options()
     design = Design(
         effort, baseline, study.auto, study.read(source.validation, task.problem), delta
     )

@@ -1,5 +1,6 @@
 """The options from which `train` and `compare` build their problem."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,17 +9,25 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from dro_transformer._support import Floats, InputError, generator
+from dro_transformer._support import (
+    Floats,
+    InputError,
+    LimitError,
+    format_count,
+    generator,
+    whole_number,
+)
 from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, Scaling
 from dro_transformer.data.tables import names_or_numbers, plain
-from dro_transformer.layers import ACTIVATIONS, ActionSet
+from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet
 from dro_transformer.model import setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall
 from dro_transformer.training import default_problem, with_levels
 
 SAMPLED_ACTIONS = 100
+_LATTICE_BITS = 47  # about the most that one layer is proved for in minutes
 
 _NAMED = ", ".join(SUPPORTS)
 
@@ -33,13 +42,18 @@ def _bound(text: str) -> Any:
 class ModelOptions:
     """The class of models. What is left out comes from the task, or from the data."""
 
-    layers: Annotated[int | None, _model("The depth.", show_default="2")] = None
+    layers: Annotated[int | None, _model("The depth.", show_default="2, or 1 with --lattice")] = (
+        None
+    )
     levels: Annotated[
         str | None,
         _model("Of the grid.", metavar="NUMBERS", show_default="the most that is quick, to 21"),
     ] = None
     actions: Annotated[
         int | None, _model("Sampled actions per layer.", show_default="100, or the task's")
+    ] = None
+    lattice: Annotated[
+        int | None, _model("Search all weights of this many levels in ±1.", metavar="LEVELS")
     ] = None
     low: Annotated[str | None, _bound("The data's bounds in its units: one, or a,b,…")] = None
     high: Annotated[str | None, _bound("Without them, the training data's range.")] = None
@@ -64,17 +78,27 @@ class ModelOptions:
     ] = None
     resolution: Annotated[int | None, _model("ℓ, of masses.", show_default="tokens")] = None
 
+    def __post_init__(self) -> None:
+        if self.lattice is not None:
+            whole_number(self.lattice, "--lattice", least=2)
+            if self.actions is not None:
+                raise InputError("--lattice and --actions both give the actions. Leave out one.")
+
     def for_data(self, data: Dataset, seed: int, balls: list[WassersteinBall]) -> Problem:
         """Return the problem for a user's training data."""
         count = SAMPLED_ACTIONS if self.actions is None else self.actions
         sample = partial(ActionSet.sample, count, rng=generator(seed))
-        given: Any = self._changes(data) | {"layers": self.layers}
-        return default_problem(data, sample, balls, self._levels, self.position, given)
+        actions = sample if self.lattice is None else partial(_lattice, self.lattice)
+        given: Any = self._changes(data) | {"layers": self._depth}
+        return default_problem(data, actions, balls, self._levels, self.position, given)
 
     def for_task(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
         """Return a task's problem with the options that were given."""
         if self.position not in (None, setting_of(problem).position):
             raise InputError("A task has its own coordinates. Leave out --position/--no-position.")
+        if self.lattice is not None:
+            actions = _lattice(self.lattice, setting_of(problem).dim)
+            problem = problem.replace(actions=actions, layers=self._depth)
         return with_levels(problem.replace(**self._changes(problem.data)), balls, self._levels)
 
     def _changes(self, data: Dataset) -> dict[str, Any]:
@@ -103,6 +127,10 @@ class ModelOptions:
                 "--target-low and --target-high as well."
             )
         return Scaling(*inputs, target_low=low, target_high=high)
+
+    @property
+    def _depth(self) -> int | None:
+        return 1 if self.layers is None and self.lattice is not None else self.layers
 
     @property
     def _levels(self) -> list[float] | None:
@@ -170,6 +198,18 @@ def _bounds(low: str | None, high: str | None, prefix: str) -> tuple[Floats, Flo
     if low is None or high is None:
         raise InputError(f"--{prefix}low and --{prefix}high make a range. Give both or neither.")
     return _numbers(low, f"--{prefix}low"), _numbers(high, f"--{prefix}high")
+
+
+def _lattice(levels: int, dim: int) -> ActionSet:
+    """Return a lattice with one key coordinate, and as many hidden units as leave it in reach."""
+    fixed, each, digits = dim * (dim + 2), 2 * dim + 1, math.log2(levels)
+    if (fixed + each) * digits > math.log2(MAX_ACTIONS):
+        raise LimitError(
+            f"--lattice {levels} on {dim} coordinates has at least {levels}^{fixed + each} "
+            f"actions, above the limit of {format_count(MAX_ACTIONS)}. Use fewer levels or columns."
+        )
+    hidden = min(max(int((_LATTICE_BITS / digits - fixed) / each), 1), 2 * dim)
+    return ActionSet.lattice(levels, dim, hidden=hidden, key_dim=1)
 
 
 def _mask(

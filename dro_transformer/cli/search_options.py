@@ -41,7 +41,7 @@ class SearchOptions:
         float | None,
         _search(
             "Work spent on proposing actions from the data; 0 keeps the sampled ones.",
-            show_default="1 on a file, 0 on a task or with --checkpoint",
+            show_default="1 on a file, 0 on a task, or with --lattice or --checkpoint",
         ),
     ] = None
     time_limit: TimeLimit = None
@@ -55,8 +55,8 @@ class SearchOptions:
     device: Annotated[str | None, _search("Search with torch, such as on cuda.")] = None
     dry_run: Annotated[bool, _search("Print the size and an estimated time.", "--dry-run")] = False
 
-    def effort_for(self, is_task: bool) -> float:
-        default = 0.0 if is_task or self.checkpoint else 1.0
+    def effort_for(self, has_actions: bool) -> float:
+        default = 0.0 if has_actions or self.checkpoint else 1.0
         return default if self.effort is None else self.effort
 
     def options(self, progress: ProgressCallback | None = None) -> Options:

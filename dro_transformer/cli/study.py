@@ -73,6 +73,11 @@ class Study:
     def name(self) -> str:
         return self.source.task or str(self.source.data)
 
+    @property
+    def has_actions(self) -> bool:
+        """Whether the actions are the ones wanted, rather than a start for proposals."""
+        return self.source.task is not None or self.model.lattice is not None
+
     def task(self, seed: int) -> Task:
         source = self.source
         task = self._from_file(seed) if source.task is None else self._built_in(source.task, seed)

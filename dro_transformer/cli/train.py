@@ -83,7 +83,7 @@ def train(
     prepare_files([out, *filter(None, [holdout_file])], overwrite, inputs)
     validation = study.read(source.validation, problem)
     warn_of_clipping(setting_of(problem), task.test_sets)
-    effort = search.effort_for(source.task is not None)
+    effort = search.effort_for(study.has_actions)
     # With a checkpoint, the same command must be able to run again.
     unfinished = out.with_stem(f"{out.stem}-interrupted") if search.checkpoint else out
     holdout = None if holdout_file is None else task.test

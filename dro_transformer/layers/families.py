@@ -132,9 +132,10 @@ class Lattice:
             self.levels ** np.arange(entry_count(self.widths, self.heads), dtype=np.int64)[::-1]
         )
         digits = indices[:, None] // places % self.levels
-        return from_entries(
-            self.scale * (2 * digits / (self.levels - 1) - 1), self.widths, self.heads
-        )
+        return from_entries(self.entries(digits), self.widths, self.heads)
+
+    def entries(self, digits: Ints) -> Floats:
+        return self.scale * (2 * digits / (self.levels - 1) - 1)
 
 
 @dataclass(frozen=True, eq=False)

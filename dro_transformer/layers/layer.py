@@ -55,6 +55,14 @@ class Layer:
         return self.sigma.monotone
 
     @property
+    def separable(self) -> bool:
+        """Whether `unclipped` is `feed_forward`, plus ``V`` times `attend`, plus any residual.
+
+        Hidden units then commute, and only ``QᵀK`` matters. Lattices are searched on these terms.
+        """
+        return True
+
+    @property
     def has_kernels(self) -> bool:
         """Whether there are compiled forms. Without them, the search runs in NumPy."""
         return self.sigma.kernel is not None

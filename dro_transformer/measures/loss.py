@@ -42,6 +42,11 @@ class Loss:
         return self.masses > 0
 
     @property
+    def separable(self) -> bool:
+        """Whether it is a sum of squares over tokens and coordinates, by mass and `prices`."""
+        return self.quadratic and self.metric.matched
+
+    @property
     def prices(self) -> Floats:
         """The cost of one squared level in each coordinate."""
         return np.asarray(self.grid.step**2 * self.scored)

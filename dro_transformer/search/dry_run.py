@@ -17,7 +17,8 @@ from dro_transformer.search.run import Run
 from dro_transformer.search.tree import Tree
 from dro_transformer.search.walk import Walk
 
-_PROBES = 8
+_PROBES, _LEAST_PROBES = 8, 3
+_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,8 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     """Time a few random parts of the empirical search, and scale them to the whole.
 
     This takes a second or two. The estimate tends to be high, because the search prunes more as it
-    finds better policies. A robust run makes one such search for each policy that it attacks.
+    finds better policies. A lattice's repeated actions are not counted in the time. A robust run
+    makes one such search for each policy that it attacks.
     """
     instance_of(problem, "problem", Problem)
     run, rng = Run(Options(threads=threads)), np.random.default_rng(0)
@@ -55,10 +57,10 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     )
     improve(guess, 0)
     incumbent = guess.incumbent
-    # The median, since the first probe may have to load kernels.
-    seconds = np.median(
-        [_probe(Walk(tree, incumbent, run.stop_reason), rng) for _ in range(_PROBES)]
-    )
+    started, times = time.perf_counter(), list[float]()
+    while len(times) < (_PROBES if time.perf_counter() - started < _SECONDS else _LEAST_PROBES):
+        times.append(_probe(Walk(tree, incumbent, run.stop_reason), rng))
+    seconds = np.median(times)  # since the first probe may have to load kernels
     return Estimate(
         policies=problem.policy_count,
         samples=len(problem.data),
@@ -74,6 +76,10 @@ def _probe(walk: Walk, rng: np.random.Generator) -> float:
     while block is not None:
         lowest = block.depth == tree.job_depth
         pairs = tree.job_pairs if lowest else tree.pairs_at_once(block.depth)
+        if (
+            block.depth == len(tree.sets) - 1
+        ):  # such jobs are long, and cost in step with their size
+            pairs = max(pairs // 8, 1 if tree.tiling else min(pairs, 2**12))
         piece = block.piece(pairs, int(rng.random() * block.piece_count(pairs)))
         copies *= block.share / piece.share
         piece, started = replace(piece, share=1.0), time.perf_counter()

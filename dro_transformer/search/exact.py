@@ -1,10 +1,11 @@
 """The exact search over policies: which work to do next, and what it has proved.
 
 A small search is one sweep of the tree. A large one gives some of its work to local search, which
-lowers the value, and to sweeps under a low ceiling, which prune far more and raise the lower bound.
-The less likely the full sweep is to finish, the more those two get.
+lowers the value, and to what raises the lower bound: sweeps under a low ceiling, which prune far
+more, and searches on a few samples. The less likely the full sweep is to finish, the more they get.
 """
 
+import itertools
 import math
 import time
 from collections import deque
@@ -26,6 +27,7 @@ from dro_transformer.search.checkpoint import digest, stored
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.local_search import first_guess
 from dro_transformer.search.objective import Objective
+from dro_transformer.search.relaxation import by_rows, by_samples
 from dro_transformer.search.run import WORK_LIMIT, Run
 from dro_transformer.search.streams import LocalSearches, Stream, Sweep
 from dro_transformer.search.tree import Tree
@@ -89,6 +91,7 @@ class _Search:
         self.sweep = Sweep(tree, run.stop_reason)
         self.low_sweep: Sweep | None = None
         self.guesses = LocalSearches(tree)
+        self.rows, self.subsets = by_rows(tree, run.stop_reason), by_samples(tree, run.stop_reason)
         self._low_work = 0.0  # of the low sweeps that are complete
         self._started = self._saved = self._reported = time.monotonic()
         self._warned = False
@@ -108,6 +111,7 @@ class _Search:
         """Work until the optimum is proved or the gap is reached. Raise `Stopped` at a limit."""
         if self.proved:
             return "optimal"
+        self.lower = max(self.lower, self.tree.objective.floor())
         self.incumbent, work = first_guess(self.tree, self.incumbent)
         self.run.work += work
         self._started = time.monotonic()
@@ -119,32 +123,25 @@ class _Search:
             while not (status := self._conclusion()):
                 self._keep_watch()
                 if len(pending) < window and (stream := self._neediest()):
-                    before, incumbent = stream.work, self._incumbent_for(stream)
-                    if (job := stream.next_job(incumbent)) is not None:
-                        pending.append((stream, job, workers.submit(job, incumbent)))
+                    before = stream.work
+                    if stream is self.sweep and self.run.options.gap > 0:
+                        wanted = self.incumbent.value - self.run.options.gap
+                        self.sweep.ceiling = min(self.sweep.ceiling, wanted)
+                    if (job := stream.next_job(self.incumbent)) is not None:
+                        pending.append((stream, job, workers.submit(job)))
                     self.run.work += stream.work - before
                     if job is not None or not pending:
                         continue
                 stream, job, future = pending.popleft()
                 report = workers.wait(future)
-                self.incumbent = self.incumbent.offered(report.candidates)
+                if job.part is None:
+                    self.incumbent = self.incumbent.offered(report.candidates)
                 self.run.work += report.work
                 if not report.finished:
                     raise Stopped
-                stream.job_done(job, report.work)
+                stream.job_done(job, report)
                 window = min(window + 1, widest)
         return status
-
-    def _incumbent_for(self, stream: Stream) -> Incumbent:
-        if stream is self.sweep and self.run.options.gap > 0:
-            self.sweep.ceiling = min(
-                self.sweep.ceiling, self.incumbent.value - self.run.options.gap
-            )
-        return (
-            replace(self.incumbent, ceiling=stream.ceiling)
-            if isinstance(stream, Sweep)
-            else self.incumbent
-        )
 
     def _conclusion(self) -> Status | None:
         """Take in what complete sweeps have proved, and return the status if the search is over."""
@@ -155,6 +152,9 @@ class _Search:
                 self.lower = max(self.lower, sweep.ceiling + self.incumbent.tolerance / 2)
         if self.low_sweep is not None and self.low_sweep.complete:
             self._low_work, self.low_sweep = self._low_work + self.low_sweep.work, None
+        self.lower = max(self.lower, self.rows.lower, self.subsets.lower)
+        if self.rows.exhausted:
+            self.incumbent = replace(self.incumbent, floors=tuple(self.rows.proved))
         if self.proved:
             return "optimal"
         within = (
@@ -166,8 +166,10 @@ class _Search:
         """Return the stream that is furthest behind its share of the work."""
         if self.sweep.exhausted:
             return None
-        if self.guesses.seed == 0 and self.tree.policy_count > _LARGE:
+        if self.guesses.seed == 0 and self.tree.size > _LARGE:
             return self.guesses
+        if not self.rows.exhausted:
+            return self.rows
         if self.sweep.work < _TRIAL_WORK:
             return self.sweep
         share = 4.0 if self._shortfall() > 3 else _SIDE_SHARE
@@ -181,6 +183,8 @@ class _Search:
             self.low_sweep = Sweep(self.tree, self.run.stop_reason, ceiling)
         if self.low_sweep is not None and not self.low_sweep.exhausted:
             loads[self.low_sweep] = (self._low_work + self.low_sweep.load) / share
+        if share > 1 and not self.subsets.exhausted:
+            loads[self.subsets] = self.subsets.load / share
         return min(loads, key=loads.__getitem__)
 
     def _seconds_needed(self) -> float:
@@ -199,7 +203,8 @@ class _Search:
 
     def _work(self) -> float:
         low = 0.0 if self.low_sweep is None else self.low_sweep.work
-        return self.sweep.work + self.guesses.work + self._low_work + low
+        streams = self.sweep, self.guesses, self.rows, self.subsets
+        return sum(stream.work for stream in streams) + self._low_work + low
 
     def _keep_watch(self) -> None:
         """Stop at a limit; warn of a search that is out of reach; report and save now and then."""
@@ -237,16 +242,27 @@ class _Search:
                 "sweep": {"ceiling": self.sweep.ceiling, "done": self.sweep.done},
                 "low_sweep": low and {"ceiling": low.ceiling, "done": low.done},
                 "seed": self.guesses.seed,
+                "orders": self.tree.orders,
+                "rows": self.rows.proved,
+                "subsets": self.subsets.proved,
             }
             self.run.checkpoint.put("search", record)
         self._saved = time.monotonic()
 
     def _restore(self, record: dict[str, Any]) -> None:
-        def sweep(saved: dict[str, Any]) -> Sweep:
-            return Sweep(
-                self.tree, self.run.stop_reason, float(saved["ceiling"]), tuple(saved["done"])
-            )
+        # Places mean the same down to the first layer that is numbered in another way.
+        orders = zip(record.get("orders", itertools.repeat("")), self.tree.orders, strict=False)
+        same = [saved == own for saved, own in orders][: self.tree.job_depth + 1]
+        depth = [*same, False].index(False)
 
+        def sweep(saved: dict[str, Any]) -> Sweep:
+            done = saved["done"][:depth]
+            if 0 < depth < len(saved["done"]):
+                done[-1] -= 1
+            return Sweep(self.tree, self.run.stop_reason, float(saved["ceiling"]), tuple(done))
+
+        self.rows.restore(record.get("rows", []))
+        self.subsets.restore(record.get("subsets", []))
         policies = map(tuple, record["candidates"])
         self.incumbent = self.incumbent.offered((p, self.tree.value(p)) for p in policies)
         self.lower, self.proved = max(self.lower, float(record["lower_bound"])), record["proved"]

@@ -14,13 +14,15 @@ class Incumbent:
     """Every policy that could still be the first within `tolerance` of the optimum.
 
     `candidates` rise in lexicographic order and fall in value. Only values greater than `above`
-    count, and those past `ceiling` are not looked for.
+    count, and those past `ceiling` are not looked for. `floors`, if known, bound from below each
+    scored coordinate's part of the risk under the objective's first law.
     """
 
     tolerance: float
     above: float = -math.inf
     ceiling: float = math.inf
     candidates: tuple[Candidate, ...] = ()
+    floors: tuple[float, ...] = ()
 
     @property
     def value(self) -> float:

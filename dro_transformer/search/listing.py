@@ -24,6 +24,7 @@ def policies_below(problem: Problem, ceiling: float, run: Run) -> Iterator[Polic
         problem.actions,
         run.options.device,
         run.options.memory_limit,
+        reduced=False,
     )
     # The bounds that prune are exact but for rounding, so they get the room of a tie.
     walk = Walk(tree, Incumbent(setting_of(problem).tolerance, ceiling=ceiling), run.stop_reason)

@@ -6,7 +6,7 @@ import numpy as np
 
 from dro_transformer._support import Ints
 from dro_transformer.control import Policy
-from dro_transformer.layers import Listed, action_set, weights_at
+from dro_transformer.layers import Listed, action_set, family_of, neighbours, weights_at
 from dro_transformer.search.beam import beam_search
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.tree import Tree
@@ -29,7 +29,7 @@ def first_guess(tree: Tree, incumbent: Incumbent) -> tuple[Incumbent, float]:
         return walk.incumbent, walk.work
     small = Tree(tree.objective.thinned(_FEW), tree.sets, tree.device, tree.memory_limit)
     walk = _started(small, Incumbent(incumbent.tolerance))
-    if small.policy_count * small.cell_work * _FEW <= 4 * _CELLS:
+    if small.size * small.cell_work * _FEW <= 4 * _CELLS:
         walk.explore(small.root())
     else:
         improve(walk, 0)
@@ -47,14 +47,14 @@ def improve(walk: Walk, seed: int) -> None:
 def _started(tree: Tree, incumbent: Incumbent) -> Walk:
     """Search one neighbourhood. In a large tree, then vary each of the last two layers alone."""
     walk, rng = Walk(tree, incumbent, lambda: False), np.random.default_rng(0)
-    sizes, budget = _sizes(tree), _budget(tree)
+    budget = _budget(tree) if tree.tiling is None else min(_budget(tree), _FEW / 4)
     if budget < _LINES_FROM:
-        _search_part(walk, _neighbourhood(_best(walk), sizes, budget, rng))
+        _search_part(walk, _neighbourhood(walk, budget, rng))
         return walk
-    _search_part(walk, _neighbourhood(_best(walk), sizes, budget / 4, rng))
-    for layer in reversed(range(tree.job_depth, len(sizes))):
+    _search_part(walk, _neighbourhood(walk, budget / 4, rng))
+    for layer in reversed(range(max(len(tree.sets) - 2, 0), len(tree.sets))):
         choices = [np.array([action]) for action in _best(walk)]
-        choices[layer] = np.arange(min(sizes[layer], int(budget)))
+        choices[layer] = tree.indices(layer, np.arange(min(tree.widths[layer], int(budget))))
         _search_part(walk, choices)
     return walk
 
@@ -62,16 +62,13 @@ def _started(tree: Tree, incumbent: Incumbent) -> Walk:
 def _descend(walk: Walk, rng: np.random.Generator) -> None:
     """Search random neighbourhoods, each around the best policy so far."""
     for _ in range(_STEPS):
-        _search_part(walk, _neighbourhood(_best(walk), _sizes(walk.tree), _budget(walk.tree), rng))
-
-
-def _sizes(tree: Tree) -> list[int]:
-    return [len(actions) for actions in tree.sets]
+        _search_part(walk, _neighbourhood(walk, _budget(walk.tree), rng))
 
 
 def _budget(tree: Tree) -> float:
     """Return how many policies a neighbourhood may have."""
-    return max(min(_CELLS / tree.cell_work / len(tree.objective), tree.policy_count / 256), 2)
+    fitting = _CELLS / tree.cell_work / max(len(tree.objective), 32)
+    return max(min(fitting, tree.size // 256), 2)
 
 
 def _best(walk: Walk) -> Policy:
@@ -95,20 +92,17 @@ def _search_part(walk: Walk, choices: list[Ints]) -> None:
     )
 
 
-def _neighbourhood(
-    policy: Policy, sizes: list[int], budget: float, rng: np.random.Generator
-) -> list[Ints]:
-    """Choose actions for each layer, the policy's among them, to make about `budget` policies.
+def _neighbourhood(walk: Walk, budget: float, rng: np.random.Generator) -> list[Ints]:
+    """Choose actions for each layer, the best policy's among them, to make about `budget` policies.
 
     Layers take their turn in random order, and each takes the square root of what is left.
     """
+    sets, policy = walk.tree.sets, _best(walk)
     choices = [np.array([action]) for action in policy]
-    for turn, layer in enumerate(rng.permutation(len(sizes)), start=1):
-        wanted = budget if turn == len(sizes) else math.sqrt(budget)
-        count = min(max(int(wanted), 1), sizes[layer])
-        if count > 1:
-            choices[layer] = np.union1d(
-                rng.choice(sizes[layer], count, replace=False), choices[layer]
-            )
+    for turn, layer in enumerate(rng.permutation(len(sets)), start=1):
+        wanted = budget if turn == len(sets) else math.sqrt(budget)
+        if (count := min(int(wanted), len(sets[layer]))) > 1:
+            drawn = neighbours(family_of(sets[layer]), policy[layer], count, rng)
+            choices[layer] = np.union1d(drawn, choices[layer])
         budget /= len(choices[layer])
     return choices

@@ -1,6 +1,7 @@
 """What the search minimizes: the largest of the risks under several laws."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,6 +22,13 @@ class Schedule(NamedTuple):
     samples: Ids
     weights: Floats
     starts: Ints
+
+
+class Part(NamedTuple):
+    """A term of the risk under an objective's first law: some entries, on one coordinate or all."""
+
+    entries: range
+    coordinate: int | None = None
 
 
 class Objective:
@@ -48,6 +56,7 @@ class Objective:
         pool = samples[uses]
         self.x: Levels = x[first[pool]]
         self.y: Floats = y[first[pool]]
+        self._inputs = kinds[first[pool], 0]
         self.steps, self.features = steps[pool], features[pool]
         starts = np.cumsum([0, *(len(own) for own, _ in entries)])
         self.schedule = Schedule(renumbered, weights, starts)
@@ -61,6 +70,41 @@ class Objective:
         losses = self.setting.loss(outputs, self.y)
         return np.asarray(
             np.add.reduceat(losses[:, samples] * weights, starts[:-1], axis=1).max(axis=1)
+        )
+
+    def floor(self) -> float:
+        """Bound the objective of any function from below.
+
+        Samples with equal inputs share an output. None does better than the mean of their targets
+        or, if tokens are matched, than the point of the grid nearest to it.
+        """
+        samples, weights, starts = self.schedule
+        setting, floor = self.setting, 0.0
+        if not setting.loss.quadratic:
+            return floor
+        for start, end in pairwise(starts):
+            own, masses = samples[start:end], weights[start:end]
+            groups = np.unique(self._inputs[own], return_inverse=True)[1]
+            if setting.loss.separable:
+                levels = np.rint(_group_means(self.steps[own], masses, groups))
+                losses = setting.loss(from_levels(setting.grid, levels), self.y[own])
+            else:
+                offsets = self.features[own] - _group_means(self.features[own], masses, groups)
+                losses = (offsets**2).sum(axis=1)
+            floor = max(floor, float(losses @ masses) - setting.tolerance)
+        return floor
+
+    def mass(self, part: Part) -> float:
+        return float(self.schedule.weights[part.entries].sum())
+
+    def part(self, part: Part) -> "Objective":
+        """Return the objective that is a part of this one, divided by its `mass`."""
+        setting, own = self.setting, self.schedule.samples[part.entries]
+        if part.coordinate is not None:
+            setting = replace(setting, scored=np.arange(setting.dim) == part.coordinate)
+        weights = self.schedule.weights[part.entries] / self.mass(part)
+        return Objective(
+            setting, [Law(from_levels(setting.grid, self.x[own]), self.y[own], weights)]
         )
 
     def thinned(self, size: int) -> "Objective":
@@ -80,6 +124,13 @@ class Objective:
                 )
             )
         return Objective(self.setting, laws[::-1])
+
+
+def _group_means(values: Floats, masses: Floats, groups: Ints) -> Floats:
+    """Return, for each sample, the weighted mean of its group's values."""
+    shares = masses / np.bincount(groups, masses)[groups]
+    columns = [np.bincount(groups, shares * one) for one in values.reshape(len(values), -1).T]
+    return np.asarray(np.column_stack(columns)[groups], np.float64).reshape(values.shape)
 
 
 def _hard_first(features: Floats, atoms: Ids, masses: Floats) -> tuple[Ids, Floats]:

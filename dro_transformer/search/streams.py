@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from dro_transformer.control import Policy
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.tree import Tree
 from dro_transformer.search.walk import Walk
-from dro_transformer.search.workers import Job
+from dro_transformer.search.workers import Job, Report
 
 _TYPICAL_JOB_WORK = 2.0**21
 _LOCAL_SEARCH_PASSES = 300  # over the samples, at the least
@@ -31,8 +32,9 @@ class Stream(ABC):
     def next_job(self, incumbent: Incumbent) -> Job | None:
         """Take one step, which may give a job."""
 
-    def job_done(self, job: Job, work: float) -> None:
-        self.work, self.pending, self._job_work = self.work + work, self.pending - 1, work
+    def job_done(self, job: Job, report: Report) -> None:
+        self.work, self.pending = self.work + report.work, self.pending - 1
+        self._job_work = report.work
 
 
 class LocalSearches(Stream):
@@ -46,13 +48,13 @@ class LocalSearches(Stream):
 
     def next_job(self, incumbent: Incumbent) -> Job:
         self.seed, self.pending = self.seed + 1, self.pending + 1
-        return self.seed - 1
+        return Job(self.seed - 1, incumbent)
 
 
 class Sweep(Stream):
     """One pass over the tree, which finds the optimum or proves it to be above `ceiling`.
 
-    Every policy up to the prefix `done` is dealt with, and makes up `fraction` of the tree.
+    Every policy up to the places `done` is dealt with, and makes up `fraction` of the tree.
     """
 
     def __init__(
@@ -75,7 +77,7 @@ class Sweep(Stream):
         return self.work * (1 - self.fraction) / covered if covered > 0 else math.inf
 
     def next_job(self, incumbent: Incumbent) -> Job | None:
-        self._walk.incumbent, self._walk.work = incumbent, 0.0
+        self._walk.incumbent, self._walk.work = replace(incumbent, ceiling=self.ceiling), 0.0
         step = next(self._blocks, None)
         self.work += self._walk.work
         if step is None:
@@ -85,15 +87,15 @@ class Sweep(Stream):
         self._first = min(self._first, block.start)
         if alive:
             self.pending += 1
-            return block
+            return Job(block, self._walk.incumbent)
         if not self.pending:
             self._pass(block)
         return None
 
-    def job_done(self, job: Job, work: float) -> None:
-        assert isinstance(job, Block)
-        super().job_done(job, work)
-        self._pass(job)
+    def job_done(self, job: Job, report: Report) -> None:
+        assert isinstance(job.task, Block)
+        super().job_done(job, report)
+        self._pass(job.task)
 
     def _pass(self, block: Block) -> None:
         self.done, self.fraction = block.last, min(block.start + block.share, 1.0)
@@ -103,5 +105,5 @@ class Sweep(Stream):
             for piece in block.pieces(tree.job_pairs) if alive else [block]:
                 if piece.last > done:
                     yield piece, alive
-                    if self._walk.incumbent.threshold(piece.first) < 0:
+                    if self._walk.incumbent.threshold(tree.first_policy(piece)) < 0:
                         return  # an earlier policy has no loss at all

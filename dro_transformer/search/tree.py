@@ -7,12 +7,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dro_transformer._support import Ints
 from dro_transformer.control import Policy
-from dro_transformer.layers import ActionSet, family_of, from_levels, weights_at
+from dro_transformer.layers import (
+    ActionSet,
+    Factors,
+    Weights,
+    factors_of,
+    family_of,
+    from_levels,
+    weights_at,
+)
 from dro_transformer.model import Network
 from dro_transformer.search.backends.choice import make_backend
 from dro_transformer.search.block import Block
-from dro_transformer.search.objective import Objective
+from dro_transformer.search.checkpoint import digest
+from dro_transformer.search.objective import Objective, Part
+from dro_transformer.search.tiling import Tiling, tiling_of
 
 if TYPE_CHECKING:
     from dro_transformer.layers.compiled import LastLayer
@@ -25,45 +36,122 @@ _SCREEN_CELLS = 2**23
 _JOB_CELLS = 2**27
 _EXACT_CELLS = 2**15
 _ACTIONS_AT_ONCE = 2**13
+_JOB_ACTIONS = 2**18  # a larger last layer is shared out among jobs
+_JOB_STEPS = 2**30  # of tiles
 
+_BUILDING_WORK = 100.0
 _SIEVE_POLICIES = 2**19  # below this the sieve does not repay its compilation
 _SIEVE_TOKENS = 32
+_TILED_ACTIONS = 2**13  # a smaller last layer is left to the sieve
+_SHARING = 16  # actions for each matrix of scores
 
 
 class Tree:
-    """The policies of one objective. Any number of `Walk`s may share it."""
+    """The policies of one objective. Any number of `Walk`s may share it.
+
+    Blocks number a layer's choices by their places, from 0 to its entry of `widths`. A place is an
+    action's index, unless the tree is `reduced` and the set has structure. Then it stands for one
+    of the distinct actions, in the order of their indices, or in the last layer for a tile.
+    """
 
     def __init__(
-        self, objective: Objective, sets: Sequence[ActionSet], device: str | None, memory_limit: int
+        self,
+        objective: Objective,
+        sets: Sequence[ActionSet],
+        device: str | None,
+        memory_limit: int,
+        reduced: bool = True,
     ):
         self.objective, self.sets = objective, tuple(sets)
-        self.device, self.memory_limit = device, memory_limit
-        self.backend = make_backend(objective, device)
-        self._prepared: dict[tuple[ActionSet, range], Any] = {}
+        self.device, self.memory_limit, self.reduced = device, memory_limit, reduced
+        self._prepared: dict[tuple[object, range], Any] = {}
         self._prepared_bytes = 0
+        self._parts: dict[Part, Tree] = {}
         tokens, dim = objective.x.shape[1:]
         hidden = max(family_of(actions).widths[1] for actions in sets)
         # The work of one cell, which is 1 at 4 tokens, 2 coordinates and 4 hidden units.
         pairs = max(actions.heads for actions in sets) * int(objective.setting.layer.visible.sum())
         self.cell_work = max((pairs * (dim + 6) + tokens * dim * (hidden + dim + 6)) / 224, 0.25)
+        self.factors = self._factors() if reduced else [None] * len(sets)
+        self.widths = [len(one or whole) for one, whole in zip(self.factors, sets, strict=True)]
+        self.tiling = self._tiling() if reduced else None
+        last = self.widths[-1] if self.tiling is None else self.tiling.action_count
+        self.size = math.prod(self.widths[:-1]) * last  # the policies that a sweep looks at
+        if self.tiling is not None:
+            self.widths[-1] = len(self.tiling)
+        self.backend = make_backend(objective, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tree, (self.objective, self.sets, self.device, self.memory_limit)
+        return Tree, (self.objective, self.sets, self.device, self.memory_limit, self.reduced)
 
     @property
     def policy_count(self) -> int:
         return math.prod(len(actions) for actions in self.sets)
 
+    def _factors(self) -> list[Factors | None]:
+        setting, (*inner, last) = self.objective.setting, map(family_of, self.sets)
+        found = {family: factors_of(family, setting.layer) for family in set(inner)}
+        if not (last in found and setting.loss.scored.all()):
+            return [*map(found.get, inner), factors_of(last, setting.layer, setting.loss.scored)]
+        return [found[family] for family in (*inner, last)]
+
+    def _tiling(self) -> Tiling | None:
+        """Return the tiles of the last layer, where they fit and beat the other kernels."""
+        if self.device is not None or len(self.sets[-1]) <= _TILED_ACTIONS:
+            return None
+        tiling = tiling_of(self.objective, family_of(self.sets[-1]), self.factors[-1])
+        if tiling is None or tiling.size > self.memory_limit // 8:
+            return None
+        # Attention is not compiled there. A lone layer also saves the building of its actions.
+        sharing = tiling.action_count / len(tiling.form.scores)
+        return tiling if sharing >= _SHARING * (1 if len(self.sets) == 1 else 16) else None
+
+    def indices(self, depth: int, places: Ints) -> Ints:
+        """Return the actions at some places of a layer that is not tiled."""
+        factors = self.factors[depth]
+        return places if factors is None else factors[places]
+
+    def policies(self, places: Ints) -> Ints:
+        """Return the prefixes of policies at rows of places. A tile counts as action 0."""
+        if not any(self.factors) and self.tiling is None:
+            return places
+        policies = np.zeros_like(places)
+        for depth in range(min(places.shape[1], len(self.sets) - (self.tiling is not None))):
+            policies[:, depth] = self.indices(depth, places[:, depth])
+        return policies
+
+    def first_policy(self, block: Block) -> Policy:
+        """Return a prefix that no policy of a block comes before."""
+        return tuple(self.policies(np.array([block.first]))[0].tolist())
+
+    @property
+    def orders(self) -> list[str]:
+        """Name what each layer's places stand for, as a checkpoint must. "" is for indices."""
+        orders = [
+            "" if one is None or len(one) == len(whole) else digest(*vars(one).values())
+            for one, whole in zip(self.factors, self.sets, strict=True)
+        ]
+        if self.tiling is not None:
+            orders[-1] = f"{self.tiling.name} {orders[-1]}"
+        return orders
+
+    def part(self, part: Part) -> "Tree":
+        """Return the tree of the same policies for a part of the objective."""
+        if (tree := self._parts.get(part)) is None:
+            tree = Tree(self.objective.part(part), self.sets, self.device, self.memory_limit // 2)
+            self._parts = {part: tree}
+        return tree
+
     @cached_property
     def last_layer(self) -> "LastLayer | None":
         """The sieve's table of the last layer, where it applies, fits and pays for its making."""
-        setting, last = self.objective.setting, self.sets[-1]
+        setting, last = self.objective.setting, self.widths[-1]
         cells = math.prod(setting.grid.levels.tolist())
         fits = (
-            len(last) <= _ACTIONS_AT_ONCE
-            and 4 * cells * setting.dim * (len(last) + 16) <= self.memory_limit // 8
+            last <= _ACTIONS_AT_ONCE
+            and 4 * cells * setting.dim * (last + 16) <= self.memory_limit // 8
         )
-        pays = self.policy_count >= max(2 * cells * len(last), _SIEVE_POLICIES)
+        pays = self.size >= max(2 * cells * last, _SIEVE_POLICIES)
         if not (
             self.backend.has_sieve
             and setting.matched
@@ -75,14 +163,12 @@ class Tree:
             return None
         from dro_transformer.layers.compiled import tabulate
 
-        return tabulate(setting.layer, weights_at(last, np.arange(len(last))))
+        return tabulate(setting.layer, self.weights(-1, np.arange(last)))
 
     def root(self) -> Block:
         first, ids = self.backend.distinct(self.objective.x)
         prefixes = np.empty((1, 0), np.int64)
-        return Block(
-            prefixes, self.objective.x[first], ids[None], range(len(self.sets[0])), 0.0, 1.0
-        )
+        return Block(prefixes, self.objective.x[first], ids[None], range(self.widths[0]), 0.0, 1.0)
 
     def pairs_at_once(self, depth: int) -> int:
         """Return how many pairs of a node and an action one step may take at a depth."""
@@ -93,22 +179,30 @@ class Tree:
         cells = min(
             (_UPPER_CELLS if upper else _LOWER_CELLS) / max(self.cell_work, 1), room / cell_bytes
         )
-        return max(int(cells / len(self.objective)), 1)
+        pairs = max(int(cells / len(self.objective)), 1)
+        return min(pairs, 4 * _ACTIONS_AT_ONCE) if self.building_work(depth) else pairs
+
+    def building_work(self, depth: int) -> float:
+        """Return the work of writing out one action, in a layer with too many to keep."""
+        return _BUILDING_WORK if self.widths[depth] > _JOB_ACTIONS else 0.0
 
     @property
     def job_depth(self) -> int:
-        """The depth of the blocks that workers get: they do the last two layers."""
-        return max(len(self.sets) - 2, 0)
+        """The depth of the blocks that workers get: they do the last two layers, or a large one."""
+        large = self.tiling is not None or self.widths[-1] > _JOB_ACTIONS
+        return max(len(self.sets) - (1 if large else 2), 0)
 
     @property
     def job_pairs(self) -> int:
         """How many pairs of a node and an action make one job."""
-        below = len(self.sets[-1]) if len(self.sets) > 1 else 1
+        if self.tiling is not None:
+            return max(min(math.prod(self.widths) // 8, _JOB_STEPS // self.tiling.tile_steps), 1)
+        below = math.prod(self.widths[self.job_depth + 1 :])
         policies = min(
-            max(self.policy_count // 8, 2**12),
+            max(self.size // 8, 2**12),
             int(_JOB_CELLS / max(self.cell_work, 1) / len(self.objective)),
         )
-        return max(min(policies // below, 8 * self.pairs_at_once(self.job_depth)), 1)
+        return max(min(policies // below, 8 * self.pairs_at_once(self.job_depth), _JOB_ACTIONS), 1)
 
     def actions_at_once(self, nodes: int) -> int:
         """Return how many last actions to screen at once: a power of two, so that ranges recur."""
@@ -120,11 +214,14 @@ class Tree:
         """How many policies to evaluate exactly at once."""
         return max(int(_EXACT_CELLS / self.cell_work / len(self.objective)), 1)
 
+    def weights(self, depth: int, places: Ints) -> Weights:
+        return weights_at(self.sets[depth], self.indices(depth, places))
+
     def prepared(self, depth: int, actions: range) -> Any:
         """Return actions in the back end's form, kept while they fit an eighth of the memory."""
-        key = self.sets[depth], actions
+        key = (self.sets[depth], id(self.factors[depth])), actions
         if (prepared := self._prepared.get(key)) is None:
-            weights = weights_at(self.sets[depth], np.arange(actions.start, actions.stop))
+            weights = self.weights(depth, np.arange(actions.start, actions.stop))
             prepared = self.backend.prepare(weights)
             self._prepared_bytes += 2 * sum(weight.nbytes for weight in weights) + 4096
             if self._prepared_bytes <= self.memory_limit // 8:

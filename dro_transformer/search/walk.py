@@ -83,6 +83,7 @@ class Walk:
             block.ids, transitions.reshape(width, -1), wanted, threshold
         )
         self.work += wanted.size * len(tree.objective) * tree.cell_work
+        self.work += width * tree.building_work(block.depth)
         if len(kept) == 0:
             return None
         table = moved.take(first, axis=0)
@@ -95,11 +96,11 @@ class Walk:
             ids, kept = ids[new], kept[new]
         node, action = np.divmod(kept, width)
         prefixes = np.column_stack([block.prefixes[node], block.actions.start + action])
-        actions = range(len(tree.sets[block.depth + 1]))
+        actions = range(tree.widths[block.depth + 1])
         return Block(prefixes, table, ids, actions, block.start, block.share)
 
     def screened(self, leaves: Block, only: Ints | None = None) -> Iterator[tuple[Ints, Floats]]:
-        """Yield batches of the last actions, or of `only` some, with each node's bounds."""
+        """Yield batches of the last actions, or of those at `only`, with each node's bounds."""
         tree = self.tree
         width, actions = (
             tree.actions_at_once(len(leaves.ids)),
@@ -110,12 +111,12 @@ class Walk:
                 return
             batch = actions[start : start + width]
             if isinstance(batch, range):
-                indices, prepared = np.arange(batch.start, batch.stop), tree.prepared(-1, batch)
+                places, prepared = np.arange(batch.start, batch.stop), tree.prepared(-1, batch)
             else:
-                indices, prepared = batch, tree.backend.prepare(weights_at(tree.sets[-1], batch))
+                places, prepared = batch, tree.backend.prepare(tree.weights(-1, batch))
             bounds, work = tree.backend.screen(prepared, leaves.table, leaves.ids, threshold)
-            self.work += work * tree.cell_work
-            yield indices, bounds
+            self.work += work * tree.cell_work + len(batch) * tree.building_work(-1)
+            yield tree.indices(-1, places), bounds
 
     def evaluated(self, leaves: Block, nodes: Ints, actions: Ints) -> list[Candidate]:
         """Return the policies made of some nodes and a last action for each, with exact values."""
@@ -124,7 +125,7 @@ class Walk:
         tokens = from_levels(objective.setting.grid, leaves.table[leaves.ids[nodes]])
         values = objective.values(objective.setting.layer(tokens, weights))
         self.work += _NUMPY_WORK * len(nodes) * len(objective) * self.tree.cell_work
-        policies = np.column_stack([leaves.prefixes[nodes], actions]).tolist()
+        policies = np.column_stack([self.tree.policies(leaves.prefixes[nodes]), actions]).tolist()
         return list(zip(map(tuple, policies), values.tolist(), strict=True))
 
     def _sieved(self, block: Block) -> tuple[Bools, Ints | None]:
@@ -136,11 +137,19 @@ class Walk:
 
         layers = tree.prepared(block.depth, block.actions)
         passed, lasts, moves = sieve(tree.backend, layers, tree.last_layer, block, threshold)
-        self.work += moves * (1 + len(tree.sets[-1]) / 16) * tree.cell_work
+        self.work += moves * (1 + tree.widths[-1] / 16) * tree.cell_work
         return passed, None if lasts.all() else np.flatnonzero(lasts)
 
     def _finish(self, leaves: Block, only: Ints | None = None) -> None:
         """Evaluate exactly the policies whose bounds leave them a chance, the likeliest first."""
+        if (tiling := self.tree.tiling) is not None:
+            for part, nodes, actions, work in tiling.search(
+                leaves, self.incumbent, self._threshold
+            ):
+                self.work += work
+                if len(nodes):
+                    self.incumbent = self.incumbent.offered(self.evaluated(part, nodes, actions))
+            return
         for indices, bounds in self.screened(leaves, only):
             places, nodes = np.nonzero(bounds < np.inf)
             order = np.lexsort((places, nodes, least := bounds[places, nodes]))
@@ -154,7 +163,7 @@ class Walk:
     def _threshold(self, block: Block) -> float:
         if self.stop():
             raise Stopped
-        return self.incumbent.threshold(block.first)
+        return self.incumbent.threshold(self.tree.first_policy(block))
 
     def _unseen(self, depth: int, states: Levels) -> Bools:
         """Mark the states that are new at a depth, and remember them in a quarter of the memory."""

@@ -11,6 +11,7 @@ from dro_transformer._support import InputError
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Candidate, Incumbent
 from dro_transformer.search.local_search import improve
+from dro_transformer.search.objective import Part
 from dro_transformer.search.run import Run
 from dro_transformer.search.tree import Tree
 from dro_transformer.search.walk import Stopped, Walk
@@ -23,7 +24,13 @@ _CLUSTER_LOST = (
 )
 
 
-Job = Block | int  # a block to search exactly, or the seed of a local search
+@dataclass(frozen=True)
+class Job:
+    """A block to search exactly, or the seed of a local search, for the objective or a `part`."""
+
+    task: Block | int
+    incumbent: Incumbent
+    part: Part | None = None
 
 
 @dataclass(frozen=True)
@@ -33,21 +40,20 @@ class Report:
     finished: bool
 
 
-def do_job(
-    tree: Tree, job: Job, incumbent: Incumbent, seconds: float, halt: threading.Event | None = None
-) -> Report:
+def do_job(tree: Tree, job: Job, seconds: float, halt: threading.Event | None = None) -> Report:
     """Do a job for at most `seconds`. It changes nothing outside, so a cluster may repeat it."""
     deadline = time.monotonic() + seconds
 
     def stop() -> bool:
         return time.monotonic() >= deadline or (halt is not None and halt.is_set())
 
-    walk, finished = Walk(tree, incumbent, stop), False
+    walk = Walk(tree if job.part is None else tree.part(job.part), job.incumbent, stop)
+    finished = False
     with suppress(Stopped):
-        if isinstance(job, Block):
-            walk.explore(job)
+        if isinstance(job.task, Block):
+            walk.explore(job.task)
         else:
-            improve(walk, job)
+            improve(walk, job.task)
         finished = True
     return Report(walk.incumbent.candidates, walk.work, finished)
 
@@ -75,15 +81,13 @@ class Workers:
                 [self._remote_tree]
             )  # and with it every job that needs it
 
-    def submit(self, job: Job, incumbent: Incumbent) -> Any:
+    def submit(self, job: Job) -> Any:
         """Start a job, and return its future."""
         run = self._run
         if run.options.client is None:
-            return self._pool.submit(
-                do_job, self._tree, job, incumbent, run.seconds_left, self._halt
-            )
+            return self._pool.submit(do_job, self._tree, job, run.seconds_left, self._halt)
         return run.options.client.submit(
-            do_job, self._remote_tree, job, incumbent, run.seconds_left, pure=False
+            do_job, self._remote_tree, job, run.seconds_left, pure=False
         )
 
     def wait(self, future: Any) -> Report:

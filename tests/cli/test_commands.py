@@ -208,3 +208,11 @@ assert not {"torch", "numba", "pandas", "matplotlib", "ot", "cvxpy", "sklearn"} 
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(f"dro-transformer {dt.__version__}\n")
+
+
+def test_a_lattice_takes_the_place_of_sampled_actions(run):
+    assert "19,683 policies" in run("train --task denoise --lattice 3 --out model.npz")
+    problem = dt.make_task("denoise", layers=1).problem.replace(actions=dt.ActionSet.lattice(3, 1))
+    assert dt.Transformer.load("model.npz").provenance.policy == dt.solve(problem).policy
+    for wrong in ("1", "3 --actions 5", "5000"):
+        assert "--lattice" in run(f"train --task denoise --dry-run --lattice {wrong}", status=2)

@@ -1,10 +1,10 @@
-"""A vector of float32 lanes for numba kernels.
+"""A vector of float32 or float64 lanes for numba kernels.
 
 With it a kernel reads like scalar code, loops over any number of tokens and coordinates, and still
 fills the processor's vector registers. LLVM maps the vector to whatever the machine has.
 
-Lanes support ``+``, ``-``, ``*`` and ``/`` with each other and with numbers. A product and a sum
-may be fused, which only removes a rounding. Nothing else is reordered.
+Lanes support ``+``, ``-``, ``*`` and ``/`` with lanes of their precision and with numbers. A
+product and a sum may be fused, which only removes a rounding. Nothing else is reordered.
 """
 
 import operator
@@ -24,21 +24,31 @@ _INTEGERS = ir.VectorType(ir.IntType(32), WIDTH)
 
 
 class _LanesType(types.Type):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__(name=f"Lanes{WIDTH}")
+    def __init__(self, number: Any) -> None:
+        self.number = number
+        super().__init__(name=f"Lanes{WIDTH}x{number.bitwidth}")
 
 
-_LANES = _LanesType()
+def _vector(kind: _LanesType) -> Any:
+    return _FLOATS if kind.number == types.float32 else ir.VectorType(ir.DoubleType(), WIDTH)
+
+
+_SINGLES, _DOUBLES = _LanesType(types.float32), _LanesType(types.float64)
 extending.register_model(_LanesType)(
-    lambda manager, kind: extending.models.PrimitiveModel(manager, kind, _FLOATS)
+    lambda manager, kind: extending.models.PrimitiveModel(manager, kind, _vector(kind))
 )
 
 
-def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    if kind == _LANES:
+def _kind(*kinds: Any) -> _LanesType:
+    """Return the lanes that an operation works in: float32, unless it involves the others."""
+    return _DOUBLES if _DOUBLES in kinds else _SINGLES
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, wanted: _LanesType) -> Any:
+    if kind == wanted:
         return value
-    number = context.cast(builder, value, kind, types.float32)
-    first = builder.insert_element(_FLOATS(ir.Undefined), number, ir.IntType(32)(0))
+    number = context.cast(builder, value, kind, wanted.number)
+    first = builder.insert_element(_vector(wanted)(ir.Undefined), number, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, _INTEGERS(None))
 
 
@@ -46,25 +56,26 @@ def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     """Turn a function of LLVM vectors into numba code, copying numbers into every lane."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        wanted = _kind(signature.return_type, *signature.args)
         pairs = zip(values, signature.args, strict=True)
-        return emit(builder, *(_as_lanes(context, builder, *pair) for pair in pairs))
+        return emit(builder, *(_as_lanes(context, builder, *pair, wanted) for pair in pairs))
 
     return lower
 
 
 def _unary(emit: Callable[[Any, Any], Any]) -> Any:
-    return extending.intrinsic(lambda _, a: (_LANES(a), _lowering(emit)))
+    return extending.intrinsic(lambda _, a: (_kind(a)(a), _lowering(emit)))
 
 
 def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
-    return extending.intrinsic(lambda _, a, b: (_LANES(a, b), _lowering(emit)))
+    return extending.intrinsic(lambda _, a, b: (_kind(a, b)(a, b), _lowering(emit)))
 
 
 def _define_operators(instruction: str, *operators: Any) -> None:
     apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
     for symbol in operators:
         extending.overload(symbol)(
-            lambda a, b: (lambda a, b: apply(a, b)) if _LANES in (a, b) else None
+            lambda a, b: (lambda a, b: apply(a, b)) if _kind(a, b) in (a, b) else None
         )
 
 
@@ -76,7 +87,8 @@ _define_operators("fdiv", operator.truediv, operator.itruediv)
 
 def _llvm(name: str) -> Callable[[Any, Any], Any]:
     def emit(builder: Any, a: Any) -> Any:
-        signature, symbol = ir.FunctionType(_FLOATS, [_FLOATS]), f"llvm.{name}.v{WIDTH}f32"
+        signature = ir.FunctionType(a.type, [a.type])
+        symbol = f"llvm.{name}.v{WIDTH}f{32 if a.type == _FLOATS else 64}"
         return builder.call(cgutils.get_or_insert_function(builder.module, signature, symbol), [a])
 
     return emit
@@ -93,6 +105,7 @@ def _power_of_two(builder: Any, whole: Any) -> Any:
 
 
 full = _unary(lambda builder, number: number)
+doubles = extending.intrinsic(lambda _, a: (_DOUBLES(a), _lowering(lambda builder, number: number)))
 floor = _unary(_llvm("floor"))
 absolute = _unary(_llvm("fabs"))
 any_at_most = extending.intrinsic(lambda _, a, b: (types.boolean(a, b), _lowering(_any_at_most)))
@@ -105,20 +118,23 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kind = signature.args[0]
     array = context.make_array(kind)(context, builder, values[0])
     pointer = cgutils.get_item_pointer(context, builder, kind, array, values[1:3])
-    return builder.bitcast(pointer, _FLOATS.as_pointer())
+    return builder.bitcast(pointer, _vector(_LanesType(kind.dtype)).as_pointer())
 
 
 def _is_table(kind: Any) -> bool:
-    return bool((kind.dtype, kind.ndim, kind.layout) == (types.float32, 2, "C"))
+    return kind.dtype in (types.float32, types.float64) and (kind.ndim, kind.layout) == (2, "C")
 
 
 def _load(_: Any, table: Any, row: Any, column: Any) -> Any:
     """Read ``table[row, column : column + WIDTH]``, with no bounds check."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values), align=4, typ=_FLOATS)
+        address = _address(context, builder, signature, values)
+        return builder.load(address, align=4, typ=_vector(signature.return_type))
 
-    return (_LANES(table, types.intp, types.intp), lower) if _is_table(table) else None
+    if not _is_table(table):
+        return None
+    return _LanesType(table.dtype)(table, types.intp, types.intp), lower
 
 
 def _store(_: Any, table: Any, row: Any, column: Any, value: Any) -> Any:
@@ -128,7 +144,9 @@ def _store(_: Any, table: Any, row: Any, column: Any, value: Any) -> Any:
         builder.store(values[3], _address(context, builder, signature, values), align=4)
         return context.get_dummy_value()
 
-    return (types.none(table, types.intp, types.intp, _LANES), lower) if _is_table(table) else None
+    if not _is_table(table):
+        return None
+    return types.none(table, types.intp, types.intp, _LanesType(table.dtype)), lower
 
 
 load = extending.intrinsic(_load)

@@ -13,7 +13,8 @@ from dro_transformer.bounds.certificates.assumptions import (
 from dro_transformer.bounds.certificates.evidence import Evidence
 from dro_transformer.bounds.constants.paper import ball_obstacle
 from dro_transformer.data import Dataset
-from dro_transformer.model import Training, Transformer, network_of
+from dro_transformer.layers import distinct_count, family_of
+from dro_transformer.model import Training, Transformer, network_of, setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall, kind_of
 
 _HEADLINE = ("finite_class", "holdout")
@@ -81,7 +82,8 @@ class Hypotheses:
     @cached_property
     def on_training(self) -> Evidence:
         provenance = self.model.provenance
-        log_policies = sum(math.log(len(actions)) for actions in provenance.action_sets)
+        layer, families = setting_of(self.model).layer, map(family_of, provenance.action_sets)
+        log_policies = sum(math.log(distinct_count(family, layer)) for family in families)
         if (training := provenance.training) is None:
             return self._measured(self.data, log_policies)
         return Evidence(
