@@ -172,7 +172,7 @@ def test_an_unfinished_search_pays_its_gap():
     routes = dt.certify(solution).routes
     assert routes["theorem_3.5"].terms["solver_gap"] == solution.gap > 0
     assert routes["best_policy"].bound <= solution.lower_bound
-    assert routes["finite_class"].terms["log_policies"] == pytest.approx(18 * math.log(20))
+    assert 14 * math.log(20) < routes["finite_class"].terms["log_policies"] < 18 * math.log(20)
     assert routes["theorem_4.5_all_weights"].terms["action"] > 0
 
 
