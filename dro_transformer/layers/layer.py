@@ -10,6 +10,7 @@ import numpy as np
 from dro_transformer._support import Bools, Floats, Levels
 from dro_transformer.layers.activations import ACTIVATIONS, Activation
 from dro_transformer.layers.grid import Grid, clip_to, from_levels, to_levels
+from dro_transformer.layers.rounding import next_levels
 from dro_transformer.layers.weights import Weights
 
 
@@ -68,6 +69,8 @@ class Layer:
         return self.sigma.kernel is not None
 
     def __call__(self, tokens: Floats, weights: Weights) -> Floats:
+        if self.quantized:
+            return from_levels(self.grid, next_levels(self, tokens, weights))
         return self.settle(self.unclipped(tokens, weights))
 
     def settle(self, values: Floats) -> Floats:
@@ -79,7 +82,7 @@ class Layer:
 
     def advance(self, levels: Levels, weights: Weights) -> Levels:
         """Apply the quantized layer to tokens that are given as levels."""
-        return to_levels(self.grid, self.unclipped(from_levels(self.grid, levels), weights))
+        return next_levels(self, from_levels(self.grid, levels), weights)
 
     def unclipped(self, tokens: Any, weights: Sequence[Any], xp: ModuleType = np) -> Any:
         """Return the tokens before clipping, for the arrays of `xp`: NumPy or torch."""

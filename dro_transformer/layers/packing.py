@@ -72,7 +72,9 @@ def pack(layer: Layer, weights: Weights) -> Layers:
     grid, sigma = layer.grid, layer.sigma
     assert sigma.kernel is not None
     Q, K, V = weights.by_head
-    arrays = (*weights[:3], Q.mT @ K, V, layer.masses, grid.low, grid.high)
+    # In a fixed order, which a library's product of matrices does not promise.
+    scores = sum(Q[..., key, :, None] * K[..., key, None, :] for key in range(Q.shape[-2]))
+    arrays = (*weights[:3], scores, V, layer.masses, grid.low, grid.high)
     # Writable copies: numba would compile a kernel again for each mix of read-only arguments.
     W, A, b, scores, V, masses, low, high = (np.array(a, np.float64, order="C") for a in arrays)
     form = layer.beta, sigma.kernel, layer.residual, layer.causal

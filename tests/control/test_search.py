@@ -43,7 +43,7 @@ def test_search_and_bellman_equal_brute_force(seed, whole):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_the_sieve_and_small_blocks_lose_no_policy(seed, monkeypatch):
+def test_small_blocks_give_the_same_answer(seed, monkeypatch):
     monkeypatch.setattr(tree, "_SIEVE_POLICIES", 0)
     for name in ("_UPPER_CELLS", "_LOWER_CELLS", "_SCREEN_CELLS"):
         monkeypatch.setattr(tree, name, [40, 3000][seed % 2])

@@ -11,7 +11,7 @@ from dro_transformer.layers.compiled.kernels import (
     new_table,
     new_workspace,
 )
-from dro_transformer.layers.grid import to_levels
+from dro_transformer.layers.grid import from_levels, to_levels
 from dro_transformer.layers.packing import pack
 from dro_transformer.model.setting import setting_of
 
@@ -41,7 +41,8 @@ def case(tokens, dim, low=-1.0, levels=21, scale=1.0, whole=False, heads=1, **op
     problem = dt.Problem(dt.Dataset(x, x), actions, grid=grid, resolution=resolution, **options)
     layer = setting_of(problem).layer
     states = to_levels(layer.grid, x)
-    moved = layer.advance(states, dt.Weights(*(w[:, None] for w in weights)))
+    stack = dt.Weights(*(w[:, None] for w in weights))
+    moved = to_levels(layer.grid, layer.unclipped(from_levels(layer.grid, states), stack))
     return pack(layer, weights), states, moved
 
 

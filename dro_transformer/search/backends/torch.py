@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dro_transformer._support import Array, Floats, Ids, InputError, Ints, Levels
-from dro_transformer.layers import Weights
+from dro_transformer.layers import Weights, round_off
 from dro_transformer.layers.torch import torch_level
 from dro_transformer.search.backends.compiled import CompiledBackend
 from dro_transformer.search.backends.plain import Backend
@@ -41,12 +41,14 @@ class TorchBackend(CompiledBackend):
             self.batch = max(_GPU_SCORES_AT_ONCE // self.setting.tokens**2, 1)
 
     def prepare(self, weights: Weights) -> Any:
+        if round_off(self.setting.layer, weights):  # only the host's form settles such levels
+            return weights
         return [self._tensor(weight) for weight in weights]
 
-    def move(self, actions: list[Tensor], chosen: Ints, levels: Levels) -> Levels:
+    def move(self, actions: Any, chosen: Ints, levels: Levels) -> Levels:
         return self._move(actions, chosen, levels).int().cpu().numpy().astype(np.uint16)
 
-    def losses(self, actions: list[Tensor], chosen: Ints, levels: Levels, samples: Ids) -> Floats:
+    def losses(self, actions: Any, chosen: Ints, levels: Levels, samples: Ids) -> Floats:
         """Return the losses if matched, and otherwise the cost of the nearest partners."""
         outputs, targets = self._move(actions, chosen, levels), self._targets[samples.astype(int)]
         if self.setting.matched:
@@ -58,7 +60,9 @@ class TorchBackend(CompiledBackend):
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array.astype(np.float64)).to(self._device)
 
-    def _move(self, actions: list[Tensor], chosen: Ints, levels: Levels) -> Tensor:
+    def _move(self, actions: Any, chosen: Ints, levels: Levels) -> Tensor:
+        if isinstance(actions, Weights):
+            return self._tensor(super().move(actions, chosen, levels))
         tokens = self._low + self._tensor(levels) * self._step
         moved = self.setting.layer.unclipped(tokens, [w[chosen][:, None] for w in actions], torch)
         return torch_level(moved, self._low, self._high, self._step)
