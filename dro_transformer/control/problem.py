@@ -165,7 +165,19 @@ class Problem(HasSetting, FieldsOnly):
         return math.prod(len(actions) for actions in self.actions)
 
     def replace(self, **changes: Unpack[Arguments]) -> "Problem":
-        """Return the problem with some of its arguments changed."""
+        """Return the problem with some of its arguments changed.
+
+        Returns
+        -------
+        Problem
+
+        Examples
+        --------
+        >>> import dro_transformer as dt
+        >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+        >>> problem.replace(layers=3).layers
+        3
+        """
         shared = all(actions is self.actions[0] for actions in self.actions)
         kept: dict[str, Any] = {
             "data": self.data,
@@ -178,7 +190,19 @@ class Problem(HasSetting, FieldsOnly):
         return Problem(**kept)
 
     def model(self, policy: Sequence[int]) -> Transformer:
-        """Return the Transformer whose layer ``t`` has the weights ``actions[t][policy[t]]``."""
+        """Return the Transformer whose layer ``t`` has the weights ``actions[t][policy[t]]``.
+
+        Returns
+        -------
+        Transformer
+
+        Examples
+        --------
+        >>> import dro_transformer as dt
+        >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+        >>> problem.model([0])
+        <Transformer of 1 layers, tokens=4, dim=1>
+        """
         if len(policy) != self.layers:
             raise InputError(
                 f"policy={policy!r} has {len(policy)} actions. Give one for each of the "

@@ -50,6 +50,18 @@ def bellman(problem: Problem) -> BellmanSolution:
     """Solve the empirical problem by backward induction, and keep every table.
 
     A layer whose successors would take more than 256 MiB before merging is refused.
+
+    Returns
+    -------
+    BellmanSolution
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> solution = dt.bellman(problem)
+    >>> solution.status, solution.transitions[0].shape
+    ('optimal', (1, 30))
     """
     started = time.monotonic()
     setting, law = setting_of(instance_of(problem, "problem", Problem)), empirical_law(problem)

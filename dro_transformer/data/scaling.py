@@ -66,6 +66,15 @@ class Scaling(Choice):
         """Take each coordinate's range in `data`, widened at both ends by `margin` times itself.
 
         A constant coordinate goes to the middle of the box.
+
+        Returns
+        -------
+        Scaling
+
+        Examples
+        --------
+        >>> Scaling.fit(Dataset([[[10.0], [30.0]]], [[[0.0], [1.0]]]), margin=0.1).high
+        array([32.])
         """
         instance_of(data, "data", Dataset)
         margin = real_number(margin, "margin")

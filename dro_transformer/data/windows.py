@@ -46,6 +46,11 @@ def cut_windows(
     input_names, target_names : sequence of str, optional
         As in `Dataset`.
 
+    Returns
+    -------
+    Dataset
+        With `x` and `y` of shape (windows, window, dim).
+
     Examples
     --------
     >>> data = cut_windows([0, 1, 2, 3, 4, 5], 2)

@@ -98,6 +98,15 @@ class ActionSet(Choice):
 
         Sets from one seed are nested: the first 10 of 100 are the set of 10. `hidden` defaults to
         ``2 * dim``, and `key_dim` to `dim`.
+
+        Returns
+        -------
+        ActionSet
+
+        Examples
+        --------
+        >>> ActionSet.sample(10, dim=2, rng=0).A.shape
+        (10, 4, 2)
         """
         count, widths = whole_number(count, "count"), _widths(dim, hidden, key_dim)
         scale, heads = _scale(scale), whole_number(heads, "heads", most=MAX_HEADS)
@@ -120,6 +129,15 @@ class ActionSet(Choice):
 
         The set has a `covering_radius`, and is never written out. Its size is `levels` to the
         power of the number of entries: 9 at ``dim=1`` and 32 at ``dim=2``, with the default widths.
+
+        Returns
+        -------
+        ActionSet
+
+        Examples
+        --------
+        >>> len(ActionSet.lattice(3, dim=1))
+        19683
         """
         levels, widths = whole_number(levels, "levels", least=2), _widths(dim, hidden, key_dim)
         entries = families.entry_count(widths, whole_number(heads, "heads", most=MAX_HEADS))
@@ -142,6 +160,15 @@ class ActionSet(Choice):
         with ``QᵀK`` 1, 4 or -1 times the identity. Action 0 is the identity, so more layers never
         fit worse. Give the problem's `activation` and `residual`. With tanh, ``M x`` is off by
         about 4e-7 ``|M| |x|³``.
+
+        Returns
+        -------
+        ActionSet
+
+        Examples
+        --------
+        >>> len(ActionSet.structured(1))
+        102
         """
         dim, activation = (
             whole_number(dim, "dim", most=64),
@@ -156,6 +183,16 @@ class ActionSet(Choice):
         """Combine each ``(W, A, b)`` of one set, ``(Q, K)`` of a second and ``V`` of a third.
 
         The index of `values` runs fastest. The set is never written out.
+
+        Returns
+        -------
+        ActionSet
+
+        Examples
+        --------
+        >>> parts = (ActionSet.sample(count, dim=2, rng=0) for count in (10, 20, 30))
+        >>> len(ActionSet.product(*parts))
+        6000
         """
         sets = _of_one_dim(feed_forward=feed_forward, scores=scores, values=values)
         if scores.heads != values.heads:

@@ -77,7 +77,12 @@ class Grid:
         return (self.high - self.low) / (self.levels - 1)
 
     def quantize(self, values: ArrayLike) -> Floats:
-        """Move values, of shape (..., dim), to their nearest grid points."""
+        """Move values, of shape (..., dim), to their nearest grid points.
+
+        Returns
+        -------
+        ndarray, shape (..., dim)
+        """
         return from_levels(self, to_levels(self, finite_array(values, "values")))
 
     @cached_property

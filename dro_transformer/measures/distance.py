@@ -25,6 +25,10 @@ def wasserstein(
         ``λ``. Zero compares sets of tokens. The default is large enough that no token changes
         position, and needs the same mass at each position on both sides.
 
+    Returns
+    -------
+    float
+
     Examples
     --------
     >>> wasserstein([[0.0], [1.0]], [[1.0], [0.0]])

@@ -56,7 +56,17 @@ class Measure:
 
     @classmethod
     def from_sequence(cls, tokens: ArrayLike) -> "Measure":
-        """Lift a sequence of shape (N, dim): token ``i`` gets position ``i/N`` and mass ``1/N``."""
+        """Lift a sequence of shape (N, dim): token ``i`` gets position ``i/N`` and mass ``1/N``.
+
+        Returns
+        -------
+        Measure
+
+        Examples
+        --------
+        >>> Measure.from_sequence([[0.0], [1.0]]).positions
+        array([0.5, 1. ])
+        """
         points = finite_array(tokens, "The sequence")
         if points.ndim != 2 or points.size == 0:
             raise InputError(
@@ -67,13 +77,35 @@ class Measure:
     def push_forward(
         self, weights: Weights, grid: Grid, *, beta: float = 0.5, activation: str = "relu"
     ) -> "Measure":
-        """Move every atom by one layer, clipped to the grid's box but not quantized."""
+        """Move every atom by one layer, clipped to the grid's box but not quantized.
+
+        Returns
+        -------
+        Measure
+
+        Examples
+        --------
+        >>> import dro_transformer as dt
+        >>> mean = dt.ActionSet(V=[[[1.0]]])[0]
+        >>> Measure.from_sequence([[0.0], [1.0]]).push_forward(mean, dt.Grid()).points.ravel()
+        array([0.5, 0.5])
+        """
         beta, activation = real_number(beta, "beta"), one_of(activation, "activation", ACTIVATIONS)
         layer = Layer(grid, self.masses, beta, activation, quantized=False)
         return Measure(self.positions, layer(self.points, weights), self.masses)
 
     def quantize(self, grid: Grid, resolution: int) -> "Measure":
-        """Move atoms to the grid, and masses to multiples of ``1 / resolution`` (Reznik's rule)."""
+        """Move atoms to the grid, and masses to multiples of ``1 / resolution`` (Reznik's rule).
+
+        Returns
+        -------
+        Measure
+
+        Examples
+        --------
+        >>> Measure([0.5, 1], [[0.0], [1.0]], [0.3, 0.7]).quantize(Grid(), 4).masses
+        array([0.25, 0.75])
+        """
         cells = Measure(self.positions, grid.quantize(self.points), self.masses)
         counts = reznik_counts(cells.masses, whole_number(resolution, "resolution"))
         return Measure(cells.positions, cells.points, counts)

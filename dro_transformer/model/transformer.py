@@ -62,13 +62,35 @@ class Transformer(HasSetting, FieldsOnly):
 
         Inputs outside the trained range are clipped, with a warning. With ``quantized=False`` this
         is the base model, which rounds neither tokens nor masses.
+
+        Returns
+        -------
+        ndarray, shape (samples, tokens, target_dim)
+
+        Examples
+        --------
+        >>> import dro_transformer as dt
+        >>> data = dt.Dataset([[[0.44]]], [[[0.1]]])
+        >>> model = dt.Problem(data, dt.ActionSet(V=[[[0.5]]]), layers=1).model([0])
+        >>> model.predict(data.x).round(9), model.predict(data.x, quantized=False).round(9)
+        (array([[[0.2]]]), array([[[0.22]]]))
         """
         return network_of(self, quantized).predict(sequences(x, "x"))
 
     def flow(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
         """Return the tokens in the box before and after each layer.
 
-        The result has shape (layers + 1, samples, tokens, dim).
+        Returns
+        -------
+        ndarray, shape (layers + 1, samples, tokens, dim)
+
+        Examples
+        --------
+        >>> import dro_transformer as dt
+        >>> data = dt.Dataset([[[0.44]]], [[[0.1]]])
+        >>> model = dt.Problem(data, dt.ActionSet(V=[[[0.5]]]), layers=1).model([0])
+        >>> model.flow(data.x).round(9).ravel()
+        array([0.4, 0.2])
         """
         tokens = self._setting.inputs.to_box(sequences(x, "x"))
         return np.stack(list(network_of(self, quantized).flow(tokens)))
@@ -79,13 +101,23 @@ class Transformer(HasSetting, FieldsOnly):
 
     @classmethod
     def load(cls, path: PathLike) -> "Transformer":
-        """Read a model that `save` wrote."""
+        """Read a model that `save` wrote.
+
+        Returns
+        -------
+        Transformer
+        """
         return cls(*read_model(path))
 
     def to_torch(self, *, quantized: bool = True) -> "torch.nn.Module":
         """Return an ordinary float64 module with the outputs of `predict`.
 
         Only the base model, ``quantized=False``, has useful gradients.
+
+        Returns
+        -------
+        torch.nn.Module
+            It maps tensors of shape (..., tokens, dim), in the user's units.
         """
         require_extra("torch", "Exporting a model")
         from dro_transformer.model.export import TorchTransformer
@@ -114,6 +146,18 @@ def risk(model: Transformer, data: Dataset, *, quantized: bool = True) -> float:
 
     Values outside the model's range are clipped, with a warning. With ``quantized=False`` this is
     the risk of the base model, on data that is not quantized either.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> data = dt.Dataset([[[0.44]]], [[[0.1]]])
+    >>> model = dt.Problem(data, dt.ActionSet(V=[[[0.5]]]), layers=1).model([0])
+    >>> round(dt.risk(model, data), 9)
+    0.01
     """
     model, data = instance_of(model, "model", Transformer), instance_of(data, "data", Dataset)
     return float(data.weights @ network_of(model, quantized).losses(data))

@@ -25,6 +25,17 @@ def empirical_minimizers(
     time_limit : float, optional
         As in `solve`, counted from this call. If the optimum is not proved in time, nothing is
         listed.
+
+    Returns
+    -------
+    iterator of tuple of int
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> next(dt.empirical_minimizers(problem)) == dt.solve(problem).policy
+    True
     """
     problem, run = instance_of(problem, "problem", Problem), Run(Options(time_limit=time_limit))
     return _minimizers(problem, None if most is None else whole_number(most, "most"), run)
@@ -59,6 +70,18 @@ def stable_radius(
         Gives the label weight, order and support. Its radius is not used.
     time_limit : float, optional
         As in `solve`. If a limit is met, the radius is still valid but smaller, with a warning.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> ball = dt.WassersteinBall(0.5 * dt.stable_radius(problem))
+    >>> dt.solve(problem, ball).policy in dt.empirical_minimizers(problem)
+    True
     """
     problem, run = instance_of(problem, "problem", Problem), Run(Options(time_limit=time_limit))
     ball = WassersteinBall(0.0) if ball is None else instance_of(ball, "ball", WassersteinBall)

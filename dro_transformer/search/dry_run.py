@@ -43,6 +43,17 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     This takes a second or two. The estimate tends to be high, because the search prunes more as it
     finds better policies. A lattice's repeated actions are not counted in the time. A robust run
     makes one such search for each policy that it attacks.
+
+    Returns
+    -------
+    Estimate
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> dt.estimate(problem).policies
+    30
     """
     instance_of(problem, "problem", Problem)
     run, rng = Run(Options(threads=threads)), np.random.default_rng(0)

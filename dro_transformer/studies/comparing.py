@@ -89,6 +89,10 @@ def compare(
     time_limit, gap, start, threads, memory_limit, device, client, checkpoint, progress
         As in `solve`. A time limit holds for each radius, and each has its own checkpoint file.
 
+    Returns
+    -------
+    Comparison
+
     Examples
     --------
     >>> from dro_transformer import make_task

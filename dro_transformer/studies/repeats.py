@@ -150,6 +150,18 @@ def compare_repeats(
         As in `compare`.
     checkpoint : None
         Repeats take none.
+
+    Returns
+    -------
+    Repeats
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> def make(seed):
+    ...     return dt.make_task("denoise", seed, samples=5, levels=3, layers=1, actions=1)
+    >>> dt.compare_repeats(make, [0, 1]).risks("test").shape
+    (2, 4)
     """
     options = Options(
         time_limit=time_limit,

@@ -100,6 +100,10 @@ def make_task(
     actions : int, optional
         The number of sampled actions. Some tasks have designed ones as well.
 
+    Returns
+    -------
+    Task
+
     Examples
     --------
     >>> make_task("attention", rng=0).problem.policy_count

@@ -105,7 +105,13 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Train on inputs `X` and targets `y`. A sample of weight 0 has no effect at all."""
+        """Train on inputs `X` and targets `y`. A sample of weight 0 has no effect at all.
+
+        Returns
+        -------
+        DPTransformerRegressor
+            Itself.
+        """
         inputs, targets = validate_data(self, X, y, validate_separately=(_ANY, _ANY_OR_VECTOR))
         tokens = whole_number(self.tokens, "tokens")
         if inputs.ndim == 3:
@@ -128,14 +134,24 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         return self
 
     def predict(self, X: ArrayLike) -> Floats:
-        """Return the quantized model's outputs, in the units and the shape of `y`."""
+        """Return the quantized model's outputs, in the units and the shape of `y`.
+
+        Returns
+        -------
+        ndarray, shape (samples, ...)
+        """
         check_is_fitted(self)
         inputs = validate_data(self, X, reset=False, **_ANY)
         outputs = self.model_.predict(_as_sequences(inputs, setting_of(self.model_).tokens, "X"))
         return outputs.reshape(len(outputs), *self._target_shape)
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return R², averaged over every coordinate of every token."""
+        """Return R², averaged over every coordinate of every token.
+
+        Returns
+        -------
+        float
+        """
         outputs, targets = self.predict(X), check_array(y, input_name="y", **_ANY_OR_VECTOR)
         flat = (side.reshape(len(side), -1) for side in (targets, outputs))
         return float(r2_score(*flat, sample_weight=sample_weight))

@@ -58,6 +58,13 @@ def train_by_gradient(
     -------
     Transformer
         The run with the least quantized risk on the training data.
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> dt.train_by_gradient(problem, starts=2, steps=20)
+    <Transformer of 1 layers, tokens=4, dim=1>
     """
     space = WeightSpace.of(instance_of(problem, "problem", Problem))
     starts, random = whole_number(starts, "starts", most=MAX_STARTS), generator(rng)

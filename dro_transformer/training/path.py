@@ -35,10 +35,22 @@ def radius_path(
     each other's attacks. `Solution.attacked` counts only the policies that were new to that ball.
     The options are those of `solve`, and the time limit applies to each ball.
 
+    Returns
+    -------
+    list of Solution
+
     Raises
     ------
     Interrupted
         On Ctrl-C. Its ``solution`` is the best model so far for the ball that was in progress.
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> low, high = dt.radius_path(problem, [dt.WassersteinBall(r) for r in (0.0, 0.1)])
+    >>> low.value < high.value
+    True
     """
     options = Options(
         time_limit=time_limit,

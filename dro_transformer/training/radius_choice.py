@@ -89,6 +89,18 @@ def choose_radius(
         Shuffles the samples into folds.
     time_limit, gap, start, threads, memory_limit, device, client, progress
         As in `radius_path`. The time limit applies to each ball in each fold.
+
+    Returns
+    -------
+    RadiusChoice
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> balls = [dt.WassersteinBall(radius) for radius in (0.0, 0.1)]
+    >>> dt.choose_radius(problem, balls, folds=2).scores.shape
+    (2,)
     """
     options = Options(
         time_limit=time_limit,

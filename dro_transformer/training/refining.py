@@ -92,6 +92,13 @@ def refine(
     ------
     Interrupted
         On Ctrl-C. Its ``solution`` is the best model so far.
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> dt.refine(problem, effort=0.1).value <= dt.solve(problem).value
+    True
     """
     options = Options(time_limit=time_limit, threads=threads, progress=progress)
     return refine_with(problem, ball, options, effort, rng, start, use_torch)

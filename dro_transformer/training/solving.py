@@ -61,10 +61,22 @@ def solve(
     progress : callable, optional
         Called now and then with a `Progress`.
 
+    Returns
+    -------
+    Solution
+
     Raises
     ------
     Interrupted
         On Ctrl-C. It is a `KeyboardInterrupt` whose ``solution`` is the best model so far.
+
+    Examples
+    --------
+    >>> import dro_transformer as dt
+    >>> problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    >>> solution = dt.solve(problem, dt.WassersteinBall(0.1))
+    >>> solution.status, solution.gap
+    ('optimal', 0.0)
     """
     options = Options(
         time_limit=time_limit,

@@ -20,6 +20,15 @@ def write_dataset(path: PathLike, data: Dataset) -> None:
     Numbers keep every digit. A table takes the data's own column names if they are distinct, and
     its labels if those are; otherwise they are numbered. Only ``.npz`` records that the samples are
     windows of a series.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import dro_transformer as dt
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     dt.write_dataset(f"{folder}/data.csv", dt.Dataset([[[1.5]]], [[[2.5]]]))
+    ...     dt.read_dataset(f"{folder}/data.csv").y
+    array([[[2.5]]])
     """
     instance_of(data, "data", Dataset)
     if is_archive(path):
