@@ -50,7 +50,7 @@ def main() -> None:
     run = start(__file__, __doc__)
     rng = np.random.default_rng(run.options.seed)
     rows, previous = [], {}
-    for size in (400, 4000) if run.options.tiny else (10**5, 10**6):
+    for size in (400, 4000) if run.options.tiny else (50_000, 500_000):
         with tempfile.TemporaryDirectory() as folder:
             for kind, (file, options) in write_tables(Path(folder), size, rng).items():
                 seconds, megabytes = measure(file, options)

@@ -134,6 +134,15 @@ def test_options_name_other_columns(read):
     assert read(table, position_column="", **keys).x.tolist() == [[[2], [5]]]
 
 
+def test_a_label_like_a_comment_is_data(read):
+    assert read(CLEAN.replace("é", "# 1").replace("s2", "%a")).labels == ("# 1", "%a", "s10")
+
+
+def test_sequences_that_touch_a_missing_value_are_left_out(read):
+    with pytest.warns(dt.DROWarning, match="2 of the 3 sequences"):
+        assert read(CLEAN.replace("5,7", "5,"), missing=1200.25).labels == ("s10",)
+
+
 def test_sample_weights(read):
     table = "sequence,position,x,y,sample_weight\na,1,0,0,3\na,2,0,0,3\nb,1,0,0,1\nb,2,0,0,1"
     assert read(table).weights.tolist() == [0.75, 0.25]

@@ -75,7 +75,7 @@ SPELLINGS = {
         "x:%m/%d/%y %I %p", "x:%d.%m.%Y %H.%M", "x:%Y%m%d%H", "x:%Y%m%d %H%M", "x:%Y%m%d%H%M%S",
         "Datum;Uhrzeit:%d.%m.%Y;%H:%M", "date;time:%Y%m%d;%H%M", "date;hour:%F;%H",
         "Time;Date:%I:%M %p;%D", "year;month;day;hour:%Y;%m;%d;%H", "hour;timestamp:%H;%s",
-        "date;datetime:%F;%F %T", "x:%F %T.000 UTC",
+        "date;datetime:%F;%F %T", "x:%F %T.000 UTC", "x:%d/%m/%Y %H",
     ],
     "MS": ["x:%b %y", "x:%B %Y", "x:%m.%Y", "month:%Y.%m", "x:%Y%m", "x:%Ym%m", "Year;Month:%Y;%B"],
     "W": ["x:%G-W%V", "x:%GW%V", "year;week:%G;%V"],
@@ -141,6 +141,18 @@ def test_a_name_alone_does_not_make_a_time(read, name):
 def test_what_stands_around_a_header_is_passed_over(read, top):
     data = read(f"{top}\n1,5\n# 9,9\n2,6\n#end", window=1)
     assert (steps(data), data.input_names) == ([1, 2], ("level", "flow"))
+
+
+@pytest.mark.parametrize("header", ["#,v", "%,v", "NA,EU", "0,1,2"])
+def test_odd_names_are_still_names(read, header):
+    rows = [",".join([value] * len(header.split(","))) for value in "57"]
+    data = read(lines(header, *rows), window=1)
+    assert (steps(data), data.input_names) == ([5, 7], tuple(header.split(",")))
+
+
+def test_a_header_below_numbers_and_a_name_with_a_mark(read):
+    assert steps(read("lat,lon\n52.5,13.4\n\ntime,v\n1,5\n2,7", window=1)) == [5, 7]
+    assert steps(read("#cases,v\n5,0\n7,0", window=1, columns="#cases")) == [5, 7]
 
 
 @pytest.mark.parametrize("units", ["(m),(s)", "cm,kg", "deg C,", ",-"])

@@ -31,8 +31,8 @@ _STAMP = (
     r"^(.*?)(?:(?<!\d)(\d\d?(?::\d\d?){1,2}(?:[.,]\d+)?(?: ?[ap]m\b)?|\d\d? ?[ap]m\b)"
     r" ?([a-z]{1,5}\b)? ?([-+]\d\d?:?(?:\d\d)?)?(?: - .*)?(.*))?$"
 )  # the date, the clock, the zone's name, its offset, and the rest of the date
-# As in 203102011830 and 1.2.2031 18.30.
-_BARE_CLOCK = re.compile(r"^(\d{8}) ?(\d\d)(\d\d)?(\d\d)?$|(?<=\d[ t])\d\d?\.\d\d(\.\d\d)?$")
+# As in 203102011830, 1.2.2031 18 and 1.2.2031 18.30.
+_BARE_CLOCK = re.compile(r"^(\d{8}|\d+[-./]\d+[-./]\d+(?=[ t]))[ t]?(\d\d?)\.?(\d\d)?\.?(\d\d)?$")
 _DATE_NUMBER = re.compile(r"(1[89]|20)\d\d(\.\d\d?|(\d\d){1,5}|\d{3})|\d\d?\.(1[89]|20)\d\d")
 
 
@@ -61,7 +61,7 @@ def read_times(table: Table, column: int) -> tuple[Floats, bool]:
     import pandas as pd
 
     codes, cells = pd.factorize(table.text(column))
-    readings, order = _readings(cells), table.layout.date_order
+    readings, order = _readings(cells), table.layout.date_order or ""
     if any(map(is_number, cells[:16])) and "%m %Y" not in readings:
         marked = [column, *range(len(table.names))] if re.search("[.,]", "".join(cells)) else []
         numbers = parse_column(table, column, find_decimal_mark(table, marked))
@@ -78,7 +78,7 @@ def read_times(table: Table, column: int) -> tuple[Floats, bool]:
         raise table.fault(row, column, text)
     for is_likelier in (
         lambda style: "%H" not in style,
-        lambda style: re.sub("[% ]", "", style.lower()).replace("b", "m") == order,
+        lambda style: (re.sub("[% ]", "", style.lower()).replace("b", "m") or "?") in order,
         lambda style: abs(np.sign(np.diff(readings[style])).sum()) == len(cells) - 1,
         lambda style: len(cells) > 4 and longest_step(readings[style], np.min) <= UNEVEN,
     ):
@@ -144,9 +144,7 @@ def _clock_seconds(clocks: Any, zones: Any) -> Floats:
 
 
 def _with_colons(match: re.Match[str]) -> str:
-    if match[1]:
-        return f"{match[1]} {match[2]}:{match[3] or '00'}:{match[4] or '00'}"
-    return match[0].replace(".", ":")
+    return f"{match[1]} {match[2]}:{match[3] or '00'}:{match[4] or '00'}"
 
 
 def _seconds(cells: Any, style: str) -> Floats:

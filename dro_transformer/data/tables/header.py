@@ -29,10 +29,11 @@ class Header(NamedTuple):
     fit: tuple[int, ...]  # whether there are data, and how well the header suits them
     row: int
     names: tuple[str, ...]
+    labelled: bool  # whether the first column holds text
     named: bool = True
 
 
-def find_header(head: Sequence[Row], expected: set[str]) -> Header:
+def find_header(head: Sequence[Row], expected: set[str], spaced: bool = False) -> Header:
     """Return the row above the data that best names their columns."""
     rows = {index: cells for index, row in enumerate(head) if (cells := _trimmed(row))}
     comments = {index for index, cells in rows.items() if _COMMENT.match(cells[0])}
@@ -41,14 +42,20 @@ def find_header(head: Sequence[Row], expected: set[str]) -> Header:
     data = [i for i in data if i not in comments] or data
     width = mode(len(rows[i]) for i in reversed(data)) if data else 0
     first = mode(values[i].index(True) for i in reversed(data)) if data else 0
+    full = (i for i in data if len(rows[i]) == width and any(values[i][first : first + 1]))
     start = next(
-        (i for i in data if len(rows[i]) == width and values[i][first:][:1] == [True]), len(head)
+        (i for i in full if all(values[i]) or not ABSENT.fullmatch(rows[i][first])), len(head)
     )
-    names = {i: _uncommented(cells) if i in comments else cells for i, cells in rows.items()}
+    names = dict(rows)
+    for i in (i for i in comments if plain(rows[i][0]) not in expected):
+        if (name := _COMMENT.sub("", rows[i][0], count=1)) or spaced or len(rows[i]) != width:
+            names[i] = [name, *rows[i][1:]][not name :]  # else the mark is a column's name
     matches = {i: len(expected.intersection(map(plain, cells))) for i, cells in names.items()}
-    numbered = width > 1 and rows.get(start) == list(map(str, range(width)))  # as pandas writes
-    last = start if numbered and rows.get(start + 1, [""])[0] != "1" else start - 1
-    last = max(last, max(matches, key=matches.__getitem__) if any(matches.values()) else -1)
+    # A header may follow other numbers, or be 0, 1, 2 as pandas writes it.
+    timed = [i for i in rows if i < start + 20 and {"date", "time"} & {*map(time_role, rows[i])}]
+    numbered = width > 2 and rows.get(start) == list(map(str, range(width)))
+    most = [i for i in rows if matches[i] == max(matches.values()) > 0]
+    last = max([start if numbered else start - 1, *timed[:1], *most[:1]])
 
     def merit(index: int) -> tuple[int, ...]:
         cells, comment = names[index], index in comments
@@ -65,9 +72,9 @@ def find_header(head: Sequence[Row], expected: set[str]) -> Header:
     merits = [(merit(index), index) for index in rows if index <= last and names[index]]
     best, row = max(merits, default=((0,) * 4, 0))
     if any(best[:4]):
-        return Header((bool(data), *best[:3]), row, tuple(names[row]))
+        return Header((bool(data), *best[:3]), row, tuple(names[row]), first > 0)
     made_up = tuple(f"column {number + 1}" for number in range(width))
-    return Header((bool(data), 0, 0, 0), start - 1, made_up, named=False)
+    return Header((bool(data), 0, 0, 0), start - 1, made_up, first > 0, named=False)
 
 
 def below_header(source: str, layout: Layout, rows: Sequence[Row], header: Header) -> Table:
@@ -85,7 +92,7 @@ def below_header(source: str, layout: Layout, rows: Sequence[Row], header: Heade
     for number, row in enumerate(rows[header.row + 1 :], start=header.row + 2):
         if not any(map(str.strip, row)):
             blanks += [number] * (max(len(row), 1) >= width and bool(kept))
-        elif _COMMENT.match(row[0]) and _is_comment(row):
+        elif _COMMENT.match(row[0]) and _is_comment(row, header):
             continue
         elif not kept and not any(_is_value(cell) and cell.strip() != "-" for cell in row):
             warn(f"{source}: row {number} has no numbers, and is skipped as part of the header.")
@@ -104,22 +111,16 @@ def below_header(source: str, layout: Layout, rows: Sequence[Row], header: Heade
     return Table(source, layout, header.names, frame, blanks=inner)
 
 
-def _is_comment(row: Row) -> bool:
+def _is_comment(row: Row, header: Header) -> bool:
     """Tell a comment from a row of data with a label like #1."""
-    return (
-        row[0].strip(" #%/") == "" or " " in row[0].strip()[:3] or not any(map(_is_value, row[1:]))
-    )
+    spaced = bool(re.match(r"\s*\W+(\s|$)", row[0])) and not header.labelled
+    return spaced or len(row) != len(header.names) or not any(map(_is_value, row[1:]))
 
 
 def _trimmed(row: Row) -> list[str]:
     """Return the cells up to the last that is not empty."""
     cells = [cell.strip() for cell in row]
     return cells[: max((index + 1 for index, cell in enumerate(cells) if cell), default=0)]
-
-
-def _uncommented(cells: list[str]) -> list[str]:
-    first = _COMMENT.sub("", cells[0], count=1)
-    return [first, *cells[1:]] if first else cells[1:]
 
 
 def _is_value(cell: str) -> bool:

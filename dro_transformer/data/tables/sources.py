@@ -116,7 +116,7 @@ def _from_text(name: str, layout: Layout, content: bytes, expected: set[str]) ->
     for mark, head in heads.items():
         with suppress(csv.Error):
             head.extend(_rows(content, mark, HEAD_ROWS, 0))
-    found = {mark: find_header(head, expected) for mark, head in heads.items()}
+    found = {mark: find_header(head, expected, mark == " ") for mark, head in heads.items()}
     mark = max(found, key=lambda m: (found[m].fit, m != layout.decimal, len(found[m].names) > 1))
     header, rows = found[mark], list[Row]()
     cells = max(content.count(b"\n"), content.count(b"\r")) * (len(header.names) + 1)
