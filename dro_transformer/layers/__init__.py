@@ -36,4 +36,4 @@ from dro_transformer.layers.units import (
     multisets,
     place_values,
 )
-from dro_transformer.layers.weights import Weights
+from dro_transformer.layers.weights import Weights, weight_shapes

@@ -151,7 +151,7 @@ class ActionSet(Choice):
 
     @classmethod
     def structured(
-        cls, dim: int, *, activation: str = "relu", residual: bool = False
+        cls, dim: int, *, activation: str = "relu", residual: bool = False, heads: int = 1
     ) -> "ActionSet":
         """Return the layers ``M x + v m(x)`` that a person would try first. They need no data.
 
@@ -159,7 +159,7 @@ class ActionSet(Choice):
         one coordinate. The share ``v`` is 0, ±½ or ±1, and ``m`` is the plain average, or attention
         with ``QᵀK`` 1, 4 or -1 times the identity. Action 0 is the identity, so more layers never
         fit worse. Give the problem's `activation` and `residual`. With tanh, ``M x`` is off by
-        about 4e-7 ``|M| |x|³``.
+        about 4e-7 ``|M| |x|³``. All `heads` but the first are zero: they make room for `refine`.
 
         Returns
         -------
@@ -174,7 +174,9 @@ class ActionSet(Choice):
             whole_number(dim, "dim", most=64),
             one_of(activation, "activation", ACTIVATIONS),
         )
-        return action_set(families.Listed(structured_layers(dim, activation, residual)), "fixed")
+        layers = structured_layers(dim, activation, residual)
+        spare = (0, 0), (0, whole_number(heads, "heads", most=MAX_HEADS) - 1), (0, 0), (0, 0)
+        return marked(cls(*layers[:3], *(np.pad(w, spare) for w in layers.by_head)), "fixed")
 
     @classmethod
     def product(

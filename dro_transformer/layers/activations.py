@@ -25,7 +25,7 @@ class Activation(NamedTuple):
 ACTIVATIONS = {
     "relu": Activation(
         lambda xp, x: np.maximum(x, 0.0) if xp is np else x.relu(),
-        lambda y: (y > 0) * 1.0,
+        lambda y: y > 0,
         1.0,
         True,
         kernel=RELU,

@@ -11,9 +11,14 @@ import numpy as np
 from dro_transformer._support import Floats
 from dro_transformer.layers.layer import Layer
 
+_FAINTEST = -36.0  # exponent: no sum notices less, and float32 would get slow, denormal numbers
+
 
 class Trace(NamedTuple):
-    """What one layer computed. `output` is not yet clipped."""
+    """What one layer computed. `output` is not yet clipped.
+
+    `queries`, `attention` and `mean` have a first axis over the heads.
+    """
 
     tokens: Floats
     units: Floats
@@ -25,14 +30,22 @@ class Trace(NamedTuple):
 
 def forward(layer: Layer, weights: Sequence[Floats], tokens: Floats) -> Trace:
     """Apply `Layer.unclipped`, for the weights ``W, A, b, Q, V`` and ``K = I``."""
-    W, A, b, Q, V = weights
+    W, A, b, Q, V = _by_head(weights)
     units = layer.sigma.function(np, A @ tokens + b[:, None])
     queries = (layer.beta * Q) @ tokens
-    scores = np.einsum("icn,jcn->ijn", queries, tokens)
-    attention = np.exp(scores - scores.max(axis=1, keepdims=True)) * layer.masses[:, None]
-    attention /= attention.sum(axis=1, keepdims=True)
-    mean = np.einsum("ijn,jcn->icn", attention, tokens)
-    return Trace(tokens, units, queries, attention, mean, W @ units + V @ mean)
+    scores = np.einsum("hicn,jcn->hijn", queries, tokens)
+    visible = layer.visible[..., None]
+    if layer.causal:  # a hidden token gets no mass, and the first token's score
+        scores = np.where(visible, scores, scores[:, :, :1])
+    scores -= scores.max(axis=2, keepdims=True)
+    attention = np.exp(np.maximum(scores, _FAINTEST, out=scores), out=scores)
+    attention *= visible * layer.masses[:, None]
+    attention /= attention.sum(axis=2, keepdims=True)
+    mean = np.einsum("hijn,jcn->hicn", attention, tokens)
+    output = W @ units + (V @ mean).sum(axis=0)
+    return Trace(
+        tokens, units, queries, attention, mean, output + tokens if layer.residual else output
+    )
 
 
 def backward(
@@ -43,30 +56,34 @@ def backward(
     `seeds` has shape (seeds, tokens, dim, samples). The derivative in the weights has shape (size,
     seeds, samples). That in the tokens has the shape of `seeds`, and is empty unless `to_tokens`.
     """
-    x, (W, A, _, Q, V) = trace.tokens, weights
-    d_units, d_mean = (W.T @ seeds) * layer.sigma.slope(trace.units), V.T @ seeds
-    # The mean moves with a score by that token's attention times its offset from the mean.
-    pull = trace.attention[:, :, None] * (x - trace.mean[:, None])
-    d_queries = np.einsum("ricn,icen->rien", d_mean, np.einsum("ijcn,jen->icen", pull, x))
+    x, (W, A, _, Q, V) = trace.tokens, _by_head(weights)
 
     def outer(left: Floats, right: Floats) -> Floats:
         product: Floats = np.einsum("rian,ibn->abrn", left, right)
         return product.reshape(-1, *product.shape[2:])
 
-    d_row = np.concatenate(
-        [
-            outer(seeds, trace.units),
-            outer(d_units, x),
-            d_units.sum(axis=1).swapaxes(0, 1),
-            outer(d_queries, layer.beta * x),
-            outer(seeds, trace.mean),
-        ]
-    )
-    if not to_tokens:
-        return d_row, np.empty(0)
-    d_tokens = A.T @ d_units + (layer.beta * Q.T) @ d_queries
-    d_tokens += np.einsum("ricn,ijn->rjcn", d_mean, trace.attention)
-    d_tokens += np.einsum(
-        "rijn,icn->rjcn", np.einsum("ricn,ijcn->rijn", d_mean, pull), trace.queries
-    )
-    return d_row, d_tokens
+    d_units = (W.T @ seeds) * layer.sigma.slope(trace.units)
+    d_tokens = A.T @ d_units if to_tokens else np.empty(0)
+    if to_tokens and layer.residual:
+        d_tokens += seeds
+    d_Q = []
+    for head, (queries, attention, mean) in enumerate(zip(*trace[2:5], strict=True)):
+        d_mean = V[head].mT @ seeds
+        # The mean moves with a score by that token's attention times its offset from the mean.
+        pull = attention[:, :, None] * (x - mean[:, None])
+        d_queries = np.einsum("ricn,icen->rien", d_mean, np.einsum("ijcn,jen->icen", pull, x))
+        d_Q.append(outer(d_queries, layer.beta * x))
+        if to_tokens:
+            d_tokens += (layer.beta * Q[head].mT) @ d_queries
+            d_tokens += np.einsum("ricn,ijn->rjcn", d_mean, attention)
+            d_scores = np.einsum("ricn,ijcn->rijn", d_mean, pull)
+            d_tokens += np.einsum("rijn,icn->rjcn", d_scores, queries)
+    d_feed_forward = outer(seeds, trace.units), outer(d_units, x), d_units.sum(1).swapaxes(0, 1)
+    d_V = (outer(seeds, mean) for mean in trace.mean)
+    return np.concatenate([*d_feed_forward, *d_Q, *d_V]), d_tokens
+
+
+def _by_head(weights: Sequence[Floats]) -> tuple[Floats, ...]:
+    """Give ``Q`` and ``V`` an axis of heads, and one that broadcasts over the tokens."""
+    W, A, b, Q, V = weights
+    return W, A, b, Q.reshape(-1, 1, len(W), len(W)), V.reshape(-1, 1, len(W), len(W))

@@ -11,7 +11,7 @@ noise too, so that a fit does not learn the roundings of these particular sample
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -66,13 +66,14 @@ class Batch:
         x, y = (
             np.ascontiguousarray(side[chosen].transpose(1, 2, 0)) for side in (samples.x, samples.y)
         )
-        importance = np.outer(setting.metric.masses, setting.scored)[..., None] * np.tile(
+        importance = np.outer(setting.loss.masses, setting.scored)[..., None] * np.tile(
             shares, copies
         )
         grid = setting.grid
         noise = rng.uniform(-0.5, 0.5, (space.layers, *x.shape)) * grid.step[:, None]
         off_grid = abs(x - grid.quantize(x.mT).mT) > 1e-6 * grid.step[:, None]
         x = x + off_grid * noise[0]
+        x[:, setting.input_dim :] = grid.quantize(samples.x[0])[:, setting.input_dim :, None]
 
         # With more outputs than probes, each probe is a sum of several with random signs. That
         # leaves the curvature right on average, at a cost that does not grow with the outputs.
@@ -125,15 +126,17 @@ class Batch:
             tokens = space.setting.layer(tokens, space.weights(row))
         trace = forward(space.setting.layer, space.split(rows[-1]), tokens.transpose(1, 2, 0))
         targets, _ = self._targets(trace.output)
+        targets = targets - space.setting.residual * trace.tokens
         scale = self.scale.max(axis=1, keepdims=True)
         features, wanted = (
             (side * scale).swapaxes(0, 1).reshape(side.shape[1], -1).T
-            for side in (np.concatenate([trace.units, trace.mean], axis=1), targets)
+            for side in (np.concatenate([trace.units, *trace.mean], axis=1), targets)
         )
         solution = np.linalg.lstsq(features, wanted, rcond=1e-3)[0].T
         last: Floats = rows[-1].copy()
         W, *_, V = space.split(last)
-        W[:], V[:] = solution[:, : space.hidden], solution[:, space.hidden :]
+        W[:] = solution[:, : space.hidden]
+        V[:] = np.reshape(np.hsplit(solution[:, space.hidden :], space.heads), V.shape)
         return last
 
     def _targets(self, outputs: Floats) -> tuple[Floats, float]:
@@ -166,18 +169,22 @@ class Batch:
 
     def _derivatives(self, rows: Floats, now: _Pass) -> tuple[Floats, Floats]:
         """Return half the gradient of the loss and its Gauss-Newton matrix, in `units`."""
-        seeds = np.concatenate([now.residuals[None], self.probes]) * self.scale
-        parts = []
-        for layer in reversed(range(len(rows))):
-            seeds *= now.inside[layer]
-            part, seeds = backward(
-                self.space.setting.layer,
-                self.space.split(rows[layer]),
-                now.traces[layer],
-                seeds,
-                to_tokens=layer > 0,
-            )
-            parts.append(part * self.space.units[:, None, None])
+        if 1e-6 < self.space.area < 1e6:  # they only steer the steps, and float32 is twice as fast
+            with np.errstate(over="ignore", invalid="ignore"):
+                gradient, curvature = self._derivatives_in(np.float32, rows, now)
+            if np.isfinite(curvature).all():
+                return gradient, curvature
+        return self._derivatives_in(np.float64, rows, now)
+
+    def _derivatives_in(self, dtype: Any, rows: Floats, now: _Pass) -> tuple[Floats, Floats]:
+        seeds = (np.concatenate([now.residuals[None], self.probes]) * self.scale).astype(dtype)
+        parts, layer = [], self.space.setting.layer
+        for depth in reversed(range(len(rows))):
+            seeds *= now.inside[depth]
+            weights = self.space.split(rows[depth].astype(dtype))
+            trace = Trace(*(array.astype(dtype) for array in now.traces[depth]))
+            part, seeds = backward(layer, weights, trace, seeds, to_tokens=depth > 0)
+            parts.append(part * self.space.units.astype(dtype)[:, None, None])
         jacobian = np.concatenate(parts[::-1])
         probed = jacobian[:, 1:].reshape(len(jacobian), -1)
-        return jacobian[:, 0].sum(axis=1), probed @ probed.T
+        return jacobian[:, 0].sum(axis=1, dtype=float), (probed @ probed.T).astype(float)

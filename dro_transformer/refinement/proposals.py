@@ -116,6 +116,7 @@ class Proposer:
     def _batch(self, samples: Law, tokens: int) -> Batch:
         """Draw about so many tokens, but enough samples to pin down every weight."""
         space, setting = self._space, self._space.setting
-        probes = min(setting.tokens * int(setting.scored.sum()), PROBES)
+        probes = min(int(setting.loss.scored_tokens.sum() * setting.scored.sum()), PROBES)
         least = max(4 * space.layers * space.size // probes, 16) * math.sqrt(tokens / _RACE_TOKENS)
-        return Batch.draw(space, samples, int(max(tokens / setting.tokens, least)), self._rng)
+        size = max(tokens / setting.tokens, min(least, len(samples.x)))  # copies would pin no more
+        return Batch.draw(space, samples, int(size), self._rng)

@@ -15,6 +15,7 @@ from dro_transformer.layers import (
     action_set,
     family_of,
     linear_layers,
+    weight_shapes,
 )
 from dro_transformer.model import Setting, setting_of
 
@@ -30,26 +31,21 @@ class WeightSpace:
     hidden: int
     layers: int
     seen: Seen  # the data that steers the rows
+    heads: int = 1
 
     @classmethod
     def of(cls, problem: Problem) -> "WeightSpace":
-        """Return the space with two hidden units a coordinate, or as many as the actions have."""
+        """Return the space with the actions' heads and hidden units: at least two a coordinate."""
         setting = setting_of(problem)
-        if (
-            setting.residual
-            or setting.causal
-            or setting.scored_tokens is not None
-            or max(a.heads for a in problem.actions) > 1
-        ):
-            raise LimitError("Fitting does not take residual, causal, scored_tokens or heads.")
         hidden = max(
             2 * setting.dim, *(family_of(actions).widths[1] for actions in problem.actions)
         )
-        space = cls(setting, hidden, problem.layers, seen_by(problem))
+        heads = max(actions.heads for actions in problem.actions)
+        space = cls(setting, hidden, problem.layers, seen_by(problem), heads)
         if (weights := space.layers * space.size) > MAX_WEIGHTS:
             raise LimitError(
                 f"The model has {weights:,} weights, above the limit of {MAX_WEIGHTS:,} for "
-                "fitting. Use fewer layers, coordinates or hidden units."
+                "fitting. Use fewer layers, coordinates, heads or hidden units."
             )
         if setting.tokens > MAX_FITTED_TOKENS:
             raise LimitError(
@@ -62,18 +58,19 @@ class WeightSpace:
     def size(self) -> int:
         """The length of a row."""
         dim = self.setting.dim
-        return (2 * dim + 1) * self.hidden + 2 * dim**2
+        return (2 * dim + 1) * self.hidden + 2 * self.heads * dim**2
 
     def split(self, rows: Floats) -> tuple[Floats, Floats, Floats, Floats, Floats]:
         """Return views of ``W``, ``A``, ``b``, ``Q`` and ``V`` in rows of shape (..., size)."""
         dim, hidden, lead = self.setting.dim, self.hidden, rows.shape[:-1]
-        wide, square = dim * hidden, dim * dim
+        wide, square = dim * hidden, self.heads * dim * dim
+        each = (*lead, *weight_shapes(dim, hidden, dim, self.heads)["V"])
         return (
             rows[..., :wide].reshape(*lead, dim, hidden),
             rows[..., wide : 2 * wide].reshape(*lead, hidden, dim),
             rows[..., 2 * wide : -2 * square],
-            rows[..., -2 * square : -square].reshape(*lead, dim, dim),
-            rows[..., -square:].reshape(*lead, dim, dim),
+            rows[..., -2 * square : -square].reshape(each),
+            rows[..., -square:].reshape(each),
         )
 
     def weights(self, rows: Floats) -> Weights:
@@ -81,11 +78,12 @@ class WeightSpace:
         return Weights(W, A, b, Q, np.broadcast_to(np.eye(self.setting.dim), Q.shape), V)
 
     def rows(self, weights: Weights) -> Floats:
-        """Invert `weights`. Missing hidden units are zero, which changes no layer."""
+        """Invert `weights`. Missing hidden units and heads are zero, which changes no layer."""
         rows, units = np.zeros((*weights.b.shape[:-1], self.size)), weights.b.shape[-1]
-        W, A, b, Q, V = self.split(rows)
+        own, (Q, K, V) = self.weights(rows), weights.by_head
+        (W, A, b), (queries, _, values) = own[:3], own.by_head
         W[..., :units], A[..., :units, :], b[..., :units] = weights[:3]
-        Q[:], V[:] = (weights.Q.mT @ weights.K).mT, weights.V
+        queries[..., : weights.heads, :, :], values[..., : weights.heads, :, :] = (Q.mT @ K).mT, V
         return rows
 
     def action_set(self, rows: Floats) -> ActionSet:
@@ -129,14 +127,23 @@ class WeightSpace:
         grid = self.setting.grid
         middle = (grid.low + grid.high) / 2
         rows = rng.uniform(-spread, spread, (layers, self.size)) * self.units
-        _, A, b, _, V = self.split(rows)
+        W, A, b, _, V = self.split(rows)
         b -= A @ middle
+        if residual := self.setting.residual:  # so that the tokens stay in the box
+            W *= 0.5
+            V *= 0.5
         if middle.any():
-            V += (middle - V @ middle)[..., None] * middle / (middle @ middle)
+            V += (
+                ((not residual) * middle / self.heads - V @ middle)[..., None]
+                * middle
+                / (middle @ middle)
+            )
         return rows
 
     def _identity(self, argument: float) -> Floats:
         setting = self.setting
+        if setting.residual:
+            return np.zeros(self.size)
         gain = argument / np.maximum(abs(setting.grid.low), abs(setting.grid.high)).max()
         row: Floats = self.rows(linear_layers(np.eye(setting.dim)[None], setting.activation, gain))[
             0

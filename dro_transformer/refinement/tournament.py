@@ -54,7 +54,8 @@ class Tournament:
         )
         setting, self._centred_by = setting_of(problem), ball
         self._law = (kind_of(ball) if ball else Support).centred(samples_of(problem), setting)
-        self._cells = len(problem.data) * max(setting.tokens**2 * setting.dim, space.size) / 32
+        scores = space.heads * setting.tokens**2 * setting.dim
+        self._cells = len(problem.data) * max(scores, space.size) / 32
         self.room = int(np.clip(_NEAR_CELLS / self._cells, LEAST_ROOM, _MOST_ROOM))
         self.rows, self.value = np.empty((0, space.size)), math.inf
 

@@ -12,6 +12,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
+    Floats,
     InputError,
     Seed,
     generator,
@@ -23,13 +24,14 @@ from dro_transformer._support import (
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, Scaling, cut_windows
 from dro_transformer.layers import ActionSet, Grid
+from dro_transformer.model import token_dim
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import generators
 
 RADII = (0.01, 0.03, 0.1)
 
 _TEST_SAMPLES = 1000
-_BYTES_PER_SAMPLE = 512  # an upper estimate, with the generators' temporary arrays
+_BYTES_PER_SAMPLE = 1024  # an upper estimate, with the generators' temporary arrays
 _ERAS = ((1700, 1879), (1880, 1939), (1940, 2008))
 
 Draw = Callable[[int, Generator, bool], Dataset]
@@ -48,6 +50,8 @@ class Task:
         Fresh samples from the training law, and from a shifted one. Built-in tasks have both.
     balls : tuple of WassersteinBall
         Balls that suit the task, by rising radius.
+    references : dict of str to callable
+        Predictors by name that are optimal under the training law, where one is known.
     """
 
     name: str
@@ -55,6 +59,7 @@ class Task:
     test: Dataset | None = None
     shifted: Dataset | None = None
     balls: tuple[WassersteinBall, ...]
+    references: dict[str, Callable[[Floats], Floats]] = field(default_factory=dict)
 
     @property
     def test_sets(self) -> dict[str, Dataset]:
@@ -67,11 +72,13 @@ class Task:
 class _Preset:
     data: Callable[[int | None, int | None, Generator], Splits]
     dim: int = 2
+    heads: int = 1
     levels: int = 21
     sampled: int = 100
     designed: Callable[[], ActionSet] | None = None  # actions that come before the sampled ones
     label_weight: float = 1.0
     options: dict[str, Any] = field(default_factory=dict)
+    references: dict[str, Callable[[Floats], Floats]] = field(default_factory=dict)
 
 
 def make_task(
@@ -83,6 +90,9 @@ def make_task(
     levels: ArrayLike | None = None,
     layers: int | None = None,
     actions: int | None = None,
+    width: int | None = None,
+    heads: int | None = None,
+    hidden: int | None = None,
 ) -> Task:
     """Return a built-in task. What is left out takes the task's own setting.
 
@@ -90,7 +100,9 @@ def make_task(
 
     Parameters
     ----------
-    name : {"fragile-feature", "attention", "denoise", "sunspots", "teacher"}
+    name : str
+        ``"fragile-feature"``, ``"attention"``, ``"denoise"``, ``"sunspots"``, ``"teacher"``,
+        ``"in-context"`` or ``"filter"``.
     rng : int or Generator
     samples, test_samples : int, optional
         The size of the training set, and of each test set.
@@ -99,6 +111,8 @@ def make_task(
     layers : int, optional
     actions : int, optional
         The number of sampled actions. Some tasks have designed ones as well.
+    width, heads, hidden : int, optional
+        The coordinates of a token, and the heads and hidden units of the sampled actions.
 
     Returns
     -------
@@ -114,19 +128,32 @@ def make_task(
     sizes = _size(samples, "samples"), _size(test_samples, "test_samples")
     train, test, shifted = preset.data(*sizes, data_rng)
     count = preset.sampled if actions is None else whole_number(actions, "actions")
-    action_set = ActionSet.sample(count, preset.dim, rng=action_rng)
+    position = preset.options.get("position", False)
+    dim = token_dim(
+        train.x.shape[2], train.y.shape[2], position, preset.dim if width is None else width
+    )
+    heads = preset.heads if heads is None else heads
+    action_set = ActionSet.sample(count, dim, rng=action_rng, hidden=hidden, heads=heads)
     if preset.designed is not None:
-        action_set = marked(preset.designed(), "fixed") + action_set
+        action_set = _widened(preset.designed(), dim) + action_set
     grid = Grid(levels=preset.levels if levels is None else levels)
     return Task(
         name=name,
         problem=Problem(
-            train, action_set, layers, grid=grid, beta=generators.BETA, **preset.options
+            train, action_set, layers, grid=grid, beta=generators.BETA, width=dim, **preset.options
         ),
         test=test,
         shifted=shifted,
         balls=tuple(WassersteinBall(radius, label_weight=preset.label_weight) for radius in RADII),
+        references=dict(preset.references),
     )
+
+
+def _widened(actions: ActionSet, dim: int) -> ActionSet:
+    """Give designed actions, which have only attention, `dim` coordinates."""
+    spare = (0, 0), (0, dim - actions.dim), (0, dim - actions.dim)
+    Q, K, V = (np.pad(weight, spare) for weight in (actions.Q, actions.K, actions.V))
+    return marked(ActionSet(Q=Q, K=K, V=V), "fixed")
 
 
 def _size(value: int | None, name: str) -> int | None:
@@ -204,5 +231,23 @@ _PRESETS = {
     ),
     "sunspots": _Preset(data=_sunspots, options={"scaling": Scaling(0, 200), "position": True}),
     "teacher": _Preset(data=_teacher),
+    "in-context": _Preset(
+        data=partial(_drawn, generators.in_context, 500),
+        dim=4,
+        heads=2,
+        levels=101,
+        label_weight=math.inf,
+        options={"residual": True, "scored_tokens": np.arange(8) == 7},
+        references={"regression in context": generators.regress_in_context},
+    ),
+    "filter": _Preset(
+        data=partial(_drawn, generators.filtering, 500),
+        dim=4,
+        heads=2,
+        levels=61,
+        label_weight=math.inf,
+        options={"residual": True, "causal": True, "position": True},
+        references={"Kalman filter": generators.kalman},
+    ),
 }
 TASKS = tuple(_PRESETS)

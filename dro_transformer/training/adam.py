@@ -34,7 +34,7 @@ def base_risks(
         targets = targets.take_along_dim(torch.tensor(order)[..., None], dim=2)
         travel = torch.tensor(costs, dtype=x.dtype).mT
     errors = ((tokens - targets.permute(0, 3, 2, 1)).square() * scored).sum(dim=1)
-    return (errors + travel).mean(dim=1) @ shares
+    return x.new_tensor(setting.base.loss.masses) @ (errors + travel) @ shares
 
 
 def run_adam(

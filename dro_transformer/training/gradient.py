@@ -40,8 +40,8 @@ def train_by_gradient(
     Parameters
     ----------
     problem : Problem
-        Its actions matter only if they have more than two hidden units a coordinate: the model
-        then has as many.
+        Its actions give only the number of heads, and that of hidden units if it is above two a
+        coordinate.
     starts : int
         The number of runs, up to 1,024.
     steps : int, optional

@@ -64,7 +64,8 @@ def refine(
     ----------
     problem : Problem
         At most 256 tokens and 4,096 weights. Of very large action sets only the first actions are
-        searched. Fits have two hidden units a coordinate, or as many as these actions have.
+        searched. Fits have as many heads and hidden units as these actions, and at least two hidden
+        units a coordinate.
     ball : WassersteinBall, optional
         Minimize the worst-case risk over it. Where the grid is too large for a quick exact attack,
         proposals are compared by the worst laws found, and only the result gets true bounds.
@@ -174,8 +175,8 @@ class _Plan:
     def empirical(self, tournament: Tournament, first: Floats | None) -> Rounds:
         # Large models and long sequences get fewer races, since each takes longer.
         space = self._space
-        share = min(1, 100 / (space.layers * space.size), 32 / space.setting.tokens)
-        races, local = 1 + self._scaled(_RACES * max(share, 0.2)), self._scaled(_LOCAL_ROUNDS)
+        share = min(1, (100 / (space.layers * space.size)) ** 2, 32 / space.setting.tokens)
+        races, local = 1 + self._scaled(_RACES * max(share, 0.12)), self._scaled(_LOCAL_ROUNDS)
         self._search_without_data(tournament, first)
         yield "refining", 0.0, tournament.value
         proposer, samples = self._proposer(tournament), samples_of(self._problem)
@@ -225,7 +226,9 @@ class _Plan:
         if first is not None:
             tournament.search_models([first])
         tournament.search_given(problem.actions)
-        structured = ActionSet.structured(space.setting.dim, activation=problem.activation)
+        structured = ActionSet.structured(
+            space.setting.dim, activation=problem.activation, residual=problem.residual
+        )
         identity = space.action_set(space.identity[None])
         tournament.search_given([identity] * (problem.layers - 1) + [structured])
 
@@ -246,9 +249,13 @@ class _Plan:
 def _rows_of(start: Transformer, space: WeightSpace) -> Floats:
     layers = instance_of(start, "start", Transformer).weights
     dim, hidden = space.setting.dim, max(len(layer.b) for layer in layers)
-    if (len(layers), len(layers[0].V)) != (space.layers, dim) or hidden > space.hidden:
+    heads, own = max(layer.heads for layer in layers), (len(layers), len(layers[0].W))
+    if own != (space.layers, dim) or hidden > space.hidden or heads > space.heads:
         raise InputError(
-            f"start has {len(layers)} layers of dim {len(layers[0].V)} with {hidden} hidden units. "
-            f"Give a model with {space.layers} layers of dim {dim} and at most {space.hidden}."
+            f"start has {own[0]} layers of dim {own[1]} with {hidden} hidden units and {heads=}. "
+            f"Give a model with {space.layers} layers of dim {dim}, and at most {space.hidden} and "
+            f"{space.heads}."
         )
+    if start.residual != space.setting.residual:
+        raise InputError(f"start has residual={start.residual}. Give a model like the problem's.")
     return np.stack([space.rows(layer) for layer in layers])

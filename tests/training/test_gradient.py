@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 def test_the_twin_has_the_base_models_risk(seed):
     from dro_transformer.training.adam import base_risks
 
-    problem = oracles.random_problem(seed)
+    problem = oracles.extended(oracles.random_problem(seed), seed * (seed % 3 > 0))
     problem, data = problem.replace(resolution=None), problem.data
     policies = [[0] * problem.layers, [len(actions) - 1 for actions in problem.actions]]
     models = [problem.model(policy).weights for policy in policies]

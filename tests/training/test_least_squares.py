@@ -14,9 +14,9 @@ def as_problem(problem, space, rows):
     return problem.replace(actions=[space.action_set(row[None]) for row in rows])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_rows_and_the_smooth_layer_keep_the_definition(seed):
-    problem = oracles.random_problem(seed)
+    problem = oracles.extended(oracles.random_problem(seed), seed)
     space, weights, x = WeightSpace.of(problem), problem.actions[0][0], problem.data.x
     masses = oracles.counts(x.shape[1], problem.resolution)
     output = forward(
@@ -32,9 +32,9 @@ def test_rows_and_the_smooth_layer_keep_the_definition(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_derivatives_agree_with_central_differences(seed):
-    problem, rng = oracles.random_problem(seed), np.random.default_rng(seed)
+    problem, rng = oracles.extended(oracles.random_problem(seed), seed), np.random.default_rng(seed)
     space, x = WeightSpace.of(problem), problem.data.x.transpose(1, 2, 0)
     row, seeds = space.draw(rng, 1)[0], rng.normal(size=(3, *x.shape))
     d_row, d_tokens = backward(
@@ -53,10 +53,12 @@ def test_derivatives_agree_with_central_differences(seed):
     np.testing.assert_allclose(np.einsum("ricn,icn->rn", seeds, change) / 2, predicted, atol=1e-12)
 
 
-def test_least_squares_recovers_the_last_layer():
+@pytest.mark.parametrize(("residual", "heads"), [(False, 1), (True, 2)])
+def test_least_squares_recovers_the_last_layer(residual, heads):
     rng, grid = np.random.default_rng(0), dt.Grid(levels=2001)
     x = grid.quantize(rng.uniform(-1, 1, (30, 3, 2)))
-    problem = dt.Problem(dt.Dataset(x, x), dt.ActionSet.structured(2), grid=grid)
+    x, actions = x / (1 + 3 * residual), dt.ActionSet.structured(2, heads=heads)
+    problem = dt.Problem(dt.Dataset(x, x), actions, grid=grid, residual=residual)
     space = WeightSpace.of(problem)
     rows = space.draw(rng, 2, spread=0.8)
     teacher = as_problem(problem, space, rows)

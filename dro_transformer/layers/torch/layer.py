@@ -17,10 +17,14 @@ def apply_side_by_side(layer: Layer, weights: Sequence[Tensor], tokens: Tensor) 
     """
     W, A, b, Q, K, V = weights
     flat = tokens.flatten(2)
-    queries, keys = (K.mT @ Q @ flat).view_as(tokens)[:, :, :, None], tokens[:, :, None]
-    attention = (queries * keys).sum(dim=1, keepdim=True).softmax(dim=3)
-    mean = (attention * keys).sum(dim=3).flatten(2)
-    moved: Tensor = W @ layer.sigma.function(torch, A @ flat + b[..., None]) + V @ mean
+    moved: Tensor = W @ layer.sigma.function(torch, A @ flat + b[..., None])
+    scores, V = (w if w.ndim == 4 else w[:, None] for w in (K.mT @ Q, V))
+    keys, hidden = tokens[:, :, None], flat.new_tensor(layer.visible).log()[..., None]
+    for head in range(V.shape[1]):
+        exponents = ((scores[:, head] @ flat).view_as(tokens)[:, :, :, None] * keys).sum(1, True)
+        attention = (exponents + hidden if layer.causal else exponents).softmax(dim=3)
+        moved = moved + V[:, head] @ (attention * keys).sum(dim=3).flatten(2)
+    moved = moved + flat if layer.residual else moved
     low, high = (
         flat.new_tensor(end.tolist())[:, None] for end in (layer.grid.low, layer.grid.high)
     )
