@@ -38,6 +38,7 @@ nav:
       - commands.md
       - tasks.md
       - reference.md
+      - glossary.md
       - limits.md
       - architecture.md
   - Theory:
