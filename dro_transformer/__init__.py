@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING, Any
 
+from dro_transformer import _launch as _launch
 from dro_transformer import _released as _released
 from dro_transformer._support import DROWarning, InputError, LimitError, MissingExtraError, Progress
 from dro_transformer._version import __version__

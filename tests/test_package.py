@@ -33,7 +33,10 @@ def test_a_folder_imports_only_from_those_before_it(folder):
             top, _, rest = module.partition(".")
             assert top != "experiments", path
             if top == "dro_transformer":
-                assert rest.startswith("_version") or rest.split(".")[0] in allowed, (path, module)
+                assert rest.startswith(("_version", "_launch")) or rest.split(".")[0] in allowed, (
+                    path,
+                    module,
+                )
 
 
 def test_importing_and_help_load_no_heavy_library():
@@ -73,12 +76,12 @@ def test_folders_use_only_what_the_others_hand_out():
         own = path.relative_to(PACKAGE).parts[0]
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             top, *rest = ((isinstance(node, ast.ImportFrom) and node.module) or "").split(".")
-            if top == "dro_transformer" and rest and rest[0] not in (own, "_version"):
+            if top == "dro_transformer" and rest and rest[0] not in (own, "_version", "_launch"):
                 assert PACKAGE.joinpath(*rest).is_dir(), (path, node.module)
 
 
 def test_no_file_reads_the_private_parts_of_another():
-    of_libraries = {"_replace", "_make", "_asdict", "_fields", "_getframe"}
+    of_libraries = {"_replace", "_make", "_asdict", "_fields", "_getframe", "_exit"}
     for path in PACKAGE.rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
         attributes = [node for node in nodes if isinstance(node, ast.Attribute)]

@@ -24,7 +24,7 @@ from dro_transformer._support.checks import (
     real_number,
     whole_number,
 )
-from dro_transformer._support.cluster import connect
+from dro_transformer._support.cluster import CLUSTER_LOST, connect
 from dro_transformer._support.errors import (
     DROWarning,
     InputError,

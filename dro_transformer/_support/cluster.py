@@ -1,13 +1,20 @@
 """Reaching a Dask cluster."""
 
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any
 
 from dro_transformer._support.errors import InputError
 from dro_transformer._support.extras import require_extra
 
+CLUSTER_LOST = (
+    "The Dask cluster lost its scheduler or all its workers. Start it again; a search with a "
+    "checkpoint resumes where it was."
+)
+
 _CONNECT_SECONDS = 5
+_BROKEN = (OSError, CancelledError)
 
 
 @contextmanager
@@ -32,9 +39,20 @@ def connect(target: Any) -> Iterator[Any]:
     if target.status != "running":
         raise InputError(f"The Dask client is {target.status}. Give one that is running.")
     try:
-        target.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+        _wait_for_workers(target)
+        yield target
+    except InputError:
+        raise
+    except Exception as error:  # Dask has no one type for a connection that broke
+        if target.status == "running" and not isinstance(error, _BROKEN):
+            raise
+        raise InputError(CLUSTER_LOST) from error
+
+
+def _wait_for_workers(client: Any) -> None:
+    try:
+        client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
     except TimeoutError:
         raise InputError(
             "The Dask cluster has no workers. Start some with `dask worker`."
         ) from None
-    yield target

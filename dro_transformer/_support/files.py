@@ -71,7 +71,7 @@ def decode_text(content: bytes, source: object) -> tuple[str, str]:
 def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     """Open a temporary file that replaces `path` only once it is whole and on disk."""
     target = Path(path)
-    temporary = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.tmp"
+    temporary = target.parent / f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.tmp"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -1,6 +1,7 @@
 """What one call may spend, where it runs, and whom it tells."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -17,7 +18,11 @@ LEAST_MEMORY = 2**24
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The options that `solve` documents. A public function builds them once, and hands them on."""
+    """The options that `solve` documents. A public function builds them once, and hands them on.
+
+    The time limit holds for each search, unless a `deadline` on the clock of `time.time` holds for
+    all of them together. Then each gets its limit from `stage`.
+    """
 
     time_limit: float | None = None
     gap: float = 0.0
@@ -27,6 +32,7 @@ class Options:
     client: Any = None
     checkpoint: PathLike | None = None
     progress: ProgressCallback | None = None
+    deadline: float | None = None
 
     def __post_init__(self) -> None:
         checked = vars(self)
@@ -43,9 +49,12 @@ class Options:
     def thread_count(self) -> int:
         return self.threads or available_cores()
 
-    def with_share(self, share: float) -> "Options":
-        """Return the options with a share of the time limit."""
-        return replace(self, time_limit=self.time_limit and share * self.time_limit)
+    def stage(self, of_rest: float = 1.0, of_limit: float = 1.0) -> "Options":
+        """Return a stage's options, with a share of the time to the deadline, or of the limit."""
+        if self.deadline is None:
+            return replace(self, time_limit=self.time_limit and of_limit * self.time_limit)
+        seconds = of_rest * max(self.deadline - (now := time.time()), 0.0)
+        return replace(self, time_limit=seconds, deadline=now + seconds)
 
     @contextmanager
     def connected(self) -> Iterator["Options"]:

@@ -2,11 +2,13 @@
 
 import io
 import sys
+import time
 import warnings
 from typing import Annotated
 
 import typer
 
+from dro_transformer._launch import STARTED
 from dro_transformer._support import InputError, MissingExtraError
 from dro_transformer._version import __version__
 from dro_transformer.cli import ecct as _ecct
@@ -16,6 +18,7 @@ from dro_transformer.cli.console import note
 from dro_transformer.cli.evaluate import evaluate
 from dro_transformer.cli.flags import add_command, in_flags
 from dro_transformer.cli.predict import predict
+from dro_transformer.cli.stopping import running
 from dro_transformer.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -48,6 +51,7 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input exits with status 2 and one message."""
+    started = STARTED if arguments is None else time.time()
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for labels that the terminal lacks
@@ -61,7 +65,7 @@ def main(arguments: list[str] | None = None) -> None:
             shown.add(text)
             note(f"warning: {in_flags(text)}")
 
-    with warnings.catch_warnings():
+    with running(started), warnings.catch_warnings():
         warnings.showwarning = show_once  # type: ignore[assignment]
         try:
             app(arguments, prog_name="dro-transformer", obj=arguments)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from dro_transformer._support import InputError, ProgressCallback, probability
+from dro_transformer._support import InputError, Options, probability
 from dro_transformer.bounds.certificates import Certificate, is_training_set, training_ball
 from dro_transformer.bounds.certificates import certify as make_certificate
 from dro_transformer.bounds.constants import lipschitz_constants, quantization_errors
@@ -15,14 +15,17 @@ from dro_transformer.cli.console import Json, print_json, print_table, print_tex
 from dro_transformer.cli.flags import in_flags, panel
 from dro_transformer.cli.options import TableOptions, data_option
 from dro_transformer.cli.problem_options import BallOptions, ModelOptions, radius_option
-from dro_transformer.cli.search_options import Threads, TimeLimit, saving_on_interrupt
+from dro_transformer.cli.saving import saving_on_interrupt
+from dro_transformer.cli.search_options import Threads, TimeLimit
+from dro_transformer.cli.stopping import for_the_whole_command
 from dro_transformer.cli.study import DataOptions, Study
+from dro_transformer.control import Solution, keeping
 from dro_transformer.data import Dataset
 from dro_transformer.model import Transformer
 from dro_transformer.report.text import certificate as report
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import stamp
-from dro_transformer.training import solve
+from dro_transformer.training import solve_with
 
 _DEFAULT_HOLDOUT = 0.25
 
@@ -91,7 +94,10 @@ def certify(
     With a MODEL, --data is either exactly its training samples, or a hold-out set.
     """
     probability(delta, "delta")
-    with progress_bar() as progress:
+    trained: list[Solution] = []
+    with saving_on_interrupt(Path("interrupted.npz")), keeping(trained), progress_bar() as progress:
+        limits = Options(time_limit=time_limit, threads=threads, progress=progress)
+        limits = for_the_whole_command(limits)
         if model is not None:
             subject = _saved(model, samples.source, table, options)
             subject["ball"] = _ball(subject["subject"], radius, adversary)
@@ -101,13 +107,13 @@ def certify(
         else:
             source = _with_holdout(samples.source, options)
             study = Study(source, table, options, adversary, [radius or 0.0], auto=False)
-            subject = _trained(study, time_limit, threads, progress)
+            subject = _trained(study, limits, trained)
         certificate = make_certificate(
             **subject,
             delta=delta,
             assume_fixed=assume_fixed,
             accuracy=accuracy,
-            time_limit=time_limit,
+            time_limit=limits.stage().time_limit,
             threads=threads,
             progress=progress,
         )
@@ -125,17 +131,15 @@ def _with_holdout(source: DataOptions, options: ModelOptions) -> DataOptions:
     return replace(source, holdout=_DEFAULT_HOLDOUT)
 
 
-def _trained(
-    study: Study, time_limit: float | None, threads: int | None, progress: ProgressCallback
-) -> dict[str, Any]:
+def _trained(study: Study, options: Options, found: list[Solution]) -> dict[str, Any]:
+    """Train at radius 0, and then at the study's. Each solution is added to `found`."""
     task = study.task(study.source.seed)
-    limits: dict[str, Any] = {"time_limit": time_limit, "threads": threads, "progress": progress}
-    with saving_on_interrupt(Path("interrupted.npz")):
-        solution = empirical = solve(task.problem, **limits)
-        if (ball := task.balls[0]).radius > 0:
-            solution = solve(task.problem, ball, start=empirical.policy, **limits)
-    data = task.problem.data
-    return {"subject": solution.model, "data": data, "holdout": task.test, "empirical": empirical}
+    problem, ball = task.problem, task.balls[0]
+    found.append(solve_with(problem, None, options.stage(1 / 3 if ball.radius else 1)))
+    if ball.radius:  # the attack under shift has the other half
+        found.append(solve_with(problem, ball, options.stage(1 / 2), found[0].policy))
+    model, data = found[-1].model, problem.data
+    return {"subject": model, "data": data, "holdout": task.test, "empirical": found[0]}
 
 
 def _saved(

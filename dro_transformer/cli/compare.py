@@ -18,18 +18,28 @@ from dro_transformer.cli.console import (
     progress_bar,
 )
 from dro_transformer.cli.options import TableOptions
-from dro_transformer.cli.output import prepare_folder
+from dro_transformer.cli.output import Destination
 from dro_transformer.cli.problem_options import (
     BallOptions,
     ModelOptions,
     parse_radii,
     radius_option,
 )
-from dro_transformer.cli.search_options import SearchOptions, saving_on_interrupt
+from dro_transformer.cli.saving import saving_on_interrupt
+from dro_transformer.cli.search_options import SearchOptions
+from dro_transformer.cli.stopping import seconds_taken
 from dro_transformer.cli.study import DataOptions, Study
 from dro_transformer.report.html import earlier_results, results_record, write_report
 from dro_transformer.report.text import comparison_notes, comparison_tables, describe_problem
-from dro_transformer.studies import TASKS, Design, Task, compare_with, repeats_with
+from dro_transformer.studies import (
+    TASKS,
+    Comparison,
+    Design,
+    Repeats,
+    Task,
+    compare_with,
+    repeats_with,
+)
 
 _HOLDOUT = 0.25
 
@@ -70,31 +80,54 @@ def compare(
     design = Design(
         effort, baseline, study.auto, study.read(source.validation, task.problem), delta
     )
-    if out is not None:
-        prepare_folder(out, earlier_results(out), overwrite)
-    unfinished = (out or Path()) / "interrupted.npz"
-    with saving_on_interrupt(unfinished, every_radius=True), progress_bar() as progress:
-        options = replace(options, progress=progress)
-        if repeats == 1:
-            repeated = None
-            comparison = compare_with(
-                task.problem, task.balls, task.test_sets, source.seed, design, options
-            )
-        else:
-            repeated = repeats_with(study.task, seeds, design, options, _overlap(source, task))
-            comparison = repeated.comparisons[0]
+    destination = None if out is None else Destination(out, overwrite, files=_report_files)
     command = shlex.join(["dro-transformer", *(context.obj or ["compare"])])
-    if json:
-        print_json(results_record(study.name, command, comparison, repeated))
-    else:
-        print_text(description, "")
-        for each in comparison_tables(comparison, repeated)[: 1 if brief else None]:
-            print_table(each.columns, each.rows, each.title)
-            print()
-        print_text(*comparison_notes(comparison, repeated, brief))
-    if out is not None:
-        write_report(out, study.name, command, comparison, repeated)
-        note(f"Wrote {out / 'report.html'}, with the models, tables and figures beside it.")
+    overlap = _overlap(source, task) if repeats > 1 else 0.0
+
+    def report(finished: dict[int, Comparison]) -> None:
+        done, runs = zip(*sorted(finished.items()), strict=True)
+        repeated = Repeats(seeds=done, comparisons=runs, confidence=0.95, overlap=overlap)
+        results = runs[0], repeated if len(done) > 1 else None
+        if len(done) < repeats:
+            note(f"The results are those of the {len(done)} of {repeats} seeds that were finished.")
+        try:
+            if json:
+                print_json(results_record(study.name, command, *results))
+            else:
+                _show(description, brief, *results)
+        finally:
+            if destination is not None:
+                destination.save(lambda folder: write_report(folder, study.name, command, *results))
+                note(f"Wrote {out}/report.html, with the models, tables and figures beside it.")
+
+    finished: dict[int, Comparison] = {}
+    unfinished = (out or Path()) / "interrupted.npz"
+    try:
+        with saving_on_interrupt(unfinished, every_radius=True), progress_bar() as progress:
+            options = replace(options, progress=progress)
+            if repeats == 1:
+                finished[source.seed] = compare_with(
+                    task.problem, task.balls, task.test_sets, source.seed, design, options
+                )
+            else:
+                repeats_with(study.task, seeds, design, options, overlap, finished=finished)
+    finally:
+        if finished:
+            report(finished)
+    if options.deadline is not None:
+        note(f"The command took {seconds_taken():.1f} s.")
+
+
+def _report_files(folder: Path) -> list[Path]:
+    return [folder / "results.json", *earlier_results(folder)]
+
+
+def _show(description: str, brief: bool, comparison: Comparison, repeated: Repeats | None) -> None:
+    print_text(description, "")
+    for each in comparison_tables(comparison, repeated)[: 1 if brief else None]:
+        print_table(each.columns, each.rows, each.title)
+        print()
+    print_text(*comparison_notes(comparison, repeated, brief))
 
 
 def _overlap(source: DataOptions, task: Task) -> float:

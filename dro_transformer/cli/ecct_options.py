@@ -9,7 +9,7 @@ from typer import Option
 from dro_transformer import ecct
 from dro_transformer._support import InputError
 from dro_transformer.cli.console import note, print_json
-from dro_transformer.cli.output import prepare_folder
+from dro_transformer.cli.output import check_files
 from dro_transformer.report.figures import save_figure
 from dro_transformer.studies import stamp
 
@@ -45,7 +45,7 @@ def load_subject(
 def refuse_to_overwrite_figures(folder: Path | None, names: list[str], overwrite: bool) -> None:
     if folder is not None:
         paths = (folder / f"{name}.{kind}" for name in names for kind in ("png", "pdf"))
-        prepare_folder(folder, paths, overwrite)
+        check_files(list(paths), overwrite)
 
 
 def save_figures(folder: Path | None, figures: Mapping[str, Callable[[], "Figure"]]) -> None:

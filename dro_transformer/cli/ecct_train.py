@@ -1,6 +1,7 @@
 """`ecct train`: train a decoder for a code."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +13,7 @@ from dro_transformer._support import InputError
 from dro_transformer.cli import ecct_options as shared
 from dro_transformer.cli.console import INTERRUPTED, Json, Overwrite, note, progress_bar
 from dro_transformer.cli.flags import panel
+from dro_transformer.cli.output import check_files, claimed
 
 _SHAPE, _RECIPE = ecct.Architecture(), ecct.Recipe()
 _shape, _recipe = panel("Decoder"), panel("Training")
@@ -49,6 +51,8 @@ def train(
     """Train a Transformer decoder on the AWGN channel. Needs the torch extra."""
     if out.exists() and not (resume or overwrite):
         raise InputError(f"{out} exists. Choose another --out, or add --resume or --overwrite.")
+    check_files([out], overwrite=True)
+    new = not (resume or out.exists())
     subject = ecct.load_code(code, block_size=block_size)
     architecture = ecct.Architecture(
         kind=kind,  # type: ignore[arg-type]
@@ -71,7 +75,7 @@ def train(
         dropout=dropout,
     )
     try:
-        with progress_bar() as progress:
+        with claimed(out) if new else nullcontext(), progress_bar() as progress:
             decoder = ecct.train(
                 subject,
                 architecture,

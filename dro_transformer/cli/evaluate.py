@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from dro_transformer._support import InputError, to_json, warn, write_text
+from dro_transformer._support import InputError, Options, to_json, warn, write_text
 from dro_transformer.bounds.certificates import is_training_set
 from dro_transformer.cli import options as shared
 from dro_transformer.cli.console import (
@@ -21,9 +21,10 @@ from dro_transformer.cli.console import (
     progress_bar,
 )
 from dro_transformer.cli.options import TableOptions
-from dro_transformer.cli.output import prepare_files
+from dro_transformer.cli.output import Destination
 from dro_transformer.cli.problem_options import BallOptions, parse_radii, radius_option
 from dro_transformer.cli.search_options import Threads, TimeLimit
+from dro_transformer.cli.stopping import for_the_whole_command
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers, write_csv, write_dataset
 from dro_transformer.model import Transformer, setting_of
@@ -91,9 +92,15 @@ def evaluate(
     scenarios = adversary.scenario_file
     ball = adversary.ball(usual, None if scenarios is None else table.read(scenarios, model))
     balls = [replace(ball, radius=each) for each in dict.fromkeys(radii)]
-    if out is not None:
-        names = [_RESULTS, *(_stem(ball) + end for ball in balls for end in _LAW_FILES)]
-        prepare_files([out / name for name in names], overwrite, [file, data])
+    names = [_RESULTS, *(_stem(ball) + end for ball in balls for end in _LAW_FILES)]
+    destination = (
+        None
+        if out is None
+        else Destination(
+            out, overwrite, [file, data], lambda folder: [folder / name for name in names]
+        )
+    )
+    options = for_the_whole_command(Options(time_limit=time_limit))
     # An attack warns about its own centre.
     warn_of_clipping(setting_of(model), dict(list(datasets.items())[bool(balls) :]))
     scores = score_model(model, datasets)
@@ -102,7 +109,12 @@ def evaluate(
         with progress_bar() as progress:
             try:
                 attacks = worst_case_path(
-                    model, centre, balls, time_limit, threads=threads, progress=progress
+                    model,
+                    centre,
+                    balls,
+                    options.stage().time_limit,
+                    threads=threads,
+                    progress=progress,
                 )
             except AttackInterrupted as interrupt:
                 attacks, interrupted = interrupt.worst_cases, True
@@ -120,10 +132,14 @@ def evaluate(
             print()
             print_table(*worst_case_table(first, rows))
             print_text("", describe_adversary(model, ball))
-    if out is not None:
-        write_text(out / _RESULTS, to_json(record) + "\n")
+
+    def write(folder: Path) -> None:
+        write_text(folder / _RESULTS, to_json(record) + "\n")
         for ball, worst in rows:
-            _write_law(out / _stem(ball), model, centre, worst)
+            _write_law(folder / _stem(ball), model, centre, worst)
+
+    if destination is not None:
+        destination.save(write)
     elif rows and not json:
         note("Add --out DIR to write each law, and a figure of which samples moved where.")
     if interrupted:

@@ -10,7 +10,7 @@ from dro_transformer._support import InputError
 from dro_transformer.cli import options as shared
 from dro_transformer.cli.console import Json, Overwrite, note, print_json
 from dro_transformer.cli.options import TableOptions
-from dro_transformer.cli.output import prepare_files
+from dro_transformer.cli.output import Destination
 from dro_transformer.data.tables import (
     Inputs,
     csv_text,
@@ -40,8 +40,7 @@ def predict(
     """Predict, in the data's units, for a file of inputs or a task's test data."""
     shared.require_one_source(task, data)
     model = Transformer.load(file)
-    if out is not None:
-        prepare_files([out], overwrite, [file, data])
+    destination = None if out is None else Destination(out, overwrite, [file, data])
     if data is not None:
         inputs = table.read_inputs(data, model)
     else:
@@ -52,8 +51,8 @@ def predict(
     except InputError as error:
         raise InputError(f"{data or task} does not fit {file}: {error}") from None
     names = model.target_names
-    if out is not None:
-        write_predictions(out, inputs, outputs, names)
+    if destination is not None:
+        destination.save(lambda path: write_predictions(path, inputs, outputs, names))
         note(f"Wrote the predictions for {counted(len(outputs), 'sequence')} to {out}.")
     if json:
         print_json(stamp("predictions") | {"labels": inputs.labels, "columns": names, "y": outputs})

@@ -1,13 +1,9 @@
 """The options that say how hard, and where, `train` and `compare` search."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated
-
-from typer import Exit
 
 from dro_transformer._support import (
     LEAST_MEMORY,
@@ -16,11 +12,10 @@ from dro_transformer._support import (
     ProgressCallback,
     format_bytes,
 )
-from dro_transformer.cli.console import INTERRUPTED, note, print_json
+from dro_transformer.cli.console import print_json
 from dro_transformer.cli.flags import in_flags, panel
-from dro_transformer.control import Interrupted, Problem, finished_before
-from dro_transformer.data import Dataset
-from dro_transformer.data.tables import write_dataset
+from dro_transformer.cli.stopping import for_the_whole_command
+from dro_transformer.control import Problem
 from dro_transformer.search import estimate as estimate_search
 from dro_transformer.studies import stamp
 
@@ -28,7 +23,9 @@ _search = panel("Search")
 
 TimeLimit = Annotated[
     float | None,
-    _search("Seconds per radius; inf runs to the end.", show_default="a few minutes of work"),
+    _search(
+        "Seconds for the whole command; inf runs to the end.", show_default="a few minutes of work"
+    ),
 ]
 Threads = Annotated[int | None, _search("Threads.", show_default="one per core")]
 
@@ -61,12 +58,13 @@ class SearchOptions:
 
     def options(self, progress: ProgressCallback | None = None) -> Options:
         names = ("time_limit", "gap", "threads", "checkpoint", "device")
-        return Options(
+        options = Options(
             **{name: getattr(self, name) for name in names},
             client=self.scheduler,
             memory_limit=_parse_size(self.memory_limit),
             progress=progress,
         )
+        return for_the_whole_command(options)
 
     def print_estimate(self, problem: Problem, description: str, json: bool) -> None:
         estimate = estimate_search(problem, threads=self.threads)
@@ -75,38 +73,6 @@ class SearchOptions:
             return
         print(description, in_flags(str(estimate)), sep="\n")
         print("That is one search at radius 0. A robust radius and --effort each take several.")
-
-
-@contextmanager
-def saving_on_interrupt(
-    path: Path, *, holdout: Dataset | None = None, every_radius: bool = False
-) -> Iterator[None]:
-    """On Ctrl-C, save the best model so far under a name like `path` that no file has yet."""
-    try:
-        yield
-    except Interrupted as interrupt:
-        solution, file = interrupt.solution, _unused(path)
-        solution.model.save(file)
-        note(
-            f"Interrupted at radius {solution.radius:g}, with the optimum between "
-            f"{solution.lower_bound:.4g} and {solution.value:.4g}. Saved the best model as {file}."
-        )
-        if holdout is not None:
-            write_dataset(beside := _unused(file.with_suffix(".holdout.npz")), holdout)
-            note(f"Saved the hold-out as {beside}.")
-        finished = {each.radius: each for each in finished_before(interrupt) if every_radius}
-        for radius, each in finished.items():
-            each.model.save(beside := _unused(file.with_stem(f"{file.stem}-radius-{radius:.15g}")))
-            note(f"Saved the model of radius {radius:g} ({each.status}) as {beside}.")
-        raise Exit(INTERRUPTED) from None
-
-
-def _unused(path: Path) -> Path:
-    file, count = path, 1
-    while file.exists():
-        count += 1
-        file = path.with_stem(f"{path.stem}-{count}")
-    return file
 
 
 def _parse_size(text: str) -> int:

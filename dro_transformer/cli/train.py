@@ -1,6 +1,7 @@
 """`train`: one model, empirical or robust."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,16 +19,17 @@ from dro_transformer.cli.console import (
 )
 from dro_transformer.cli.flags import in_flags
 from dro_transformer.cli.options import TableOptions
-from dro_transformer.cli.output import prepare_files
+from dro_transformer.cli.output import Destination
 from dro_transformer.cli.problem_options import (
     BallOptions,
     ModelOptions,
     parse_radii,
     radius_option,
 )
-from dro_transformer.cli.search_options import SearchOptions, saving_on_interrupt
+from dro_transformer.cli.saving import ModelFiles, saving_on_interrupt
+from dro_transformer.cli.search_options import SearchOptions
+from dro_transformer.cli.stopping import seconds_taken
 from dro_transformer.cli.study import DataOptions, Study
-from dro_transformer.data.tables import write_dataset
 from dro_transformer.model import setting_of
 from dro_transformer.report.text import (
     certificate_headline,
@@ -37,7 +39,7 @@ from dro_transformer.report.text import (
     words,
 )
 from dro_transformer.robust import ball_record
-from dro_transformer.robust.floor import transformer_floor
+from dro_transformer.robust.floor import TIME_SHARE, transformer_floor
 from dro_transformer.studies import (
     certify_all,
     describe_floor,
@@ -78,45 +80,45 @@ def train(
     if search.dry_run:
         search.print_estimate(problem, description, json)
         return
-    holdout_file = None if source.holdout is None else out.with_suffix(".holdout.npz")
+    files = ModelFiles(None if source.holdout is None else task.test)
     inputs = source.data, source.test, source.shifted, source.validation, search.checkpoint
-    prepare_files([out, *filter(None, [holdout_file])], overwrite, inputs)
+    destination = Destination(out, overwrite, inputs, files.at)
     validation = study.read(source.validation, problem)
     warn_of_clipping(setting_of(problem), task.test_sets)
     effort = search.effort_for(study.has_actions)
     # With a checkpoint, the same command must be able to run again.
     unfinished = out.with_stem(f"{out.stem}-interrupted") if search.checkpoint else out
-    holdout = None if holdout_file is None else task.test
-    with saving_on_interrupt(unfinished, holdout=holdout), progress_bar() as progress:
+    with saving_on_interrupt(unfinished, files.holdout), progress_bar() as progress:
         options = search.options(progress)
-        trainer = Trainer(effort, generator(source.seed).spawn(1)[0], options)
+        own = options.stage(1 - TIME_SHARE if auto or ball.radius else 1)  # the floor has the rest
+        trainer = Trainer(effort, generator(source.seed).spawn(1)[0], own)
         if auto:
             balls = with_radius_zero(task.balls)
             solution = trainer.train_at_best_radius(problem, balls, validation)
         else:
             solution = trainer.train(problem, ball)
     ball = replace(ball, radius=solution.radius)
-    solution.model.save(out)
-    if holdout_file is not None and holdout is not None:
-        write_dataset(holdout_file, holdout)
-    scores = score_model(solution.model, {"train": problem.data, **task.test_sets})
-    (certificate,) = certify_all([solution], task.test, delta)
-    floor = transformer_floor(problem, ball, options.time_limit)
-    if json:
-        files = {"model": str(out), "holdout": holdout_file and str(holdout_file)}
-        head = stamp("training") | files | {"problem": describe_problem(solution.problem)}
-        bound = {"risk_bound": certificate.risk_bound, "risk_bound_vacuous": certificate.vacuous}
-        bound |= describe_floor(floor, solution)
-        print_json(
-            head | ball_record(ball) | describe_solution(solution) | scores.to_dict() | bound
-        )
-        return
-    chosen = [f"Validation chose the radius {ball.radius:g}."] if auto else []
-    print_text(description, *chosen, *describe_outcome(solution, ball))
-    print_text(*describe_distance_to_floor(floor, solution), "")
-    print_table(*scores_table(scores))
-    saved = f"Saved {out}" + (f", and the hold-out as {holdout_file}." if holdout_file else ".")
-    print_text("", *_guarantee(certificate, task.test is not None), saved)
+    with destination.saved(partial(files.write, solution.model)) as place:
+        scores = score_model(solution.model, {"train": problem.data, **task.test_sets})
+        (certificate,) = certify_all([solution], task.test, delta)
+        floor = transformer_floor(problem, ball, options)
+        solution = replace(solution, seconds=seconds_taken())
+        if json:
+            record = stamp("training") | {"model": None, "holdout": None}
+            names = map(str, files.at(place) if place else ())
+            record.update(zip(("model", "holdout"), names, strict=False))
+            record |= {"problem": describe_problem(solution.problem)} | ball_record(ball)
+            record |= describe_solution(solution) | scores.to_dict()
+            record["risk_bound"] = certificate.risk_bound
+            record["risk_bound_vacuous"] = certificate.vacuous
+            print_json(record | describe_floor(floor, solution))
+            return
+        chosen = [f"Validation chose the radius {ball.radius:g}."] if auto else []
+        print_text(description, *chosen, *describe_outcome(solution, ball))
+        print_text(*describe_distance_to_floor(floor, solution), "")
+        print_table(*scores_table(scores))
+        print_text("", *_guarantee(certificate, task.test is not None))
+    print_text(f"Saved {files.describe(out)}.")
 
 
 def _guarantee(certificate: Certificate, tested: bool) -> list[str]:

@@ -65,11 +65,15 @@ class Solution:
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C ended the training. The attribute `solution` holds the best model so far."""
+    """Ctrl-C ended the training. The attribute `solution` holds the best model so far.
+
+    From `compare_repeats`, `comparisons` maps each seed that was finished to its `Comparison`.
+    """
 
     def __init__(self, solution: Solution):
         super().__init__("Training was interrupted. The best model so far is in .solution.")
         self.solution = solution
+        self.comparisons: dict[int, Any] = {}
         self._finished: list[Solution] = []  # for the radii that were done before
 
 

@@ -190,7 +190,7 @@ class _Game:
 
     def _lay_floor(self) -> None:
         if self.floor is None:
-            floor = transformer_floor(self.problem, self.ball, self.run.options.time_limit)
+            floor = transformer_floor(self.problem, self.ball, self.run.options)
             self.floor = 0.0 if floor is None else floor.value
 
     @property

@@ -1,6 +1,7 @@
 """From the outcome of a search, with or without a ball, to a solution."""
 
 from dataclasses import replace
+from functools import partial
 
 from dro_transformer._support import seen_by, warn
 from dro_transformer.control import Interrupted, Outcome, Problem, Solution, make_solution
@@ -13,7 +14,11 @@ def finish(
     problem: Problem, ball: WassersteinBall | None, outcome: Outcome, run: Run, attacked: int = 0
 ) -> Solution:
     """Turn an outcome into a solution. Raise if Ctrl-C ended the run, and warn if its work did."""
-    solution = solution_for(problem, ball, outcome, run.seconds, attacked)
+    make = partial(solution_for, problem, ball, outcome, run.seconds, attacked)
+    try:
+        solution = make()
+    except KeyboardInterrupt:  # on much data this takes a while, and the search must not be lost
+        raise Interrupted(make()) from None
     if solution.status == "interrupted":
         raise Interrupted(solution)
     if solution.status == "work_limit":

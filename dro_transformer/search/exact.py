@@ -75,7 +75,8 @@ def search(
             status = state.finish()
     except Stopped:
         status = "work_limit" if run.options.time_limit is None else "time_limit"
-    state.save()
+    finally:
+        state.save()
     candidates = state.incumbent.candidates or [(tried[0][0], math.inf)]
     policy, value = candidates[0 if status == "optimal" else -1]
     lower = value if state.proved else at_most(state.lower, value, 1e3 * state.incumbent.tolerance)

@@ -2,12 +2,12 @@
 
 import threading
 import time
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from dro_transformer._support import InputError
+from dro_transformer._support import CLUSTER_LOST, InputError
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Candidate, Incumbent
 from dro_transformer.search.local_search import improve
@@ -18,10 +18,6 @@ from dro_transformer.search.walk import Stopped, Walk
 
 _POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 30.0
-_CLUSTER_LOST = (
-    "The Dask cluster lost its scheduler or all its workers. Start it again; a search with a "
-    "checkpoint resumes where it was."
-)
 
 
 @dataclass(frozen=True)
@@ -76,10 +72,9 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._halt.set()
         self._pool.shutdown(cancel_futures=True)
-        if self._run.options.client is not None and self._run.options.client.status == "running":
-            self._run.options.client.cancel(
-                [self._remote_tree]
-            )  # and with it every job that needs it
+        if (client := self._run.options.client) is not None and client.status == "running":
+            with suppress(OSError):  # a scheduler that has died has no jobs
+                client.cancel([self._remote_tree])  # and with it every job that needs it
 
     def submit(self, job: Job) -> Any:
         """Start a job, and return its future."""
@@ -108,6 +103,4 @@ def awaited(future: Any, run: Run) -> Any:
             if client is None or (client.status == "running" and client.nthreads()):
                 heard = time.monotonic()
             elif time.monotonic() - heard > _PATIENCE_SECONDS:
-                raise InputError(_CLUSTER_LOST) from None
-        except CancelledError:
-            raise InputError(_CLUSTER_LOST) from None
+                raise InputError(CLUSTER_LOST) from None

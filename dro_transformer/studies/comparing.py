@@ -145,47 +145,57 @@ def compare_with(
     if validation is not None:
         warn_of_clipping(setting, {"validation": instance_of(validation, "validation", Dataset)})
     training_rng, choice_rng, baseline_rng = generator(rng).spawn(3)
-    time_limit, threads, progress = options.time_limit, options.threads, options.progress
-
-    solutions = Trainer(effort, training_rng, options, start).path(problem, path)
-    baselines = {
-        "mean": score(fit_mean(problem.data), setting, datasets),
-        "least squares": score(fit_least_squares(problem.data), setting, datasets),
-    }
-    chosen, empirical = None, solutions[0]
+    # Under a deadline the attack, the floors and the baseline each get as much time as a radius.
+    choosing = len(path) if choose and validation is None else 0
+    later = 2 + choosing + baseline
+    own = options.stage(len(path) / (len(path) + later))
+    solutions = Trainer(effort, training_rng, own, start).path(problem, path)
+    chosen, empirical, progress = None, solutions[0], options.progress
     try:
+        baselines = {
+            "mean": score(fit_mean(problem.data), setting, datasets),
+            "least squares": score(fit_least_squares(problem.data), setting, datasets),
+        }
+        limit = options.stage(1 / later).time_limit
         attacks = worst_case_path(
-            empirical.model, problem.data, path, time_limit, threads=threads, progress=progress
+            empirical.model, problem.data, path, limit, threads=options.threads, progress=progress
         )
         solutions = [_no_worse(s, empirical, a) for s, a in zip(solutions, attacks, strict=True)]
-        floors = [transformer_floor(problem, ball, time_limit) for ball in path]
+        own = options.stage(1 / (later - 1))
+        floors = [
+            transformer_floor(problem, ball, own, 1 / (len(path) - place))
+            for place, ball in enumerate(path)
+        ]
         if validation is not None:
             risks = [score_model(s.model, {"held": validation}).risk["held"] for s in solutions]
             chosen = path[risks.index(min(risks))].radius
         elif choose:
-            chosen = Trainer(effort, choice_rng, options, start).choose(problem, path, None)
+            own = options.stage(choosing / (choosing + baseline))
+            chosen = Trainer(effort, choice_rng, own, start).choose(problem, path, None)
         if baseline:
-            adam = train_by_gradient(
-                problem, rng=baseline_rng, time_limit=time_limit, progress=progress
-            )
+            limit = options.stage().time_limit
+            adam = train_by_gradient(problem, rng=baseline_rng, time_limit=limit, progress=progress)
             baselines["Adam"] = score_model(adam, datasets)
+        solutions = [
+            mark_chosen(s, path, validation) if s.radius == chosen else s for s in solutions
+        ]
+        certificates = certify_all(solutions, tests.get("test"), delta)
+        scores = [score_model(solution.model, datasets) for solution in solutions]
     except KeyboardInterrupt:
         raise interrupted_after(solutions) from None
-    solutions = [mark_chosen(s, path, validation) if s.radius == chosen else s for s in solutions]
-    certificates = certify_all(solutions, tests.get("test"), delta)
-    rows = zip(path, solutions, attacks, certificates, floors, strict=True)
+    rows = zip(path, solutions, attacks, certificates, floors, scores, strict=True)
     return Comparison(
         problem=solutions[0].problem,
         results=tuple(
             Result(
                 ball=ball,
                 solution=solution,
-                scores=score_model(solution.model, datasets),
+                scores=errors,
                 empirical_worst=attack,
                 certificate=certificate,
                 floor=floor,
             )
-            for ball, solution, attack, certificate, floor in rows
+            for ball, solution, attack, certificate, floor, errors in rows
         ),
         baselines=baselines,
         test_sets=tests,

@@ -19,6 +19,7 @@ from dro_transformer._support import (
     real_number,
     whole_number,
 )
+from dro_transformer.control import Interrupted, interrupted_after
 from dro_transformer.data import Dataset
 from dro_transformer.studies.comparing import Design, compare_with
 from dro_transformer.studies.comparison import Comparison
@@ -184,35 +185,50 @@ def repeats_with(
     options: Options,
     overlap: float,
     confidence: float = 0.95,
+    finished: dict[int, Comparison] | None = None,
 ) -> Repeats:
+    """Do `compare_repeats`. Each seed goes into `finished` as it ends, whatever happens later."""
     chosen = tuple(whole_number(seed, "seed", least=0) for seed in seeds)
     if len(chosen) < 2 or len(set(chosen)) < len(chosen):
         raise InputError(f"The seeds {chosen} give no interval. Give two or more different ones.")
     if options.checkpoint is not None:
         raise InputError("A checkpoint holds one problem, not repeats. Leave out one of the two.")
     confidence, overlap = probability(confidence, "confidence"), real_number(overlap, "overlap")
-    comparisons: list[Comparison] = []
+    done = {} if finished is None else finished
 
     def report(inner: Progress | None = None) -> None:
         if (progress := options.progress) is not None:
-            stage = f"repeat {len(comparisons) + 1} of {len(chosen)}"
+            stage = f"repeat {len(done) + 1} of {len(chosen)}"
             detail = "" if inner is None else f": {inner.stage}"
-            progress(Progress(stage + detail, len(comparisons) / len(chosen)))
+            progress(Progress(stage + detail, len(done) / len(chosen)))
 
-    if options.client is None:
-        for seed in chosen:
-            comparisons.append(_run(make(seed), seed, design, replace(options, progress=report)))
-    else:
-        with connect(options.client) as cluster:
-            remote = replace(options, threads=1, client=None, progress=None)
-            for future in [
-                cluster.submit(_run, make(s), s, design, remote, pure=False) for s in chosen
-            ]:
-                report()
-                comparisons.append(future.result())
-    return Repeats(
-        seeds=chosen, comparisons=tuple(comparisons), confidence=confidence, overlap=overlap
-    )
+    try:
+        if options.client is None:
+            for seed in chosen:
+                task, own = make(seed), options.stage(1 / (len(chosen) - len(done)))
+                done[seed] = _run(task, seed, design, replace(own, progress=report))
+        else:
+            with connect(options.client) as cluster:
+                from distributed import as_completed
+
+                # Each repeat has a thread of its own, and they run in rounds.
+                width, futures = sum(cluster.nthreads().values()), {}
+                remote = replace(options, threads=1, client=None, progress=None)
+                for place, seed in enumerate(chosen):
+                    own = remote.stage((place // width + 1) / math.ceil(len(chosen) / width))
+                    futures[cluster.submit(_run, make(seed), seed, design, own, pure=False)] = seed
+                for future in as_completed(futures, loop=cluster.loop):
+                    done[futures[future]] = future.result()
+                    report()
+    except KeyboardInterrupt as interrupt:
+        if not (done or isinstance(interrupt, Interrupted)):
+            raise
+        if not isinstance(interrupt, Interrupted):
+            interrupt = interrupted_after([row.solution for row in [*done.values()][-1].results])
+        interrupt.comparisons = done
+        raise interrupt from None
+    comparisons = tuple(done[seed] for seed in chosen)
+    return Repeats(seeds=chosen, comparisons=comparisons, confidence=confidence, overlap=overlap)
 
 
 def _run(task: Task, seed: int, design: Design, options: Options) -> Comparison:

@@ -5,5 +5,5 @@ from dro_transformer.training.gradient import train_by_gradient
 from dro_transformer.training.path import radius_path
 from dro_transformer.training.radius_choice import RadiusChoice, choose_radius, mark_chosen
 from dro_transformer.training.refining import refine
-from dro_transformer.training.solving import solve
+from dro_transformer.training.solving import solve, solve_with
 from dro_transformer.training.trainer import Trainer, with_radius_zero

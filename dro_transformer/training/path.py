@@ -77,7 +77,7 @@ def path_with(
     solutions: list[Solution] = []
     with keeping(solutions), options.connected() as connected:
         for ball in balls:
-            run = Run(connected)
+            run = Run(connected.stage(1 / (len(balls) - len(solutions))))
             previous = [solution.policy for solution in solutions[-1:]]
             outcome, attacked = minimax(
                 problem, ball, run, hints + previous, attacks[shape_of(ball)]

@@ -1,8 +1,8 @@
 """Training as `compare` and the commands do it: refine the actions if asked, then solve exactly."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from numpy.random import Generator
@@ -16,7 +16,9 @@ from dro_transformer.training.radius_choice import choose_with, mark_chosen
 from dro_transformer.training.refining import refine_with
 from dro_transformer.training.solving import solve_with
 
-_REFINING_SHARE = 0.75  # of a time limit; the last exact search has the rest
+# Shares of the time. The last search has the rest.
+_REFINING, _CHOOSING = 0.75, 0.6
+_FOLDS = 5
 _VALIDATION_SHARE = 0.25
 
 
@@ -40,19 +42,21 @@ class Trainer:
     def train(self, problem: Problem, ball: WassersteinBall) -> Solution:
         """Return the best model for one ball."""
         if not self.effort:
-            return solve_with(problem, _robust(ball), self.options, self.start)
+            return solve_with(problem, _robust(ball), self.options.stage(), self.start)
         if not (self.options.checkpoint or self.options.device or self.options.client):
-            return self._refine(problem, ball, 1.0)
-        refined = self._refine(problem, ball, _REFINING_SHARE)
-        options = self.options.with_share(1 - _REFINING_SHARE)
-        final = solve_with(refined.problem, _robust(ball), options, refined.policy)
+            return self._refine(problem, ball, self.options.stage())
+        refined = self._refine(problem, ball, self.options.stage(_REFINING, _REFINING))
+        with keeping([refined]):
+            options = self.options.stage(of_limit=1 - _REFINING)
+            final = solve_with(refined.problem, _robust(ball), options, refined.policy)
         return replace(final, seconds=final.seconds + refined.seconds)
 
     def train_at_best_radius(
         self, problem: Problem, balls: Sequence[WassersteinBall], validation: Dataset | None
     ) -> Solution:
         """Return the best model for the ball that `choose` picks."""
-        best = replace(balls[0], radius=self.choose(problem, balls, validation))
+        chooser = replace(self, options=self.options.stage(_CHOOSING))
+        best = replace(balls[0], radius=chooser.choose(problem, balls, validation))
         try:
             return mark_chosen(self.train(problem, best), balls, validation)
         except Interrupted as interrupt:
@@ -62,13 +66,10 @@ class Trainer:
         """Return the best model for each ball, all from one set of policies."""
         if not self.effort:
             return self._exact_path(problem, balls, self.options)
-        refined: list[Solution] = []
+        refined = self._refine_each(problem, balls)
         with keeping(refined):
-            for ball in balls:
-                refined.append(self._refine(problem, ball, _REFINING_SHARE))
-            final = self._exact_path(
-                _pooled(refined), balls, self.options.with_share(1 - _REFINING_SHARE)
-            )
+            options = self.options.stage(of_limit=1 - _REFINING)
+            final = self._exact_path(_pooled(refined), balls, options)
         return [
             replace(last, seconds=last.seconds + first.seconds)
             for first, last in zip(refined, final, strict=True)
@@ -83,16 +84,29 @@ class Trainer:
             if validation is None:
                 kept, validation = split(problem.data, _VALIDATION_SHARE, self.rng)
                 problem = problem.replace(data=kept)
-            problem = _pooled([self._refine(problem, ball, _REFINING_SHARE) for ball in balls])
-        train = partial(path_with, options=self.options, start=self.start)
-        return choose_with(problem, balls, train, validation, self.rng).radius
+            problem = _pooled(self._refine_each(problem, balls))
+        paths_left = itertools.count(_FOLDS + 1 if validation is None else 1, -1)
 
-    def _refine(self, problem: Problem, ball: WassersteinBall, share: float) -> Solution:
+        def train(problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
+            return path_with(problem, balls, self.options.stage(1 / next(paths_left)), self.start)
+
+        return choose_with(problem, balls, train, validation, self.rng, _FOLDS).radius
+
+    def _refine_each(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
+        options = self.options.stage(_REFINING, _REFINING)
+        refined: list[Solution] = []
+        with keeping(refined):
+            for ball in balls:
+                own = options.stage(1 / (len(balls) - len(refined)))
+                refined.append(self._refine(problem, ball, own))
+        return refined
+
+    def _refine(self, problem: Problem, ball: WassersteinBall, options: Options) -> Solution:
         def report(progress: Progress) -> None:
             if (callback := self.options.progress) is not None:
                 callback(replace(progress, stage=f"radius {ball.radius:g}: {progress.stage}"))
 
-        options = replace(self.options.with_share(share), device=None, client=None, progress=report)
+        options = replace(options, device=None, client=None, progress=report)
         return refine_with(problem, _robust(ball), options, self.effort, self.rng)
 
     def _exact_path(
@@ -107,7 +121,7 @@ class Trainer:
         solutions: list[Solution] = []
         with keeping(solutions):
             for ball, name in zip(balls, names, strict=True):
-                own = replace(options, checkpoint=name)
+                own = replace(options.stage(1 / (len(balls) - len(solutions))), checkpoint=name)
                 solutions.append(solve_with(problem, _robust(ball), own, self.start))
         return solutions
 

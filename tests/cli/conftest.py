@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dro_transformer.cli.app import main
+from dro_transformer.robust.floor import floor
 
 
 @pytest.fixture
@@ -25,16 +26,26 @@ def run(tmp_path, monkeypatch, capsys):
     series = (f"{t},{100 + 50 * np.sin(t):.3f}" for t in range(60))
     Path("load.csv").write_text("\n".join(["time,load", *series]))
 
-    def invoke(line, status=0):
+    def invoke(line, status=0, quiet=True):
         with pytest.raises(SystemExit) as stop:
             main(shlex.split(line))
-        out, invoke.err = capsys.readouterr()
+        out, _ = invoke.out, invoke.err = capsys.readouterr()
         assert stop.value.code == status, invoke.err
         if status == 2:
-            assert out == ""
+            assert (out == "") == quiet
             return invoke.err
         if "--json" in line:
             return json.loads(out, parse_constant=pytest.fail)
         return out
 
     return invoke
+
+
+@pytest.fixture
+def floors(monkeypatch):
+    """Leave out the floors, which take seconds. Return the time limits that they were given."""
+    limits = []
+    monkeypatch.setattr(
+        floor, "robust_floor", lambda *_, **given: limits.append(given["time_limit"])
+    )
+    return limits

@@ -5,7 +5,10 @@ import pytest
 import dro_transformer as dt
 from dro_transformer.search import Run
 
-pytestmark = pytest.mark.filterwarnings("always::dro_transformer.DROWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("always::dro_transformer.DROWarning"),
+    pytest.mark.usefixtures("floors"),
+]
 
 SMALL = "--task fragile-feature --layers 1 --actions 3 --levels 7 --samples 6"
 LIMITS = "--threads 3 --time-limit 500"

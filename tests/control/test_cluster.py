@@ -1,10 +1,13 @@
+import json
 import os
 import signal
 import socket
 
+import numpy as np
 import oracles
 import pytest
 from distributed import Client, LocalCluster
+from distributed.comm import CommClosedError
 
 import dro_transformer as dt
 from dro_transformer._support import cluster as connecting
@@ -59,3 +62,22 @@ def test_an_unreachable_scheduler_is_reported(monkeypatch):
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(dt.InputError, match="No Dask scheduler answers"):
             dt.solve(oracles.random_problem(0), client=f"tcp://127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_a_dying_scheduler_is_reported_after_the_last_checkpoint(client, monkeypatch, tmp_path):
+    monkeypatch.setattr(exact, "_REPORT_SECONDS", 0.0)
+    monkeypatch.setattr(exact, "_SAVE_SECONDS", 1e9)
+    problem, path = dt.make_task("attention", layers=4, actions=12).problem, tmp_path / "run.npz"
+
+    def closed(*_, **__):
+        raise CommClosedError
+
+    def die(progress):
+        if progress.fraction:
+            for name in ("submit", "nthreads", "cancel"):
+                monkeypatch.setattr(client, name, closed)
+
+    with pytest.raises(dt.InputError, match="lost its scheduler"):
+        dt.solve(problem, client=client, progress=die, checkpoint=path, device="numpy")
+    sections = json.loads(np.load(path)["header"].tobytes())["sections"]
+    assert sections["search"]["record"]["sweep"]["done"]

@@ -155,15 +155,20 @@ def robust_floor(
 
 
 def transformer_floor(
-    problem: Problem, ball: WassersteinBall, time_limit: float | None = None
+    problem: Problem, ball: WassersteinBall, options: Options, of_rest: float = 1.0
 ) -> Floor | None:
     """Return the floor under a problem's quantized models, if the ball has a radius and a floor.
 
-    It takes a share of a run's `time_limit`, but long enough to be of use.
+    It takes a share of a run's time limit, but long enough to be of use. Under a deadline it takes
+    at most `of_rest` of the time that is left.
     """
     if ball.radius == 0 or _obstacle(problem, ball):
         return None
-    seconds = time_limit and max(TIME_SHARE * time_limit, _LEAST_SECONDS)
+    seconds = options.time_limit and max(TIME_SHARE * options.time_limit, _LEAST_SECONDS)
+    if options.deadline is not None:
+        seconds = min(seconds or 0.0, options.stage(of_rest).time_limit or 0.0)
+        if not seconds:
+            return None
     return robust_floor(problem, ball, functions="transformers", time_limit=seconds)
 
 
