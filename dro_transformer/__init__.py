@@ -1,4 +1,4 @@
-"""Globally optimal and Wasserstein-robust training of small Transformers, with certificates."""
+"""Exact search and Wasserstein-robust training for small Transformers, with certificates."""
 
 import importlib as _importlib
 from typing import TYPE_CHECKING, Any

@@ -1,47 +1,52 @@
-"""How tight is the headline bound on the attention task, and how does its cost grow?"""
+"""How tight is the headline bound on the attention task, for a refined model and a fixed class?"""
 
-import statistics
+import time
+
+import numpy as np
 
 import dro_transformer as dt
-from experiments._harness import peak_gigabytes, start, timed
+from experiments._harness import peak_gigabytes, start
 
 
-def train_and_certify(problem: dt.Problem) -> tuple[dt.Solution, dt.Certificate]:
-    solution = dt.solve(problem)
-    return solution, dt.certify(solution, delta=0.05)
+def true_mse(model: dt.Transformer, law: dt.Dataset) -> float:
+    return float(np.mean((model.predict(law.x) - law.y) ** 2))
+
+
+def tightness(truth: float, subject, **arguments) -> dict:
+    started = time.process_time()
+    certificate = dt.certify(subject, delta=0.05, **arguments)
+    return {
+        "true_mse": truth,
+        "mean_mse": certificate.mean_mse,
+        "largest_mse": certificate.largest_mse,
+        "mse_bound": certificate.mse_bound,
+        "bound_over_truth": certificate.mse_bound / truth,
+        "limit_over_truth": certificate.mse_limit / truth,
+        "bound_over_limit": certificate.mse_bound / certificate.mse_limit,
+        "quantile_bound": certificate.quantile_bound(0.9),
+        "cpu_seconds": time.process_time() - started,
+        "peak_gigabytes": peak_gigabytes(),
+    }
 
 
 def main() -> None:
     run = start(__file__, __doc__)
     tiny = run.options.tiny
-    sizes, actions, seeds = ((100, 1000), 10, 1) if tiny else ((10_000, 100_000), 100, 5)
-    train_and_certify(dt.make_task("attention", samples=1000).problem)  # compiles the kernels
-    rows = []
+    sizes, actions, seeds = ((30, 100, 1000), 10, 1) if tiny else ((1000, 10**4, 10**5), 100, 5)
+    refined, fixed = [], []
     for seed in range(run.options.seed, run.options.seed + seeds):
-        for samples in sizes:
-            task = dt.make_task(
-                "attention", seed, samples=samples, test_samples=2 * sizes[-1], actions=actions
-            )
-            runs = [timed(train_and_certify, task.problem) for _ in range(3)]
-            (solution, certificate), _ = runs[0]
-            seconds = statistics.median(seconds for _, seconds in runs)
-            risk = dt.risk(solution.model, task.test)
-            row = {
-                "seed": seed,
-                "samples": samples,
-                "status": solution.status,
-                "true_risk": risk,
-                "bound": certificate.risk_bound,
-                "bound_over_risk": certificate.risk_bound / risk,
-                "excess_bound": certificate.excess_bound,
-                "largest_loss": certificate.largest_loss,
-                "seconds": seconds,
-                "peak_gigabytes": peak_gigabytes(),
-            }
-            if samples != sizes[0]:
-                row["time_ratio"] = seconds / rows[-1]["seconds"]
-            rows.append(row)
-    run.finish(certificates=rows)
+        task = dt.make_task("attention", seed, test_samples=3 * sizes[-1], actions=actions)
+        fresh, law = task.test[: sizes[-1]], task.test[sizes[-1] :]
+        model = dt.refine(task.problem, effort=0.02 if tiny else 1.0, rng=seed).model
+        truth = true_mse(model, law)
+        for samples in (100, *sizes):
+            row = tightness(truth, model, holdout=fresh[:samples])
+            refined.append({"seed": seed, "samples": samples, **row})
+        for samples in sizes[1:]:
+            solution = dt.solve(task.problem.replace(data=fresh[:samples]))
+            row = tightness(true_mse(solution.model, law), solution)
+            fixed.append({"seed": seed, "samples": samples, "status": solution.status, **row})
+    run.finish(refined=refined, fixed_class=fixed)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """How often does each route of a certificate fail, on populations whose true risks are exact?
 
-Every route may fail in a fraction delta of the draws, and so may all of them together. A bound
-without the union term goes through the same check, which must catch it.
+Every route may fail in a fraction delta of the draws, and so may all of them together, and so may
+the bound on a quantile. Two wrong bounds go through the same check, which must catch them: one
+without the union term, and the normal approximation.
 """
 
 import itertools
@@ -10,13 +11,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.special import ndtri
 
 import dro_transformer as dt
 from experiments._harness import start
 
 DELTAS = (0.05, 0.5)
 WRONG = "wrong: no union term"
+NORMAL = "wrong: normal approximation"
 JOINT = "any route"
+QUANTILE = "quantile"
+SHARE = 0.9
 
 
 @dataclass
@@ -25,7 +30,7 @@ class Population:
 
     problem: dt.Problem
     samples: int
-    ball: dt.WassersteinBall
+    ball: dt.WassersteinBall | None
     robust: bool = False  # whether to train against the ball as well
 
     @cached_property
@@ -47,18 +52,30 @@ class Population:
     def truth(self, name: str, route, policy: tuple) -> float:
         """Return the quantity that a route bounds; for a raw shift, the worst of a few shifts."""
         risks = self.risks[route.quantized]
-        if route.quantity != "shifted_risk":
+        model, law, grid = self.problem.model(policy), self.problem.data, self.problem.grid
+
+        def measure(law):
+            if "mse" in route.quantity:
+                return law.weights @ errors(model.predict(law.x, quantized=route.quantized), law)
+            return dt.risk(model, law, quantized=route.quantized)
+
+        if route.quantity == "mse":
+            return measure(law)
+        if not route.quantity.startswith("shifted"):
             risk, best = risks[policy], min(risks.values())
             return {"risk": risk, "best_risk": best, "excess_risk": risk - best}[route.quantity]
-        model, law, grid = self.problem.model(policy), self.problem.data, self.problem.grid
         if name == "shift":
             return dt.worst_case(model, law, self.ball).upper
         moves = self.ball.radius * np.eye(law.x.shape[2])
         shifted = (np.clip(law.x + move, grid.low, grid.high) for move in (*moves, *-moves))
-        return max(
-            dt.risk(model, dt.Dataset(x, law.y, law.weights), quantized=route.quantized)
-            for x in shifted
-        )
+        laws = [dt.Dataset(x, law.y, law.weights) for x in shifted]
+        if self.ball.support == "continuous":
+            laws.append(dt.worst_case(model, law, self.ball).law)
+        return max(map(measure, laws))
+
+
+def errors(outputs: np.ndarray, data: dt.Dataset) -> np.ndarray:
+    return ((outputs - data.y) ** 2).mean(axis=(1, 2))
 
 
 def coin_flips(rng: np.random.Generator) -> Population:
@@ -88,7 +105,22 @@ def tiny_grid(rng: np.random.Generator) -> Population:
     return Population(problem, 1000, dt.WassersteinBall(0.05), robust=True)
 
 
-POPULATIONS = (coin_flips, odd_setting, tiny_grid)
+def coarse_grid(rng: np.random.Generator) -> Population:
+    """Three levels, on which every target rounds to 0, and the ball around the raw data."""
+    law = dt.Dataset(rng.uniform(-1, 1, (500, 2, 1)), rng.uniform(-0.45, 0.45, (500, 2, 1)))
+    problem = dt.Problem(law, dt.ActionSet.sample(10, dim=1, rng=rng), 1, grid=dt.Grid(levels=3))
+    return Population(problem, 100, dt.WassersteinBall(0.01, support="continuous"))
+
+
+def rare_losses(rng: np.random.Generator) -> Population:
+    """A model that fits, but for one target in 50 at the far end. Many draws show none of them."""
+    x = rng.uniform(-1, 1, (500, 1, 1))
+    y = np.where(np.arange(500)[:, None, None] < 10, -np.sign(x), x)
+    x[:10] = -y[:10]
+    return Population(dt.Problem(dt.Dataset(x, y), dt.ActionSet.structured(1), 1), 180, None)
+
+
+POPULATIONS = (coin_flips, odd_setting, tiny_grid, coarse_grid, rare_losses)
 
 
 def without_union(solution: dt.Solution, delta: float) -> dt.Certificate:
@@ -128,6 +160,9 @@ def coverage(population: Population, draws: int, rng, deltas=DELTAS) -> list[dic
                 if not route.withheld
             }
             found[JOINT] = any(failed for failed, _ in found.values()), certificate.vacuous
+            law, quantile = population.problem.data, certificate.quantile_bound(SHARE)
+            covered = law.weights @ (errors(solution.model.predict(law.x), law) <= quantile)
+            found[QUANTILE] = covered < SHARE - 1e-12, quantile == np.inf
             if solution is empirical:
                 wrong = without_union(solution, delta).routes["finite_class"]
                 found[WRONG] = check(WRONG, wrong, solution.policy)
@@ -140,14 +175,35 @@ def coverage(population: Population, draws: int, rng, deltas=DELTAS) -> list[dic
     ]
 
 
+def sharp_coverage(samples: int, chance: float, draws: int, rng, delta: float = 0.05) -> dict:
+    """Certify a function, which spends all of delta on one route, on a law with known errors.
+
+    Its error is 1 with the given chance, and otherwise uniform on [0, 0.01].
+    """
+    mean, quantile = chance + (1 - chance) * 0.005, 0.01 * SHARE / (1 - chance)
+    quantile, failed = quantile if quantile <= 0.01 else 1.0, []
+    for _ in range(draws):
+        drawn = np.where(rng.random(samples) < chance, 1.0, rng.uniform(0, 0.01, samples))
+        y = np.sqrt(drawn).reshape(-1, 1, 1)
+        certificate = dt.certify(
+            np.zeros_like, holdout=dt.Dataset(y, y), target_range=(0, 1), delta=delta
+        )
+        normal = drawn.mean() - ndtri(delta) * drawn.std(ddof=1) / np.sqrt(samples)
+        bounds = certificate.mse_bound, certificate.quantile_bound(SHARE), normal
+        failed.append(np.less(bounds, [mean, quantile, mean]))
+    rates = zip(("mse_bound", QUANTILE, NORMAL), np.mean(failed, axis=0).tolist(), strict=True)
+    return {"samples": samples, "chance": chance, "draws": draws, **dict(rates)}
+
+
 def main() -> None:
     run = start(__file__, __doc__)
-    rows = []
-    streams = np.random.default_rng(run.options.seed).spawn(len(POPULATIONS))
+    rows, draws = [], 2 if run.options.tiny else 1000
+    last, *streams = np.random.default_rng(run.options.seed).spawn(1 + len(POPULATIONS))
     for make, rng in zip(POPULATIONS, streams, strict=True):
-        found = coverage(make(rng), 2 if run.options.tiny else 1000, rng)
+        found = coverage(make(rng), draws, rng)
         rows += [{"population": make.__name__, **row} for row in found]
-    run.finish(coverage=rows)
+    cases = (29, 0.0), (100, 0.01), (100, 0.035), (1000, 0.001), (1000, 0.0035), (1000, 0.3)
+    run.finish(coverage=rows, sharp=[sharp_coverage(*case, draws, last) for case in cases])
 
 
 if __name__ == "__main__":

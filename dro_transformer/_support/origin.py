@@ -22,19 +22,33 @@ def combined_origin(origins: Iterable[Origin]) -> Origin:
 
 @dataclass(frozen=True, eq=False)
 class Seen:
-    """The data that steered a choice: a hash of each sample, and of each stretch of a series."""
+    """The data that steered a choice: a hash of each sample, and of each stretch of a series.
+
+    Those hashes are of values rounded to float32. `exact` has one of all the digits of each sample,
+    unless some were recorded without.
+    """
 
     samples: Fingerprints = field(default_factory=lambda: np.empty(0, np.uint64))
     stretches: Fingerprints = field(default_factory=lambda: np.empty(0, np.uint64))
+    exact: Fingerprints | None = None
 
     def __or__(self, other: "Seen") -> "Seen":
         """Append what is new in `other`. Order and repeats stay, as the hold-out check needs."""
-        if other is self or other is NOTHING:
+        if other is self or not len(other.samples):
             return self
-        if self is NOTHING:
+        if not len(self.samples):
             return other
-        new = other.samples[~np.isin(other.samples, self.samples)]
-        return Seen(np.append(self.samples, new), np.union1d(self.stretches, other.stretches))
+        if self.exact is None or other.exact is None:
+            new, exact = ~np.isin(other.samples, self.samples), None
+        else:
+            new = ~np.isin(other.exact, self.exact)
+            exact = np.append(self.exact, other.exact[new])
+        stretches = np.union1d(self.stretches, other.stretches)
+        return Seen(np.append(self.samples, other.samples[new]), stretches, exact)
+
+    def __getitem__(self, rows: slice) -> "Seen":
+        exact = None if self.exact is None else self.exact[rows]
+        return Seen(self.samples[rows], self.stretches, exact)
 
 
 NOTHING = Seen()

@@ -43,7 +43,7 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Globally optimal and Wasserstein-robust training of small Transformers.
+    """Exact search and Wasserstein-robust training for small Transformers, with certificates.
 
     Start with: dro-transformer compare
     """

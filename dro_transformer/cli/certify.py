@@ -1,4 +1,4 @@
-"""`certify`: proved bounds on the risk of a saved model, or of one that is trained first."""
+"""`certify`: proved bounds on the error of a saved model, or of one that is trained first."""
 
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -75,6 +75,10 @@ def certify(
         radius_option("The shift to certify, and to train against.", "0, or the model's"),
     ] = None,
     delta: Annotated[float, _option("The probability that some bound fails.")] = 0.05,
+    target_range: Annotated[
+        tuple[float, float] | None,
+        _option("No target lies outside.", metavar="LOW HIGH", show_default="the model's range"),
+    ] = None,
     assume_fixed: Annotated[
         bool, _option("Vouch that actions given as arrays ignore the data.", "--assume-fixed")
     ] = False,
@@ -89,7 +93,7 @@ def certify(
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Bound a model's risk on new data by every route that is valid for it.
+    """Bound a model's error on new data by every route that is valid for it.
 
     With a MODEL, --data is either exactly its training samples, or a hold-out set.
     """
@@ -111,6 +115,7 @@ def certify(
         certificate = make_certificate(
             **subject,
             delta=delta,
+            target_range=target_range,
             assume_fixed=assume_fixed,
             accuracy=accuracy,
             time_limit=limits.stage().time_limit,
@@ -194,12 +199,17 @@ def _print(certificate: Certificate, model: Transformer, data: Dataset | None, j
         record["lipschitz_constants"] = asdict(lipschitz_constants(model))
         print_json(record | {"quantization_errors": {n: asdict(e) for n, e in errors.items()}})
         return
-    print_text(report.certificate_headline(certificate), "")
+    print_text(*report.certificate_summary(certificate), "")
     print_table(*report.certificate_table(certificate))
     print_text("", *report.certificate_notes(certificate))
     if terms := report.certificate_terms(certificate):
         print_text("", *(f"{name}: {line}" for name, line in terms.items()))
     if errors:
-        rows = [[n, f"{e.measured:.4g}", report.format_bound(e.bound)] for n, e in errors.items()]
+        largest = max(certificate.largest_loss, certificate.largest_base_loss)
+        vacuous = {name for name in ("loss", "action_loss") if errors[name].bound >= largest}
+        rows = [
+            [n, f"{e.measured:.4g}", "vacuous" if n in vacuous else report.format_bound(e.bound)]
+            for n, e in errors.items()
+        ]
         print()
         print_table(["quantization error", "measured", "bound"], rows)

@@ -15,6 +15,7 @@ from dro_transformer.control import Interrupted, finished_before
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import write_dataset
 from dro_transformer.model import Transformer
+from dro_transformer.report.text import status_word
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,13 @@ def saving_on_interrupt(
         solution, files = interrupt.solution, ModelFiles(holdout)
         file = save_beside(path, partial(files.write, solution.model), files.at)
         lines = [
-            f"Interrupted at radius {solution.radius:g}, with the optimum between "
+            f"Interrupted at radius {solution.radius:g}, with the least value in its sets between "
             f"{solution.lower_bound:.4g} and {solution.value:.4g}. Saved the best model as "
             f"{files.describe(file)}."
         ]
         finished = {each.radius: each for each in finished_before(interrupt) if every_radius}
         for radius, each in finished.items():
             name = save_beside(file.with_stem(f"{file.stem}-radius-{radius:.15g}"), each.model.save)
-            lines.append(f"Saved the model of radius {radius:g} ({each.status}) as {name}.")
+            lines.append(f"Saved the model of radius {radius:g} ({status_word(each)}) as {name}.")
         note("\n".join(lines))  # only now, since the terminal may be gone
         raise Exit(INTERRUPTED) from None

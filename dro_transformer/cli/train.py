@@ -32,7 +32,7 @@ from dro_transformer.cli.stopping import seconds_taken
 from dro_transformer.cli.study import DataOptions, Study
 from dro_transformer.model import setting_of
 from dro_transformer.report.text import (
-    certificate_headline,
+    certificate_summary,
     describe_distance_to_floor,
     describe_outcome,
     scores_table,
@@ -42,6 +42,7 @@ from dro_transformer.robust import ball_record
 from dro_transformer.robust.floor import TIME_SHARE, transformer_floor
 from dro_transformer.studies import (
     certify_all,
+    describe_certificate,
     describe_floor,
     describe_problem,
     describe_solution,
@@ -69,7 +70,7 @@ def train(
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
-    """Train one model to a proved optimum, and save it."""
+    """Train one model, the best in its sets of actions, and save it."""
     radii, auto = parse_radii(radius)
     if len(radii) > 1 and not auto:
         raise InputError("train makes one model. Give one --radius, add --radius auto, or compare.")
@@ -109,8 +110,7 @@ def train(
             record.update(zip(("model", "holdout"), names, strict=False))
             record |= {"problem": describe_problem(solution.problem)} | ball_record(ball)
             record |= describe_solution(solution) | scores.to_dict()
-            record["risk_bound"] = certificate.risk_bound
-            record["risk_bound_vacuous"] = certificate.vacuous
+            record |= describe_certificate(certificate)
             print_json(record | describe_floor(floor, solution))
             return
         chosen = [f"Validation chose the radius {ball.radius:g}."] if auto else []
@@ -123,5 +123,5 @@ def train(
 
 def _guarantee(certificate: Certificate, tested: bool) -> list[str]:
     if certificate.vacuous and not tested:
-        return ["To get a test risk and a certificate, set data aside with --holdout 0.25."]
-    return [certificate_headline(certificate), *map(in_flags, certificate.caveats)]
+        return ["To get a test error and a certificate, set data aside with --holdout 0.25."]
+    return [in_flags(line) for line in (*certificate_summary(certificate), *certificate.caveats)]

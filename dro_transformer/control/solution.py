@@ -5,8 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from dro_transformer._support import format_count
 from dro_transformer.control.problem import Policy, Problem
-from dro_transformer.model import Status, Training, Transformer, risk, with_provenance
+from dro_transformer.model import (
+    Status,
+    Training,
+    Transformer,
+    error_of_mean,
+    losses_and_errors,
+    network_of,
+    scored_entries,
+    setting_of,
+    with_provenance,
+)
 
 
 @dataclass(frozen=True)
@@ -23,7 +34,9 @@ class Outcome:
 class Solution:
     """A trained model, with bounds on the optimum: ``lower_bound <= optimum <= value``.
 
-    The optimum is that of the quantized model, over the policies of ``problem.actions``.
+    The optimum is that of the quantized model on the training data, over the policies of
+    ``problem.actions``. After `refine` those are a last few thousand proposals, so the status and
+    the lower bound say nothing about other weights; `robust_floor` does.
 
     Attributes
     ----------
@@ -34,10 +47,10 @@ class Solution:
         The policy's empirical or worst-case risk; a proved upper bound on it if the adversary
         could only bracket it.
     lower_bound : float
-        No policy has a smaller objective.
+        No policy of ``problem.actions`` has a smaller objective.
     status : str
-        ``"optimal"`` only if that is proved. Otherwise why the run ended: ``"time_limit"``,
-        ``"work_limit"``, ``"interrupted"``, ``"gap_reached"`` or ``"bracketed"``.
+        ``"optimal"`` only if the policy is proved the best of those. Otherwise why the run ended:
+        ``"time_limit"``, ``"work_limit"``, ``"interrupted"``, ``"gap_reached"`` or ``"bracketed"``.
     radius : float
         The radius of the ball; 0 for the empirical problem.
     attacked : int
@@ -62,6 +75,13 @@ class Solution:
     def gap(self) -> float:
         """How far above the optimum `value` can be."""
         return self.value - self.lower_bound
+
+    def __repr__(self) -> str:
+        names = ("policy", "value", "lower_bound", "status", "radius", "attacked", "seconds")
+        shown = {name: f"{name}={getattr(self, name)!r}" for name in names}
+        proposed = " proposed from the data" * (self.model.provenance.actions == "chosen")
+        shown["status"] += f" among {format_count(self.problem.policy_count)} policies{proposed}"
+        return f"<Solution {', '.join(shown.values())}>"
 
 
 class Interrupted(KeyboardInterrupt):
@@ -106,12 +126,18 @@ def make_solution(
 ) -> Solution:
     """Build the model of an outcome, and record its training. `ball` is as in `Training`."""
     model = problem.model(outcome.policy)
+    data, scored = problem.data, scored_entries(setting_of(model))
+    losses, errors = losses_and_errors(network_of(model), data)
+    base_losses, base_errors = losses_and_errors(network_of(model, quantized=False), data)
     training = Training(
         value=outcome.value,
         lower_bound=outcome.lower_bound,
         status=outcome.status,
-        train_risk=risk(model, problem.data),
-        base_train_risk=risk(model, problem.data, quantized=False),
+        train_risk=float(data.weights @ losses),
+        base_train_risk=float(data.weights @ base_losses),
+        train_mse=float(data.weights @ errors),
+        base_train_mse=float(data.weights @ base_errors),
+        mean_mse=error_of_mean(data, scored),
         **ball,
     )
     return Solution(

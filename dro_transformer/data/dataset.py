@@ -131,15 +131,15 @@ class Dataset:
 
     @cached_property
     def _seen(self) -> Seen:
-        samples = sample_prints(self.x, self.y)
+        samples, exact = sample_prints(self.x, self.y)
         if not self.windows:
-            return Seen(samples)
+            return Seen(samples, exact=exact)
         # Only targets count: a hold-out's first inputs are rightly the last targets of training.
         stretches = [
             stretch_prints(self.y[rows], None if self.starts is None else self.starts[rows])
             for rows in series_rows(self)
         ]
-        return Seen(samples, np.unique(np.concatenate(stretches)))
+        return Seen(samples, np.unique(np.concatenate(stretches)), exact)
 
     def __repr__(self) -> str:
         return f"<Dataset with x of shape {self.x.shape} and y of shape {self.y.shape}>"

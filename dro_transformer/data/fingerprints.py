@@ -12,15 +12,28 @@ _VARIED = 8
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def sample_prints(x: Floats, y: Floats) -> Fingerprints:
-    """Return a hash of each sample."""
-    rows = _singles(np.concatenate([x, y], axis=2))
+def sample_prints(x: Floats, y: Floats) -> tuple[Fingerprints, Fingerprints]:
+    """Return two hashes of each sample: of its values rounded to float32, and of all digits."""
+    values = np.concatenate([x, y], axis=2)
+    rows = _singles(values)
     digests = b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
-    return np.frombuffer(digests, dtype="<u8")
+    words = (values.reshape(len(values), -1).astype("<f8", order="C") + 0.0).view("<u8")
+    places = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
+    return np.frombuffer(digests, dtype="<u8"), _mixed(_mixed(_mixed(words) + places)).sum(axis=1)
+
+
+def needs_all_digits(x: Floats, y: Floats) -> bool:
+    """Return whether float32 blurs these samples, as it does values far from 0 for their spread."""
+    values = np.concatenate([x, y], axis=2)
+    spread, blur = np.ptp(values, axis=(0, 1)), abs(_singles(values) - values).max(axis=(0, 1))
+    return bool(np.any((blur > 1e-5 * spread) & ((spread > 0) | ~spread.any())))
 
 
 def stretch_prints(windows: Floats, starts: Ints | None) -> Fingerprints:
-    """Return hashes of the stretches of a series, which do not depend on how it was cut."""
+    """Return hashes of the stretches of a series, which do not depend on how it was cut.
+
+    A stretch that the series itself repeats, as a schedule does, may well come again: it has none.
+    """
     steps = _singles(_series(windows, starts)).view("<u4").astype(np.uint64)
     if len(steps) < STRETCH:
         return np.empty(0, np.uint64)
@@ -31,7 +44,13 @@ def stretch_prints(windows: Floats, starts: Ints | None) -> Fingerprints:
     for lag in range(1, _VARIED):
         fresh[lag:] &= prints[lag:] != prints[:-lag]
     counts = np.append(0, np.cumsum(fresh))
-    return np.unique(run_prints(prints, STRETCH)[counts[STRETCH:] - counts[:-STRETCH] >= _VARIED])
+    return lone(run_prints(prints, STRETCH)[counts[STRETCH:] - counts[:-STRETCH] >= _VARIED])
+
+
+def lone(prints: Fingerprints) -> Fingerprints:
+    """Return the hashes that occur only once."""
+    values, counts = np.unique(prints, return_counts=True)
+    return values[counts == 1]
 
 
 def run_prints(prints: Fingerprints, length: int) -> Fingerprints:

@@ -30,10 +30,12 @@ from dro_transformer.layers import (
     restore,
     weights_at,
 )
-from dro_transformer.model.provenance import Provenance, Training, steering_prints, training_prints
+from dro_transformer.model.provenance import Provenance, Training, steered_by, trained_on
 from dro_transformer.model.setting import Setting, token_dim
 
-FORMAT_VERSION = 2  # holds a sampled set as its seed, and the chosen weights beside the sets
+# Format 2 holds a sampled set as its seed, the chosen weights beside the sets, hashes of all of the
+# samples' digits, and the errors of training in the user's units.
+FORMAT_VERSION = 2
 
 # What a model file holds of its setting, and what a checkpoint must match, in format 1. A later
 # field is to be written only where it differs from its default, so that older files still match.
@@ -81,10 +83,12 @@ def write_model(
     target_names: Names,
 ) -> None:
     arrays: dict[str, Array] = {
-        "trained_on": training_prints(provenance),
-        "also_saw": steering_prints(provenance),
+        "trained_on": trained_on(provenance).samples,
+        "also_saw": steered_by(provenance).samples,
         "stretches": seen_by(provenance).stretches,
     }
+    if (exact := seen_by(provenance).exact) is not None:
+        arrays["saw_exactly"] = exact
     header = {
         "setting": describe_setting(setting),
         "input_names": input_names,
@@ -104,7 +108,8 @@ def write_model(
 
 def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
     with open_archive(path, "model", FORMAT_VERSION) as (header, arrays):
-        seen = Seen(np.append(arrays["trained_on"], arrays["also_saw"]), arrays["stretches"])
+        prints = np.append(arrays["trained_on"], arrays["also_saw"])
+        seen = Seen(prints, arrays["stretches"], arrays.get("saw_exactly"))
         setting = _restore_setting(header["setting"], seen)
         sets = [
             action_set(restore(record, arrays), *_origin(record["origin"], seen))
@@ -121,9 +126,6 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
         for name, weight in _chosen_weights(action_sets, policy).items():
             if header["format_version"] > 1 and not np.array_equal(arrays[name], weight):
                 raise ValueError("its weights are not those of its policy")
-        if (training := header["training"]) is not None:
-            unbounded = {name: float(training[name]) for name in ("radius", "label_weight")}
-            training = Training(**(training | unbounded))
         provenance = Provenance(
             **{name: one_of(origin, name, ORIGINS) for name, origin in header["origins"].items()},
             action_sets=action_sets,
@@ -131,7 +133,7 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
             samples=whole_number(header["samples"], "samples"),
             equal_weights=header["equal_weights"],
             windows=header["windows"],
-            training=training,
+            training=header["training"] and _restore_training(header["training"]),
             _arrangement=Arrangement(**header["arrangement"]),
             _seen=seen,
         )
@@ -151,6 +153,14 @@ def _origin(name: Origin, seen: Seen) -> tuple[Origin, Seen]:
     """Whatever the data chose counts as having seen all that the model saw."""
     origin = one_of(name, "origin", ORIGINS)
     return origin, seen if origin == "chosen" else NOTHING
+
+
+def _restore_training(record: dict[str, Any]) -> Training:
+    """JSON holds an infinite number as text. Format 1 has no errors in the user's units."""
+    for name in ("radius", "label_weight", "train_mse", "base_train_mse", "mean_mse"):
+        if record.get(name) is not None:
+            record[name] = float(record[name])
+    return Training(**record)
 
 
 def _restore_setting(record: dict[str, Any], seen: Seen) -> Setting:

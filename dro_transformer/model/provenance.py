@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dro_transformer._support import Fingerprints, Origin, Seen
+from dro_transformer._support import Origin, Seen
 from dro_transformer.data import Arrangement
 from dro_transformer.layers import ActionSet, Weights
 
@@ -22,6 +22,9 @@ class Training:
         As in `Solution`.
     train_risk, base_train_risk : float
         The empirical risk of the quantized and of the base model.
+    train_mse, base_train_mse, mean_mse : float or None
+        Their mean squared errors in the user's units, and that of predicting the mean target. None
+        in a model from release 0.1.0.
     radius, label_weight, order, support
         The ball. The support is one of those of `WassersteinBall`, or ``"scenarios"``.
     """
@@ -31,6 +34,9 @@ class Training:
     status: Status
     train_risk: float
     base_train_risk: float
+    train_mse: float | None = None
+    base_train_mse: float | None = None
+    mean_mse: float | None = None
     radius: float = 0.0
     label_weight: float = 1.0
     order: int = 1
@@ -76,10 +82,10 @@ def chosen_weights(provenance: Provenance) -> tuple[Weights, ...]:
     return tuple(actions[index] for actions, index in chosen)
 
 
-def training_prints(provenance: Provenance) -> Fingerprints:
-    return provenance._seen.samples[: provenance.samples]
+def trained_on(provenance: Provenance) -> Seen:
+    return provenance._seen[: provenance.samples]
 
 
-def steering_prints(provenance: Provenance) -> Fingerprints:
-    """Return the hashes of the other samples that steered a choice."""
-    return provenance._seen.samples[provenance.samples :]
+def steered_by(provenance: Provenance) -> Seen:
+    """Return the other samples that steered a choice."""
+    return provenance._seen[provenance.samples :]

@@ -24,8 +24,8 @@ def finish(
     if solution.status == "work_limit":
         warn(
             "Training stopped at the default amount of work, with the optimum between "
-            f"{solution.lower_bound:.6g} and {solution.value:.6g}. Give a time limit to go "
-            "further; an infinite one runs to the end."
+            f"{solution.lower_bound:.6g} and {solution.value:.6g} over its sets of actions. Give a "
+            "time limit to go further; an infinite one runs to the end."
         )
     return solution
 

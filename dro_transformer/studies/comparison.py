@@ -1,7 +1,7 @@
 """What `compare` returns."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dro_transformer._version import __version__
 from dro_transformer.bounds.certificates import Certificate
@@ -13,6 +13,12 @@ from dro_transformer.robust.floor import Floor
 from dro_transformer.studies.scores import Scores
 
 FORMAT_VERSION = 1
+
+
+class Bracket(NamedTuple):
+    lower: float
+    upper: float
+    exact: bool
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,8 +55,7 @@ class Result:
             **self.scores.to_dict(),
             "empirical_worst_case": describe_worst_case(worst),
             **describe_floor(self.floor, self.solution),
-            "risk_bound": self.certificate.risk_bound,
-            "risk_bound_vacuous": self.certificate.vacuous,
+            **describe_certificate(self.certificate),
         }
 
 
@@ -92,6 +97,23 @@ class Comparison:
         }
 
 
+def worst_case_brackets(comparison: Comparison) -> list[tuple[Bracket, Bracket]]:
+    """Return, for each radius, the worst case of the empirical model and of the one trained there.
+
+    Where they are the same model, both get all that the attack and the search proved of it.
+    """
+    found = []
+    for result in comparison.results:
+        worst, solution = result.empirical_worst, result.solution
+        first = Bracket(worst.lower, worst.upper, worst.status == "optimal")
+        own = Bracket(solution.lower_bound, solution.value, solution.status == "optimal")
+        if solution.policy == comparison.results[0].solution.policy:
+            both = Bracket(max(first.lower, own.lower), min(first.upper, own.upper), False)
+            first = own = first if first.exact else own if own.exact else both
+        found.append((first, own))
+    return found
+
+
 def stamp(kind: str) -> dict[str, Any]:
     """Return the keys that open every result."""
     return {"kind": kind, "format_version": FORMAT_VERSION, "written_by": __version__}
@@ -125,6 +147,13 @@ def describe_floor(floor: Floor | None, solution: Solution) -> dict[str, Any]:
         "floor_ratio": floor_ratio(floor, solution),
         "floor_functions": floor and floor.description,
     }
+
+
+def describe_certificate(certificate: Certificate) -> dict[str, Any]:
+    """Return the headline with all that qualifies it, and the bound on rounded targets."""
+    names = ("mse_bound", "informative", "measured_mse", "mean_mse", "target_range", "caveats")
+    record = {name: getattr(certificate, name) for name in (*names, "risk_bound")}
+    return record | {"risk_bound_vacuous": certificate.vacuous}
 
 
 def describe_worst_case(worst: WorstCase) -> dict[str, Any]:

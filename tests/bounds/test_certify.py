@@ -8,6 +8,7 @@ import pytest
 from scipy.stats import binom
 
 import dro_transformer as dt
+from dro_transformer._support.betting import upper_mean_of_sample
 from dro_transformer._support.files import to_json
 from dro_transformer._support.origin import marked
 from dro_transformer.bounds.certificates.kl import lower_limit, upper_limit
@@ -50,23 +51,39 @@ def test_the_limits_cover_every_coin(samples):
         assert max(odds[upper < chance].sum(), odds[lower > chance].sum()) <= 0.1 + 1e-12
 
 
-def test_the_routes_solve_their_equations_with_shares_that_sum_to_delta():
+def betting(losses, largest, delta, policies=1):
+    return largest * upper_mean_of_sample(np.array(losses) / largest, math.log(delta / policies))
+
+
+def test_the_routes_bet_on_their_losses_and_a_saved_mean_gets_chernoffs_bound():
     solution, holdout = dt.solve(problem_of()), draw(200, 1)
-    certificate = dt.certify(solution, holdout=holdout, ball=Ball(0.05), delta=0.1)
-    routes, model, largest = certificate.routes, solution.model, certificate.largest_loss
-    base = dt.risk(model, solution.problem.data, quantized=False)
-    for name, mean, scale, price in (
-        ("finite_class", solution.value, largest, math.log(36 / 0.025) / 300),
-        ("holdout", dt.risk(model, holdout), largest, math.log(1 / 0.025) / 200),
-        ("finite_class_base", base, certificate.largest_base_loss, math.log(36 / 0.01) / 300),
-        ("best_policy", solution.lower_bound, 4.0, math.log(1 / 0.01) / 300),
+    certificate = dt.certify(solution, holdout=holdout, delta=0.1)
+    routes, model, data = certificate.routes, solution.model, solution.problem.data
+    for name, samples, policies in (("finite_class", data, 36), ("holdout", holdout, 1)):
+        for suffix, targets in (("", model.grid.quantize(samples.y)), ("_mse", samples.y)):
+            losses = ((model.predict(samples.x) - targets) ** 2).mean(axis=(1, 2))
+            route = routes[name + suffix]
+            bound = betting(losses, certificate.largest_loss, route.terms["delta"], policies)
+            assert route.bound == pytest.approx(bound)
+    for route, mean, scale, policies in (
+        (dt.certify(model).routes["finite_class"], solution.value, certificate.largest_loss, 36),
+        (routes["best_policy"], solution.lower_bound, 4.0, 1),
     ):
-        assert divergence(mean / scale, routes[name].bound / scale) == pytest.approx(price)
-    events = ["finite_class", "finite_class_base", "holdout", "holdout_base", "best_policy"]
-    shares = [routes[name].terms["delta"] for name in (*events, "shift", "concentration")]
-    assert sum(shares) == pytest.approx(0.1)
+        price = math.log(policies / route.terms["delta"]) / 300
+        assert divergence(mean / scale, route.bound / scale) == pytest.approx(price)
     assert certificate.risk_bound == min(routes["finite_class"].bound, routes["holdout"].bound)
     assert certificate.excess_bound == certificate.risk_bound - routes["best_policy"].bound
+
+
+@pytest.mark.parametrize("ball", [None, Ball(0.05)])
+@pytest.mark.parametrize("holdout", [None, draw(50, 1)])
+@pytest.mark.parametrize("origin", ["fixed", "chosen"])
+def test_the_routes_that_apply_spend_all_of_delta(origin, holdout, ball):
+    solution = dt.solve(problem_of(draw(50, 0), marked(ACTIONS, origin)))
+    routes = dt.certify(solution, holdout=holdout, ball=ball, delta=0.1).routes
+    derived = ("theorem", "raw_shift", "best_policy_base")  # from the event of another route
+    shares = [r.terms.get("delta", 0) for n, r in routes.items() if not n.startswith(derived)]
+    assert sum(shares) == pytest.approx(0.1 if holdout or origin == "fixed" else 0)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -107,9 +124,8 @@ def test_the_shift_bound_is_the_dual_by_enumeration():
             for s in sample
         )
         duals.append((losses - gamma * (x[:, None] + 0.7 * y) ** 2).max())
-    largest, price = route.terms["largest_loss"], math.log(36 * 32 / route.terms["delta"]) / 12
-    limit = route.bound - gamma * 0.1**2
-    assert divergence(np.mean(duals) / largest, limit / largest) == pytest.approx(price)
+    limit = betting(duals, route.terms["largest_loss"], route.terms["delta"], 36 * 32)
+    assert route.bound == pytest.approx(gamma * 0.1**2 + limit)
 
 
 @pytest.mark.parametrize("radius", [0.1, math.inf])
@@ -143,7 +159,9 @@ def test_a_failed_assumption_leaves_only_the_holdout_also_after_saving(reason, t
     assert dt.certify(model, assume_fixed=True).vacuous == (reason != "Nothing records")
     held = dt.certify(model, holdout=draw(200, 1), ball=Ball(0.01))
     assert not held.vacuous
-    assert open_routes(held) == {"holdout", "holdout_base", "shift", "raw_shift", "raw_shift_base"}
+    assert open_routes(held) == {
+        name for name in held.routes if "holdout" in name or "shift" in name
+    }
 
 
 def test_a_saved_model_with_its_samples_has_the_certificate_of_its_solution(tmp_path):
@@ -178,7 +196,7 @@ def test_an_unfinished_search_pays_its_gap():
 
 def test_scenarios_give_no_result_about_a_ball():
     certificate = dt.certify(dt.solve(problem_of(draw(20, 0)), Ball(0.1, support=draw(5, 1))))
-    assert open_routes(certificate) == {"finite_class", "finite_class_base"}
+    assert open_routes(certificate) == {name for name in certificate.routes if "finite" in name}
     assert all("scenarios" in certificate.routes[n].withheld for n in ("shift", "theorem_5.7"))
 
 

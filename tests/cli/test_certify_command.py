@@ -74,3 +74,14 @@ def test_the_split_of_train_is_found_again(run):
 )
 def test_bad_input_gets_one_message(run, line, message):
     assert message in run(line, status=2)
+
+
+@pytest.mark.filterwarnings("ignore:.*were clipped")
+def test_the_range_of_the_targets_is_stated_or_called_a_guess(run):
+    trained = run(f"train --data data.npz {SMALL} --effort 0 --holdout 0.3 --json")
+    assert trained["measured_mse"] == pytest.approx(trained["test_rmse"][0] ** 2)
+    assert trained["measured_mse"] < trained["mse_bound"]
+    line = "certify model.npz --holdout fresh.npz"
+    assert "is a guess" in " ".join(run(line).split())
+    assert run(f"{line} --target-range -5 5 --json")["target_range"] == [[-5], [5]]
+    assert "--target-range" in run(f"{line} --target-range 0 5", status=2)

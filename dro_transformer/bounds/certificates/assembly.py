@@ -1,8 +1,9 @@
 """From a trained model to a certificate."""
 
+import math
 from dataclasses import asdict, replace
 
-import numpy as np
+from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
     InputError,
@@ -13,16 +14,19 @@ from dro_transformer._support import (
     real_number,
 )
 from dro_transformer.bounds.certificates import routes
+from dro_transformer.bounds.certificates.any_model import certify_predictor
 from dro_transformer.bounds.certificates.assumptions import (
     check_empirical,
     check_holdout,
     check_training_data,
     empirical_search,
     model_caveats,
+    shift_caveats,
 )
 from dro_transformer.bounds.certificates.certificate import Certificate, Route
-from dro_transformer.bounds.certificates.hypotheses import Hypotheses
-from dro_transformer.bounds.certificates.shift import SHIFT_ROUTES, shift_routes
+from dro_transformer.bounds.certificates.hypotheses import SAMPLED, Hypotheses
+from dro_transformer.bounds.certificates.shift import SHIFT_ROUTES, shift_routes, shifted_mse_route
+from dro_transformer.bounds.certificates.targets import TargetRange
 from dro_transformer.bounds.constants.loss_range import largest_model_loss
 from dro_transformer.bounds.constants.paper import (
     NO_LATTICE,
@@ -32,7 +36,7 @@ from dro_transformer.bounds.constants.paper import (
 )
 from dro_transformer.control import Solution
 from dro_transformer.data import Dataset
-from dro_transformer.model import Transformer, setting_of
+from dro_transformer.model import Transformer, as_predictor, scored_entries, setting_of
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.search import Run
 
@@ -41,11 +45,12 @@ _LEAST_DELTA = 1e-300  # so that no share of it underflows
 
 
 def certify(
-    subject: Solution | Transformer,
+    subject: object,
     *,
     delta: float = 0.05,
     assume_fixed: bool = False,
     holdout: Dataset | None = None,
+    target_range: tuple[ArrayLike, ArrayLike] | None = None,
     ball: WassersteinBall | None = None,
     data: Dataset | None = None,
     empirical: Solution | Transformer | None = None,
@@ -54,27 +59,33 @@ def certify(
     threads: int | None = None,
     progress: ProgressCallback | None = None,
 ) -> Certificate:
-    """Bound a model's risk on new data by every route whose assumptions its provenance meets.
+    """Bound a model's error on new data by every route whose assumptions it meets.
 
-    All bounds hold together with probability ``1 - delta``. Half of `delta` goes in equal shares to
-    the finite-class and hold-out routes that are open, and a tenth to each of five other events.
+    The routes that apply share `delta`, so that all hold together with probability ``1 - delta``.
 
     Parameters
     ----------
-    subject : Solution or Transformer
-        A model may have been saved and loaded.
+    subject : Solution, Transformer, function, torch module or scikit-learn estimator
+        A `Transformer` may have been saved and loaded. Any other model maps inputs of shape
+        (samples, tokens, dim) to outputs, each sample by itself. It needs `holdout`, and is
+        certified with its outputs clipped to `target_range`.
     delta : float
         The probability, over the draw of the samples, that some bound fails.
     assume_fixed : bool
         Vouch that actions given as arrays were fixed without the data.
     holdout : Dataset, optional
         Independent samples that played no part in making the model. They certify any model.
+    target_range : (low, high), optional
+        Numbers, or arrays of shape (dim,), between which every possible target lies. A bound on
+        the mean squared error is true only if they do. By default a `Transformer`'s own range,
+        with a margin if that was fitted to the data.
     ball : WassersteinBall, optional
         The shifts of the true law to certify. By default the ball of training; radius 0 skips this
         route, which costs one attack. All but its radius must be fixed without the samples.
     data : Dataset, optional
-        The training samples, which a model alone needs for the route under shift, or if no search
-        chose it. A solution holds them.
+        The training samples, which a solution holds. A model alone needs them for the route under
+        shift, and gets a tighter finite-class bound from them. For a model of any other kind, the
+        hold-out set is checked against them.
     empirical : Solution or Transformer, optional
         The same problem solved at radius 0. The excess risk of any other model needs it.
     accuracy : float, optional
@@ -87,18 +98,26 @@ def certify(
     progress : callable, optional
         Receives a `Progress` now and then.
 
+    Returns
+    -------
+    Certificate
+        Its ``mse_bound`` is on ``mean((predict(x) - y)**2)``, in the user's units.
+
     Raises
     ------
     InputError
-        If `holdout` has another shape than the model takes, or holds copies of samples that it saw.
+        If `holdout` has another shape than the model takes, or holds copies of samples that it saw,
+        or if a target lies outside `target_range`.
 
     Examples
     --------
     >>> import dro_transformer as dt
     >>> task = dt.make_task("attention", samples=1000, actions=10)
-    >>> certificate = dt.certify(dt.solve(task.problem))
-    >>> certificate.vacuous, certificate.routes["theorem_3.5"].vacuous
-    (False, True)
+    >>> ours = dt.certify(dt.solve(task.problem), holdout=task.test)
+    >>> ours.measured_mse < ours.mse_bound, ours.routes["theorem_3.5"].vacuous
+    (True, True)
+    >>> dt.certify(lambda x: -x, holdout=task.test, target_range=(-1, 1)).informative
+    False
     """
     delta = probability(delta, "delta")
     if delta < _LEAST_DELTA:
@@ -106,33 +125,69 @@ def certify(
     if accuracy is not None:
         accuracy = real_number(accuracy, "accuracy", positive=True)
     run = Run(Options(time_limit=time_limit, threads=threads, progress=progress))
-    model = _model_of(subject, "subject")
+    holdout = None if holdout is None else instance_of(holdout, "holdout", Dataset)
+    data = None if data is None else instance_of(data, "data", Dataset)
+    ball = None if ball is None else instance_of(ball, "ball", WassersteinBall)
+    if isinstance(fitted := getattr(subject, "solution_", None), Solution):  # our own estimator
+        subject = fitted
+    if not isinstance(subject, Solution | Transformer):
+        predict = as_predictor(subject)
+        if (ball and ball.radius) or empirical is not None:
+            raise InputError(
+                "Only a Transformer has the routes that ball= and empirical= are for. Leave them "
+                "out. For any model's worst case over a list of scenarios, call worst_case."
+            )
+        return certify_predictor(predict, holdout, data, target_range, delta)
+
+    model = searched = _model_of(subject, "subject")
     if data is not None:
-        check_training_data(model, instance_of(data, "data", Dataset))
-    searched = model
+        check_training_data(model, data)
+    if isinstance(subject, Solution):
+        data = subject.problem.data
     if empirical is not None:
         check_empirical(model, searched := _model_of(empirical, "empirical"))
-    caveats = []
-    if holdout is not None:
-        caveats = check_holdout(model, instance_of(holdout, "holdout", Dataset))
+    caveats = [] if holdout is None else check_holdout(model, holdout)
+    if target_range is None:
+        targets = TargetRange.of_model(model, holdout)
+    else:
+        samples = {"hold-out set": holdout, "training data": data}
+        targets = TargetRange.stated(target_range, scored_entries(setting_of(model)), samples)
     known = Hypotheses(
         model=model,
-        data=subject.problem.data if isinstance(subject, Solution) else data,
-        holdout=None if holdout is None else _clipped(holdout, model),
-        ball=None if ball is None else instance_of(ball, "ball", WassersteinBall),
+        data=data,
+        holdout=holdout,
+        ball=ball,
         empirical=empirical_search(searched),
+        targets=targets,
         assume_fixed=bool(assume_fixed),
     )
-    shares = known.shares(delta)
-    largest = {quantized: largest_model_loss(model, quantized) for quantized in _SUFFIXES}
-    paper = _paper_routes(known, shares, largest, accuracy)
-    sampled = _sampled_routes(known, shares, largest)
+    caveats[:0] = model_caveats(model.provenance, holdout, targets, known.assume_fixed)
+    return _assemble(known, delta, accuracy, caveats, run)
+
+
+def _assemble(
+    known: Hypotheses, delta: float, accuracy: float | None, caveats: list[str], run: Run
+) -> Certificate:
+    model, targets, shares = known.model, known.targets, known.shares(delta)
+    losses = {quantized: largest_model_loss(model, quantized) for quantized in _SUFFIXES}
+    errors = {
+        quantized: math.inf if known.refutation else targets.largest_model_error(model, quantized)
+        for quantized in _SUFFIXES
+    }
+    ball = None if known.obstacles["shift"] else known.shift_ball
+    paper = _paper_routes(known, shares, losses, accuracy)
+    sampled = _sampled_routes(known, shares, {"risk": losses, "mse": errors})
     certificate = Certificate(
         delta=delta,
-        largest_loss=largest[True],
-        largest_base_loss=largest[False],
+        largest_loss=losses[True],
+        largest_base_loss=losses[False],
+        largest_mse=errors[True],
+        largest_base_mse=errors[False],
+        target_range=None if known.refutation else targets.ends,
+        ball=ball,
         routes=sampled | paper,
-        caveats=(*model_caveats(model.provenance, holdout, known.assume_fixed), *caveats),
+        caveats=(*caveats, *(shift_caveats(model, ball) if ball else ())),
+        **known.measurements(),
     )
     excess, shift = _excess_routes(known, shares, certificate), _shift_routes(known, shares, run)
     return replace(certificate, routes=sampled | excess | shift | paper)
@@ -148,26 +203,19 @@ def _model_of(subject: object, name: str) -> Transformer:
     )
 
 
-def _clipped(data: Dataset, model: Transformer) -> Dataset:
-    """Clip data to the model's range once, so that a caveat stands for all later warnings."""
-    inputs, targets = setting_of(model).inputs, setting_of(model).targets
-    x, y = np.clip(data.x, inputs.low, inputs.high), np.clip(data.y, targets.low, targets.high)
-    return Dataset(x, y, data.weights)
-
-
 def _sampled_routes(
-    known: Hypotheses, shares: dict[str, float], largest: dict[bool, float]
+    known: Hypotheses, shares: dict[str, float], largest: dict[str, dict[bool, float]]
 ) -> dict[str, Route]:
     found: dict[str, Route] = {}
-    for kind in ("finite_class", "holdout"):
-        for quantized, suffix in _SUFFIXES.items():
-            if obstacle := known.obstacles[name := kind + suffix]:
-                found[name] = Route(quantity="risk", quantized=quantized, withheld=obstacle)
-            else:
-                evidence = known.on_holdout if kind == "holdout" else known.on_training
-                found[name] = routes.risk_route(
-                    evidence, quantized, largest[quantized], shares[name]
-                )
+    for name, (kind, quantity, quantized) in SAMPLED.items():
+        if obstacle := (known.refutation if quantity == "mse" else None) or known.obstacles[name]:
+            found[name] = Route(quantity=quantity, quantized=quantized, withheld=obstacle)
+            continue
+        evidence = known.on_holdout if kind == "holdout" else known.on_training
+        losses = known.losses(evidence.data, quantity, quantized)
+        delta = shares[name] * (known.targets.share if quantity == "mse" else 1.0)
+        ceiling = largest[quantity][quantized]
+        found[name] = routes.mean_route(quantity, quantized, evidence, losses, ceiling, delta)
     return found
 
 
@@ -194,12 +242,17 @@ def _excess_routes(
 def _shift_routes(known: Hypotheses, shares: dict[str, float], run: Run) -> dict[str, Route]:
     if obstacle := known.obstacles["shift"]:
         return {
-            name: Route(quantity="shifted_risk", quantized=quantized, withheld=obstacle)
-            for name, quantized in SHIFT_ROUTES.items()
+            name: Route(quantity=quantity, quantized=quantized, withheld=obstacle)
+            for name, (quantity, quantized) in SHIFT_ROUTES.items()
         }
-    assert known.shift_ball is not None
-    delta = shares["shift"]
-    return shift_routes(known.model, known.shift_ball, known.shift_evidence(delta), delta, run)
+    model, ball, delta = known.model, known.shift_ball, shares["shift"]
+    assert ball is not None
+    shifts = shift_routes(model, ball, known.shift_evidence(delta), delta, run)
+    if known.refutation:
+        error = Route(quantity="shifted_mse", quantized=True, withheld=known.refutation)
+    else:
+        error = shifted_mse_route(model, ball, shifts, known.targets)
+    return {"shift_mse": error} | shifts
 
 
 def _paper_routes(

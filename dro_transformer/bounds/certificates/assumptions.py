@@ -2,9 +2,11 @@
 
 import numpy as np
 
-from dro_transformer._support import Array, InputError, seen_by, to_json
-from dro_transformer.bounds.certificates.overlap import are_same, holds_copies
-from dro_transformer.data import STRETCH, Dataset
+from dro_transformer._support import Array, InputError, to_json
+from dro_transformer.bounds.certificates.overlap import are_same, check_is_new
+from dro_transformer.bounds.certificates.targets import TargetRange, describe_range
+from dro_transformer.bounds.constants.paper import is_raw
+from dro_transformer.data import Dataset
 from dro_transformer.model import (
     Provenance,
     Training,
@@ -12,11 +14,16 @@ from dro_transformer.model import (
     describe_action_sets,
     describe_setting,
     setting_of,
-    steering_prints,
-    training_prints,
+    steered_by,
+    trained_on,
 )
+from dro_transformer.robust import WassersteinBall, ground_cost
 
 HOLD_OUT = "Keep samples out of training, and give them as holdout=."
+WINDOWS = (
+    "The samples are windows of one series, so they are not independent, least of all if they "
+    "overlap. The bounds assume that they are: read them as a guide, not as proof."
+)
 
 
 def class_obstacle(provenance: Provenance, assume_fixed: bool) -> str | None:
@@ -44,16 +51,21 @@ def holdout_obstacle(holdout: Dataset | None) -> str | None:
 
 
 def empirical_search(model: Transformer) -> Training | None:
-    """Return the record of a model's search, if that was at radius 0."""
+    """Return the record of a model's search, if that minimized the risk against rounded targets."""
     training = model.provenance.training
-    return training if training is not None and training.radius == 0 else None
+    if training is None or training.radius or is_raw(training.support):
+        return None
+    return training
 
 
 def check_empirical(model: Transformer, other: Transformer) -> None:
     """Refuse `other` unless a search at radius 0 chose it, in the problem that `model` is from."""
     # A file of format 1 has its sampled sets written out, so that form is compared if need be.
     same = (_problem_of(other, brief) == _problem_of(model, brief) for brief in (True, False))
-    if empirical_search(other) is None or not any(same):
+    first, second = (trained_on(each.provenance).exact for each in (model, other))
+    differ = first is not None and second is not None and set(first) != set(second)
+    training = other.provenance.training
+    if training is None or training.radius or differ or not any(same):
         raise InputError(
             "empirical is not the solution, at radius 0, of the problem that the model came from. "
             "Solve that problem, with the same data, actions and options, without a ball."
@@ -62,7 +74,7 @@ def check_empirical(model: Transformer, other: Transformer) -> None:
 
 def _problem_of(model: Transformer, brief: bool) -> tuple[object, ...]:
     provenance = model.provenance
-    arrays: dict[str, Array] = {"samples": np.sort(training_prints(provenance))}
+    arrays: dict[str, Array] = {"samples": np.sort(trained_on(provenance).samples)}
     header = (
         describe_setting(setting_of(model)),
         describe_action_sets(provenance.action_sets, arrays, brief),
@@ -72,7 +84,7 @@ def _problem_of(model: Transformer, brief: bool) -> tuple[object, ...]:
 
 
 def is_training_set(model: Transformer, data: Dataset) -> bool:
-    return are_same(seen_by(data).samples, training_prints(model.provenance))
+    return are_same(data, trained_on(model.provenance))
 
 
 def check_training_data(model: Transformer, data: Dataset) -> None:
@@ -87,55 +99,48 @@ def check_training_data(model: Transformer, data: Dataset) -> None:
 def check_holdout(model: Transformer, holdout: Dataset) -> list[str]:
     """Refuse a hold-out set that the model does not take or has seen, and return its caveats."""
     setting, provenance = setting_of(model), model.provenance
-    outside = [
-        setting.inputs.describe_outside(holdout.x),
-        setting.targets.describe_outside(holdout.y),
-    ]
-    caveats = [
-        f"In the hold-out set, {text}, and were clipped. The bounds do not count the error that "
-        "clipping hides."
-        for text in outside
-        if text
-    ]
-    prints = seen_by(holdout).samples
-    seen = {
-        "the model was trained on": training_prints(provenance),
-        "steered a choice of actions, scaling, scenarios or radius": steering_prints(provenance),
-    }
-    for role, known in seen.items():
-        if not (count := np.count_nonzero(np.isin(prints, known))):
-            continue
-        shared = f"{count:,} of the {len(holdout):,} hold-out samples equal samples that {role}"
-        if holds_copies(prints, known):
-            raise InputError(
-                f"{shared}, so this is no hold-out set. Give samples that training never saw. If "
-                "these are fresh draws from a few possible values, give more of them."
-            )
+    caveats = []
+    if outside := setting.inputs.describe_outside(holdout.x):
+        caveats.append(f"In the hold-out set, {outside}. The model clips such inputs.")
+    if outside := setting.targets.describe_outside(holdout.y):
         caveats.append(
-            f"{shared}. Fresh draws from a small population do that; copies would void the bounds."
+            f"In the hold-out set, {outside}. A risk clips such targets, and so hides a part of "
+            "the error; a mean squared error does not."
         )
-    if np.isin(seen_by(holdout).stretches, seen_by(provenance).stretches).any():
-        raise InputError(
-            f"The hold-out series repeats {STRETCH} or more steps of a series that training saw, "
-            "so it is no hold-out set. Give a later period."
-        )
-    return caveats
+    return caveats + check_is_new(holdout, trained_on(provenance), steered_by(provenance))
 
 
-def model_caveats(provenance: Provenance, holdout: Dataset | None, assume_fixed: bool) -> list[str]:
+def model_caveats(
+    provenance: Provenance, holdout: Dataset | None, targets: TargetRange, assume_fixed: bool
+) -> list[str]:
     caveats = []
     if provenance.windows or (holdout is not None and holdout.windows):
+        caveats.append(WINDOWS)
+    if targets.guessed:
         caveats.append(
-            "The samples are windows of one series, so they are not independent, least of all if "
-            "they overlap. The bounds assume that they are: read them as a guide, not as proof."
-        )
-    if provenance.scaling == "chosen":
-        caveats.append(
-            "The range was fitted to the data, so new targets may lie outside it. The bounds are "
-            "on the loss against targets clipped to that range."
+            f"No range was stated for the targets, so {describe_range(*targets.ends)} is a guess: "
+            "the training data's, with a margin. One rare target beyond it can make the mean "
+            "squared error larger than any bound; quantiles are not affected. If you know the "
+            "range, certify with target_range=."
         )
     if assume_fixed and "unknown" in (provenance.actions, provenance.scaling):
         caveats.append(
             "You vouched, with assume_fixed, that the data played no part in the arrays you gave."
         )
     return caveats
+
+
+def shift_caveats(model: Transformer, ball: WassersteinBall) -> list[str]:
+    """Say what no law in the ball changes, so that no radius covers a change in it."""
+    setting = setting_of(model)
+    names = model.input_names or [f"x[..., {index}]" for index in range(setting.input_dim)]
+    fixed = [
+        f"the input {n!r}" for n, free in zip(names, setting.movable, strict=False) if not free
+    ]
+    fixed += [] if ground_cost(ball).moves_targets else ["the targets"]
+    if not fixed:
+        return []
+    return [
+        f"A shift must leave fixed, in every sample: {', '.join(fixed)}. A shift that changes "
+        "their law, however little, is outside the ball, and no bound here covers it."
+    ]

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from dro_transformer._support import Floats, upper_mean_of_sample
 from dro_transformer.bounds.certificates.kl import upper_limit
 from dro_transformer.data import Dataset
 
@@ -11,18 +14,21 @@ from dro_transformer.data import Dataset
 class Evidence:
     """Training samples, which pay for a union over all policies, or a hold-out set.
 
-    A saved model knows its training risks but not its samples, so `data` may be None.
+    A saved model knows its mean losses but not its samples, so `data` may be None.
     """
 
     samples: int
     log_policies: float
-    risk: float
-    base_risk: float
     data: Dataset | None
 
-    def upper_limit(self, mean: float, largest: float, delta: float) -> float:
-        """Bound the true mean of a quantity in ``[0, largest]`` from its mean on these samples."""
-        return upper_limit(mean, largest, self.price(delta))
+    def upper_limit(self, losses: Floats | float, largest: float, delta: float) -> float:
+        """Bound the true mean of a loss in ``[0, largest]``, from its values or only their mean."""
+        if not 0 < largest < math.inf:
+            return largest
+        if isinstance(losses, float):
+            return upper_limit(losses, largest, self.price(delta))
+        log_delta = math.log(delta) - self.log_policies
+        return largest * upper_mean_of_sample(np.clip(losses / largest, 0, 1), log_delta)
 
     def price(self, delta: float) -> float:
         return (self.log_policies - math.log(delta)) / self.samples

@@ -1,24 +1,47 @@
 """A model and all that is known about it, from which it follows which routes are open."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, get_args
 
+import numpy as np
+
+from dro_transformer._support import Floats
 from dro_transformer.bounds.certificates.assumptions import (
     HOLD_OUT,
     class_obstacle,
     holdout_obstacle,
 )
 from dro_transformer.bounds.certificates.evidence import Evidence
+from dro_transformer.bounds.certificates.targets import TargetRange
 from dro_transformer.bounds.constants.paper import ball_obstacle
 from dro_transformer.data import Dataset
 from dro_transformer.layers import distinct_count, family_of
-from dro_transformer.model import Training, Transformer, network_of, setting_of
+from dro_transformer.model import (
+    Training,
+    Transformer,
+    error_of_mean,
+    losses_and_errors,
+    network_of,
+    setting_of,
+)
 from dro_transformer.robust import SUPPORTS, WassersteinBall, kind_of
 
-_HEADLINE = ("finite_class", "holdout")
-_GIVE_DATA = "Give the training samples as data."
+# The routes that bound a mean from its samples: which samples, which mean, and of which model.
+SAMPLED: dict[str, tuple[str, Literal["mse", "risk"], bool]] = {
+    f"{kind}{'_mse' * (quantity == 'mse')}{'_base' * (not quantized)}": (kind, quantity, quantized)
+    for quantity in get_args(Literal["mse", "risk"])
+    for kind in ("finite_class", "holdout")
+    for quantized in (True, False)
+}
+# How δ is split among the events that apply.
+_WEIGHTS = {
+    "finite_class_mse": 12, "finite_class": 8, "finite_class_mse_base": 1, "finite_class_base": 1,
+    "holdout_mse": 12, "holdout": 8, "holdout_mse_base": 1, "holdout_base": 1,
+    "shift": 4, "best_policy": 2, "concentration": 1,
+}  # fmt: skip
+_GIVE_DATA = "Give the training samples as data=."
 
 
 def training_ball(model: Transformer) -> WassersteinBall | None:
@@ -39,64 +62,98 @@ class Hypotheses:
     holdout: Dataset | None
     ball: WassersteinBall | None
     empirical: Training | None
+    targets: TargetRange
     assume_fixed: bool
+    _measured: dict[object, tuple[Floats, Floats]] = field(default_factory=dict)
 
     @cached_property
     def obstacles(self) -> dict[str, str | None]:
         """For each event that ``δ`` pays for, why it is of no use, if it is not."""
         training = self.model.provenance.training
         unfixed = class_obstacle(self.model.provenance, self.assume_fixed)
-        unmeasured = unsearched = None
-        if training is None and self.data is None:
-            unmeasured = f"No search recorded this model's training risk. {_GIVE_DATA}"
+        unmeasured = unrecorded = unsearched = None
+        if self.data is None and (training is None or training.train_mse is None):
+            unrecorded = f"The model does not record its error on its training set. {_GIVE_DATA}"
+            unmeasured = unrecorded if training is None else None
         if self.empirical is None:
             unsearched = (
-                "Only a search at radius 0 bounds every policy's empirical risk from below. Solve "
-                "the problem without a ball, and give that solution as empirical."
+                "Only a search at radius 0, on rounded targets, bounds every policy's empirical "
+                "risk from below. Solve the problem without a ball, and give that as empirical=."
             )
         if training is None:
             unsolved: str | None = "No search chose this policy. Train it with solve."
         else:
             unsolved = ball_obstacle(asdict(training))
-        finite_class, holdout = unfixed or unmeasured, holdout_obstacle(self.holdout)
+        holdout, missing = holdout_obstacle(self.holdout), {"risk": unmeasured, "mse": unrecorded}
         return {
-            "finite_class": finite_class,
-            "finite_class_base": finite_class,
-            "holdout": holdout,
-            "holdout_base": holdout,
+            name: holdout if kind == "holdout" else unfixed or missing[quantity]
+            for name, (kind, quantity, _) in SAMPLED.items()
+        } | {
             "best_policy": unfixed or unsearched,
             "shift": self._ball_obstacle or (holdout and (unfixed or self._shift_data_obstacle)),
             "concentration": unfixed or unsolved,
         }
 
     def shares(self, delta: float) -> dict[str, float]:
-        """Split ``δ``: half for the headline's open routes, and half for all the other events.
+        """Split ``δ`` among the events that apply.
 
-        The split must not depend on the samples' values. Whether the other events are of use may,
-        through a radius that the data chose, so they get their shares even when they are not.
+        The split must not depend on the samples' values. A radius that the data chose can open or
+        close routes, so then those get their shares even when they are closed.
         """
-        headline = [event for event in _HEADLINE if not self.obstacles[event]]
-        others = [event for event in self.obstacles if event not in _HEADLINE]
-        return {event: delta / 2 / len(group) for group in (headline, others) for event in group}
+        events = [event for event, obstacle in self.obstacles.items() if not obstacle]
+        if (provenance := self.model.provenance).radius != "fixed":
+            events += ["shift"] if self.ball is None else []
+            if not class_obstacle(provenance, self.assume_fixed):
+                events += ["best_policy", "concentration"]
+        total = sum(_WEIGHTS[event] for event in set(events))
+        return {event: delta * _WEIGHTS[event] / total for event in events}
+
+    @cached_property
+    def refutation(self) -> str | None:
+        """Why the targets' range cannot be right, if the samples show that."""
+        if self.holdout is None or not (outside := self.targets.describe_outside(self.holdout)):
+            return None
+        return (
+            f"In the hold-out set, {outside}, so that range bounds no error. Certify with a "
+            "target_range= that holds every possible target, or read the bounds on quantiles."
+        )
 
     @cached_property
     def on_training(self) -> Evidence:
         provenance = self.model.provenance
         layer, families = setting_of(self.model).layer, map(family_of, provenance.action_sets)
         log_policies = sum(math.log(distinct_count(family, layer)) for family in families)
-        if (training := provenance.training) is None:
-            return self._measured(self.data, log_policies)
-        return Evidence(
-            samples=provenance.samples,
-            log_policies=log_policies,
-            risk=training.train_risk,
-            base_risk=training.base_train_risk,
-            data=self.data,
-        )
+        return Evidence(samples=provenance.samples, log_policies=log_policies, data=self.data)
 
     @cached_property
     def on_holdout(self) -> Evidence:
-        return self._measured(self.holdout, 0.0)
+        assert self.holdout is not None
+        return Evidence(samples=len(self.holdout), log_policies=0.0, data=self.holdout)
+
+    def losses(self, data: Dataset | None, quantity: str, quantized: bool) -> Floats | float:
+        """Return each sample's loss or error or, without samples, the mean that training left."""
+        if data is None:
+            name = f"{'' if quantized else 'base_'}train_{quantity}"
+            return float(getattr(self.model.provenance.training, name))
+        if (key := (data, quantized)) not in self._measured:
+            self._measured[key] = losses_and_errors(network_of(self.model, quantized), data)
+        return self._measured[key][quantity == "mse"]
+
+    def measurements(self) -> dict[str, Any]:
+        """Return a certificate's fields for the errors of the model and of the mean."""
+        training, data = self.model.provenance.training, self.holdout or self.data
+        if data is None:
+            if training is None or training.train_mse is None:
+                return {}
+            found = {"measured_mse": training.train_mse, "mean_mse": training.mean_mse}
+            return found | {"measured_on": "training"}
+        errors = np.asarray(self.losses(data, "mse", True))
+        return {
+            "measured_mse": float(data.weights @ errors),
+            "mean_mse": error_of_mean(data, self.targets.scored),
+            "measured_on": "training" if self.holdout is None else "holdout",
+            "_errors": errors[:0] if self.obstacles["holdout"] else errors,
+        }
 
     @cached_property
     def shift_ball(self) -> WassersteinBall | None:
@@ -118,7 +175,7 @@ class Hypotheses:
         if kind_of(ball).listed if ball else listed:
             return (
                 "The ball is a list of scenarios, which can miss the shift that matters. Give a "
-                'ball with the support "sequences".'
+                'ball with the support "continuous" or "sequences".'
             )
         if ball is None or ball.radius == 0:
             return "No shift was named. Say with ball= how large it may be."
@@ -131,13 +188,3 @@ class Hypotheses:
         if self.ball is None and self.model.provenance.radius != "fixed":
             return f"The data chose the ball. Give one that was fixed in advance. Or: {HOLD_OUT}"
         return None
-
-    def _measured(self, data: Dataset | None, log_policies: float) -> Evidence:
-        assert data is not None
-        return Evidence(
-            samples=len(data),
-            log_policies=log_policies,
-            risk=float(network_of(self.model).losses(data).mean()),
-            base_risk=float(network_of(self.model, quantized=False).losses(data).mean()),
-            data=data,
-        )

@@ -1,7 +1,7 @@
 """Is a hold-out set new? Its fingerprints are compared with those of the samples a model saw.
 
-Fresh draws from a small finite population repeat training samples too, and must be kept. So shared
-samples count as copies only if the repeats within the two sets do not explain them.
+Fresh draws from a small population repeat training samples too, and so do the flat spells of a
+series. So shared samples count as copies only if chance does not explain them.
 """
 
 import math
@@ -9,27 +9,109 @@ import math
 import numpy as np
 from scipy.special import bdtrc
 
-from dro_transformer._support import Fingerprints
-from dro_transformer.data import run_prints
+from dro_transformer._support import Bools, Fingerprints, Floats, InputError, Seen, seen_by
+from dro_transformer.data import STRETCH, Dataset, lone, needs_all_digits, run_prints
 
 _CHANCE = 1e-6  # below which a pattern is not put down to luck
-_CHANCE_IF_ALL_SHARED = 1e-2
+_CHANCE_IF_SUSPECT = 1e-2  # the same, where there is another sign of copying
+_TRAINED, _STEERED = (
+    "the model was trained on",
+    "steered a choice of actions, scaling, scenarios or radius",
+)
 
 
-def are_same(first: Fingerprints, second: Fingerprints) -> bool:
-    """Return whether two sets hold the same samples, in any order."""
-    return np.array_equal(np.sort(first), np.sort(second))
+def check_is_new(holdout: Dataset, trained: Seen, steered: Seen) -> list[str]:
+    """Refuse a hold-out set that holds copies of what a model saw, and return its caveats."""
+    caveats = []
+    for role, seen in ((_TRAINED, trained), (_STEERED, steered)):
+        prints, known = _comparable(holdout, seen)
+        if not (count := np.count_nonzero(np.isin(prints, known))):
+            continue
+        shared = f"{count:,} of the {len(holdout):,} hold-out samples equal samples that {role}"
+        if seen.exact is None and needs_all_digits(holdout.x, holdout.y):
+            caveats.append(
+                f"{shared}, in the seven digits that its file records. That is too few to tell "
+                "these samples apart; copies would void the bounds."
+            )
+        elif _holds_copies(holdout, prints, known):
+            raise InputError(
+                f"{shared}, so this is no hold-out set. Give samples that training never saw. If "
+                "these are fresh draws from a few possible values, give more of them."
+            )
+        else:
+            caveats.append(
+                f"{shared}. Fresh draws from a small population do that, and so do flat spells; "
+                "copies would void the bounds."
+            )
+    if np.isin(seen_by(holdout).stretches, trained.stretches).any():
+        raise InputError(
+            f"The hold-out series repeats {STRETCH} or more steps of a series that training saw, "
+            "so it is no hold-out set. Give a later period."
+        )
+    return caveats
 
 
-def holds_copies(holdout: Fingerprints, seen: Fingerprints) -> bool:
-    """Return whether the samples that two sets share cannot have been drawn twice by chance."""
-    if not np.isin(holdout, seen).any():
-        return False
-    repeats = _equal_pairs(holdout) + _equal_pairs(seen)
-    if repeats == 0 or are_same(holdout, seen):
+def are_same(data: Dataset, seen: Seen) -> bool:
+    """Return whether a dataset holds just the samples that were seen, in any order."""
+    return np.array_equal(*map(np.sort, _comparable(data, seen)))
+
+
+def _comparable(data: Dataset, seen: Seen) -> tuple[Fingerprints, Fingerprints]:
+    """Compare as float32, which knows a sample after a trip through a file, unless that blurs."""
+    own = seen_by(data)
+    if own.exact is not None and seen.exact is not None and needs_all_digits(data.x, data.y):
+        return own.exact, seen.exact
+    return own.samples, seen.samples
+
+
+def _holds_copies(holdout: Dataset, prints: Fingerprints, seen: Fingerprints) -> bool:
+    """Return whether the samples that two sets share cannot have come twice by chance."""
+    if np.array_equal(np.sort(prints), np.sort(seen)) and (len(seen) == 1 or np.ptp(seen) > 0):
         return True
-    collision = repeats / (math.comb(len(holdout), 2) + math.comb(len(seen), 2))
-    return _twins_are_split(holdout, seen) or _share_a_run(holdout, seen, collision)
+    telling = _telling(holdout, len(prints) * len(seen))
+    repeats = _equal_pairs(prints) + _equal_pairs(seen)
+    # Where only plain samples repeat, as in a flat spell, a single telling one is a copy.
+    own, others = prints[telling], seen[~np.isin(seen, prints[~telling])]
+    if np.isin(own, others).any() and not _equal_pairs(own) + _equal_pairs(others):
+        return True
+    collision = (repeats + 1) / (math.comb(len(prints), 2) + math.comb(len(seen), 2) + 2)
+    length = math.ceil(math.log(_CHANCE / (len(prints) * len(seen))) / math.log(collision))
+    if not holdout.windows:
+        return _too_many_shared(prints, seen, prints) or _share_a_run(prints, seen, length)
+    # One blip in a dry spell makes many equal windows, each of which tells of its neighbours.
+    overlap = 2 * holdout.x.shape[1]
+    return _too_many_shared(prints, seen, prints[telling]) or _share_a_run(
+        _changes(prints), _changes(seen), length * overlap
+    )
+
+
+def _telling(data: Dataset, pairs: int) -> Bools:
+    """Return which samples are so varied that none of so many pairs should match by chance."""
+    inputs, targets = _log_chance(data.x), _log_chance(data.y)
+    # A target may follow from its input, unless it is a later window.
+    chance = inputs + targets if data.windows else np.minimum(inputs, targets)
+    return np.asarray(chance < math.log(_CHANCE_IF_SUSPECT / pairs))
+
+
+def _log_chance(values: Floats) -> Floats:
+    """Guess how likely a sequence is to recur: a change of ``k`` units has one chance in ``k + 1``.
+
+    Changes are from token to token, or for a single token from the median.
+    """
+    if values.shape[1] == 1:
+        changes = abs(values - np.median(values, axis=0))
+    else:
+        changes = abs(np.diff(values, axis=1))
+    return np.asarray(-np.log1p(changes / [_unit(column) for column in values.T]).sum(axis=(1, 2)))
+
+
+def _unit(values: Floats) -> float:
+    """Return the step that the values were rounded to, or else about that of float32."""
+    if not len(gaps := np.diff(np.unique(values))):
+        return math.inf
+    finest = 1e-7 * float(gaps.sum())
+    step = float(gaps[gaps > finest].min(initial=gaps.max()))
+    return step if np.all(abs(gaps / step - np.round(gaps / step)) < 1e-3) else finest
 
 
 def _equal_pairs(prints: Fingerprints) -> int:
@@ -37,27 +119,36 @@ def _equal_pairs(prints: Fingerprints) -> int:
     return int(counts @ (counts - 1)) // 2
 
 
-def _twins_are_split(first: Fingerprints, second: Fingerprints) -> bool:
-    """Test whether too many of the samples that occur exactly twice do so once in each set."""
+def _too_many_shared(first: Fingerprints, second: Fingerprints, suspects: Fingerprints) -> bool:
+    """Test whether too many of the samples that occur ``k`` times in all do so in both sets.
+
+    Were the sets drawn alike, every way to deal the ``k`` between them would be as likely.
+    """
+    total = len(first) + len(second)
     values, counts = np.unique(np.concatenate([first, second]), return_counts=True)
-    twins = values[counts == 2]
-    split = np.count_nonzero(np.isin(twins, first) & np.isin(twins, second))
-    by_chance = len(first) * len(second) / math.comb(len(first) + len(second), 2)
-    level = _CHANCE_IF_ALL_SHARED if np.isin(first, second).all() else _CHANCE
-    return bool(split > 0 and bdtrc(split - 1, len(twins), by_chance) < level)
+    shared = np.isin(values, suspects) & np.isin(values, second)
+    level = _CHANCE_IF_SUSPECT if np.isin(first, second).all() else _CHANCE
+    sizes = np.unique(counts[shared])
+    for size in sizes:
+        dealt, group = np.arange(size), shared[counts == size]
+        in_one = sum(np.prod((len(s) - dealt).clip(0) / (total - dealt)) for s in (first, second))
+        if bdtrc(group.sum() - 1, len(group), 1 - in_one) < level / len(sizes):
+            return True
+    return False
 
 
-def _share_a_run(first: Fingerprints, second: Fingerprints, collision: float) -> bool:
-    """Look for a common stretch too long for two draws that agree with probability `collision`."""
-    if _is_grouped(first) or _is_grouped(second):
+def _share_a_run(first: Fingerprints, second: Fingerprints, length: int) -> bool:
+    """Look for a common run of samples that is this long, and that `second` does not repeat."""
+    if length > min(len(first), len(second)) or _is_grouped(first) or _is_grouped(second):
         return False
-    length = math.ceil(math.log(_CHANCE / (len(first) * len(second))) / math.log(collision))
-    if length > min(len(first), len(second)):
-        return False
-    return bool(np.isin(run_prints(first, length), run_prints(second, length)).any())
+    return bool(np.isin(run_prints(first, length), lone(run_prints(second, length))).any())
+
+
+def _changes(prints: Fingerprints) -> Fingerprints:
+    """Take equal samples that stand together once."""
+    return prints[np.append(True, prints[1:] != prints[:-1])]
 
 
 def _is_grouped(prints: Fingerprints) -> bool:
     """Return whether equal samples stand together, as after sorting: the order is then no clue."""
-    stretches = 1 + np.count_nonzero(prints[1:] != prints[:-1])
-    return stretches == len(np.unique(prints)) < len(prints)
+    return len(_changes(prints)) == len(np.unique(prints)) < len(prints)

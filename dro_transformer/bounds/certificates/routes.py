@@ -1,8 +1,11 @@
 """The routes that need no adversary: each turns samples and a share of ``δ`` into a bound."""
 
 import math
+from typing import Literal
 
-from dro_transformer._support import product
+import numpy as np
+
+from dro_transformer._support import Floats, product
 from dro_transformer.bounds.certificates.certificate import Route
 from dro_transformer.bounds.certificates.evidence import Evidence
 from dro_transformer.bounds.certificates.kl import lower_limit
@@ -12,16 +15,26 @@ from dro_transformer.bounds.constants.paper import Concentration, PaperBound
 from dro_transformer.model import Transformer, setting_of
 
 
-def risk_route(evidence: Evidence, quantized: bool, largest: float, delta: float) -> Route:
+def mean_route(
+    quantity: Literal["mse", "risk"],
+    quantized: bool,
+    evidence: Evidence,
+    losses: Floats | float,
+    largest: float,
+    delta: float,
+) -> Route:
     """The finite-class bound. On a hold-out set the class is the one policy."""
-    empirical = evidence.risk if quantized else evidence.base_risk
-    bound = evidence.upper_limit(empirical, largest, delta)
+    bound = evidence.upper_limit(losses, largest, delta)
+    terms = {
+        f"empirical_{quantity}": float(np.mean(losses)),
+        "largest_loss" if quantity == "risk" else "largest_mse": largest,
+    }
     return Route(
-        quantity="risk",
+        quantity=quantity,
         quantized=quantized,
         bound=bound,
         vacuous=bound >= largest,
-        terms={"empirical_risk": empirical, "largest_loss": largest, **evidence.terms(delta)},
+        terms=terms | evidence.terms(delta),
     )
 
 

@@ -84,6 +84,11 @@ def lipschitz_constants(
     support : {"sequences", "measures"}
         What a sample may be.
 
+    Returns
+    -------
+    LipschitzConstants
+        Upper bounds, in the units of the box.
+
     Examples
     --------
     >>> from dro_transformer import ActionSet, Dataset

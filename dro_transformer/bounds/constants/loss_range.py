@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from dro_transformer._support import Floats
 from dro_transformer.layers import image
 from dro_transformer.model import Transformer, setting_of
 
 
-def largest_model_loss(model: Transformer, quantized: bool) -> float:
-    """Bound one model's loss on sequences, from a box that holds all of its output tokens."""
+def output_box(model: Transformer, quantized: bool) -> tuple[Floats, Floats]:
+    """Return the corners of a box that holds every output token, whatever the input."""
     setting = setting_of(model, quantized)
     layer, grid = setting.layer, setting.grid
     filler, free = setting.inputs.filler, np.arange(setting.dim) < setting.input_dim
@@ -15,4 +16,9 @@ def largest_model_loss(model: Transformer, quantized: bool) -> float:
     high = layer.settle(np.where(free, grid.high, filler.max(axis=0)))
     for weights in model.weights:
         low, high = image(layer, weights, low, high)
-    return setting.loss.largest(low, high)
+    return low, high
+
+
+def largest_model_loss(model: Transformer, quantized: bool) -> float:
+    """Bound one model's loss on sequences, in the units of the box."""
+    return setting_of(model, quantized).loss.largest(*output_box(model, quantized))

@@ -106,10 +106,23 @@ class PaperBound:
     terms: dict[str, float]
     _concentration: Concentration = field(repr=False)
 
+    def __repr__(self) -> str:
+        value = "vacuous" if self.vacuous else f"excess risk <= {self.value!r}"
+        return f"<PaperBound of Theorem {self.theorem}: {value}>"
+
     def log10_samples_needed(self, accuracy: float) -> float:
         """Return the logarithm of the number of samples at which the bound falls to `accuracy`.
 
-        It is infinite if the terms that no sample reduces are already that large.
+        Returns
+        -------
+        float
+            It is infinite if the terms that no sample reduces are already that large.
+
+        Examples
+        --------
+        >>> from dro_transformer import make_task
+        >>> paper_bound(make_task("attention", actions=3).problem).log10_samples_needed(0.01) > 20
+        True
         """
         terms, covered = self.terms, self._concentration.covered_radius
         fixed = terms["quantization"] + terms["action"] + terms["solver_gap"]
@@ -155,6 +168,18 @@ def paper_bound(
         By default the problem's own number.
     delta : float
         The bound fails with at most this probability.
+
+    Returns
+    -------
+    PaperBound
+        It is about the risk in the units of the box. On all but the smallest grids it is vacuous.
+
+    Examples
+    --------
+    >>> from dro_transformer import make_task
+    >>> bound = paper_bound(make_task("attention", actions=3).problem, samples=10**6)
+    >>> bound.theorem, bound.vacuous
+    ('3.5', True)
     """
     problem = instance_of(problem, "problem", Problem)
     ball = WassersteinBall(0.0) if ball is None else instance_of(ball, "ball", WassersteinBall)
@@ -169,8 +194,18 @@ def paper_bound(
     return excess_bound(problem, concentration, samples, quantized, all_weights)
 
 
+def is_raw(support: str) -> bool:
+    """Return whether a support's losses, and so its searches' values, are against raw targets."""
+    return support in SUPPORTS and SUPPORTS[support].raw
+
+
 def ball_obstacle(ball: dict[str, Any]) -> str | None:
     """Say why the theorems do not cover training on a ball, if they do not."""
+    if is_raw(ball["support"]):
+        return (
+            "The paper's theorems are about rounded samples, and this ball is about the raw ones. "
+            'Train with the support "sequences".'
+        )
     if ball["radius"] == 0:
         return None
     if ball["support"] not in SUPPORTS:

@@ -31,6 +31,7 @@ def quantization_errors(
     ----------
     model : Transformer
     data : Dataset
+        Of the shape (samples, tokens, dim) that the model takes.
     action_levels : int
         The action quantizer rounds each entry of the model's weights to this many evenly spaced
         values, between plus and minus the largest entry of its layer.
@@ -42,6 +43,14 @@ def quantization_errors(
         (``ε_s``). ``"measure"``: how far rounding the masses moves a sequence (``ε_m``).
         ``"loss"``: how far both move the loss (``η``). ``"action"``: how far the lattice moves a
         layer's weights (``ε_a``). ``"action_loss"``: how far that moves the base loss (``η_a``).
+
+    Examples
+    --------
+    >>> from dro_transformer import make_task
+    >>> task = make_task("attention", actions=3)
+    >>> error = quantization_errors(task.problem.model([0, 1]), task.test)["state"]
+    >>> error.measured <= error.bound, round(error.bound, 4)
+    (True, 0.0707)
     """
     model, data = instance_of(model, "model", Transformer), instance_of(data, "data", Dataset)
     action_levels = whole_number(action_levels, "action_levels", least=2, most=MAX_LEVELS)

@@ -9,7 +9,7 @@ from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.report.figures.style import COLOURS, new_figure
-from dro_transformer.studies import Comparison, Repeats
+from dro_transformer.studies import Comparison, Repeats, worst_case_brackets
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,12 +35,9 @@ def plot_risks(comparison: Comparison) -> "Figure":
             level = comparison.baselines["least squares"].risk[name]
             label = f"{literal(name)}, least squares"
             on_data.axhline(level, color=colour, linestyle=":", label=label)
-    bounds = {
-        "empirical model": [(r.empirical_worst.lower, r.empirical_worst.upper) for r in results],
-        "robust model": [(r.solution.lower_bound, r.solution.value) for r in results],
-    }
-    for (label, pairs), colour in zip(bounds.items(), (COLOURS[3], COLOURS[2]), strict=True):
-        lower, upper = np.transpose(pairs)
+    models = ("empirical model", COLOURS[3]), ("robust model", COLOURS[2])
+    brackets = np.transpose(worst_case_brackets(comparison), (1, 2, 0))
+    for (label, colour), (lower, upper, _) in zip(models, brackets, strict=True):
         worst.plot(places, upper, color=colour, label=label)
         worst.fill_between(places, lower, upper, color=colour, alpha=0.2, linewidth=0)
     floors = {place: r.floor.value for place, r in enumerate(results) if r.floor is not None}

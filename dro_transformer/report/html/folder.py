@@ -19,8 +19,8 @@ from dro_transformer.report.figures.law import plot_worst_case
 from dro_transformer.report.figures.style import save_figure
 from dro_transformer.report.html import markup as html
 from dro_transformer.report.text.certificate import (
-    certificate_headline,
     certificate_notes,
+    certificate_summary,
     certificate_table,
 )
 from dro_transformer.report.text.tables import TextTable, comparison_notes, comparison_tables
@@ -127,12 +127,12 @@ def _details(folder: Path, comparison: Comparison) -> Iterator[str]:
 
 
 def _certificate(folder: Path, whole: Certificate, title: str) -> Iterator[str]:
-    tried = {name: r for name, r in whole.routes.items() if r.quantity != "shifted_risk"}
+    tried = {name: r for name, r in whole.routes.items() if not r.quantity.startswith("shifted")}
     certificate = replace(whole, routes=tried)
     routes = TextTable("certificate", "The routes", *certificate_table(certificate))
     write_csv(folder / "certificate.csv", routes.columns, routes.rows)
     yield html.element("h2", f"The certificate ({title})")
-    yield html.element("p", certificate_headline(certificate))
+    yield from (html.element("p", line) for line in certificate_summary(certificate))
     yield _table(folder, routes)
     yield html.bullets(
         [*certificate_notes(certificate), "For bounds under shift, run certify on the model."]

@@ -1,6 +1,6 @@
 """Results as sentences and tables."""
 
-from dro_transformer.report.text.certificate import certificate_headline
+from dro_transformer.report.text.certificate import certificate_summary
 from dro_transformer.report.text.model import (
     describe_adversary,
     describe_distance_to_floor,
@@ -9,4 +9,4 @@ from dro_transformer.report.text.model import (
     worst_case_table,
 )
 from dro_transformer.report.text.tables import comparison_notes, comparison_tables
-from dro_transformer.report.text.words import counted, describe_problem
+from dro_transformer.report.text.words import counted, describe_problem, status_word

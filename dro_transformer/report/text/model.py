@@ -5,8 +5,9 @@ import numpy as np
 from dro_transformer.control import Solution
 from dro_transformer.model import Transformer
 from dro_transformer.report.text import words
+from dro_transformer.report.text.certificate import format_bound
 from dro_transformer.report.text.tables import rmse_cells, rmse_remark
-from dro_transformer.robust import WassersteinBall, WorstCase
+from dro_transformer.robust import WassersteinBall, WorstCase, kind_of
 from dro_transformer.robust.floor import Floor
 from dro_transformer.studies import Scores
 
@@ -15,14 +16,26 @@ Cells = tuple[list[str], list[list[str]]]  # the columns and the rows
 
 def describe_outcome(solution: Solution, ball: WassersteinBall) -> list[str]:
     """Say what is proved, and about which set of policies."""
-    optimal = solution.status == "optimal"
+    optimal, model = solution.status == "optimal", solution.model
     objective = f"worst-case risk at radius {ball.radius:g}" if ball.radius else "empirical risk"
-    status = (
-        f"Status {solution.status} after {solution.seconds:.1f} s: among "
-        f"{words.describe_class(solution.model)}, the least {objective} "
-        f"{'is' if optimal else 'lies in'} "
-        f"{words.bracket(solution.lower_bound, solution.value, optimal)}."
-    )
+    objective += "" if kind_of(ball).raw else ", against rounded targets,"
+    status = f"Status {words.status_word(solution)} after {solution.seconds:.1f} s: "
+    if model.provenance.actions == "chosen":  # a lower bound over one search's sets says little
+        value = (
+            words.number(solution.value) if optimal else f"at most {format_bound(solution.value)}"
+        )
+        status += (
+            f"this model's {objective} is {value}. It is the best found in "
+            f"{words.describe_class(model)}. Nothing is proved of other weights, and another seed "
+            "finds others."
+        )
+    else:
+        status += (
+            f"among {words.describe_class(model)}, the least {objective} "
+            f"{'is' if optimal else 'lies in'} "
+            f"{words.bracket(solution.lower_bound, solution.value, optimal)}. Other weights may do "
+            "better."
+        )
     return [status, describe_adversary(solution.model, ball)] if ball.radius else [status]
 
 

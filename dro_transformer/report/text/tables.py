@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dro_transformer.report.text.certificate import format_bound
+from dro_transformer.report.text.certificate import certificate_cell, certificate_conditions
 from dro_transformer.report.text.words import (
     bracket,
     describe_ball,
-    describe_class,
     describe_floor_class,
+    describe_status,
     describe_units,
     floor_cells,
     number,
+    status_word,
 )
-from dro_transformer.studies import Comparison, Interval, Repeats, Result, Scores
+from dro_transformer.robust import kind_of
+from dro_transformer.studies import Comparison, Interval, Repeats, Scores, worst_case_brackets
 
 _ERRORS_SHOWN = 2  # coordinates; the errors of more are pooled
 _LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
@@ -54,44 +56,48 @@ class TextTable:
 def risk_table(comparison: Comparison) -> TextTable:
     names = list(comparison.results[0].scores.risk)
     rows = []
-    for result in comparison.results:
-        solution, worst = result.solution, result.empirical_worst
+    for result, brackets in zip(comparison.results, worst_case_brackets(comparison), strict=True):
         rows.append(
             [
                 _row_name(result.ball.radius, comparison.chosen_radius),
                 *map(number, result.scores.risk.values()),
-                bracket(worst.lower, worst.upper, worst.status == "optimal"),
-                bracket(solution.lower_bound, solution.value, solution.status == "optimal"),
-                *floor_cells(result.floor, solution),
-                solution.status,
+                *(bracket(*ends) for ends in brackets),
+                *floor_cells(result.floor, result.solution),
+                status_word(result.solution),
             ]
         )
     for name, scores in comparison.baselines.items():
         rows.append([name, *map(number, scores.risk.values()), *[""] * 5])
     worst_cases = ["worst case:\nempirical", "worst case:\nthis model", "floor", "over\nfloor"]
     columns = ["model", *(f"{name}\nrisk" for name in names), *worst_cases, "status"]
-    return TextTable("risks", "Risks, in the units of the box", columns, rows)
+    raw = kind_of(comparison.results[0].ball).raw
+    title = "Risks, in the units of the box, against targets rounded to the grid"
+    return TextTable("risks", title + " (worst cases: not rounded)" * raw, columns, rows)
 
 
 def error_table(comparison: Comparison) -> TextTable:
     scores = [*(result.scores for result in comparison.results), *comparison.baselines.values()]
     shown = _with_errors(scores)
+    measured = "test" if comparison.results[0].certificate.measured_on == "holdout" else "train"
     rows = [
         [
             _row_name(result.ball.radius, comparison.chosen_radius),
             *rmse_cells(result.scores, shown),
-            _bound(result),
+            _mse(result.scores, measured),
+            certificate_cell(result.certificate),
         ]
         for result in comparison.results
     ]
     rows += [
-        [name, *rmse_cells(scores, shown), ""] for name, scores in comparison.baselines.items()
+        [name, *rmse_cells(scores, shown), _mse(scores, measured), ""]
+        for name, scores in comparison.baselines.items()
     ]
     first = comparison.results[0]
     columns = [
         "model",
         *(f"{name}\nRMSE" for name in first.scores.rmse),
-        f"true risk is at most\n({100 * (1 - first.certificate.delta):.10g}% confidence)",
+        f"{measured}\nMSE",
+        f"true MSE is at most\n({100 * (1 - first.certificate.delta):.10g}% confidence)",
     ]
     remark = rmse_remark(first.scores, shown)
     title = f"Unclipped errors in the data's units{remark}, and the certificate"
@@ -116,7 +122,7 @@ def repeats_table(repeats: Repeats) -> TextTable:
         risks = (number(means[f"{name}_risk"]) for name in names)
         rows.append([means["name"], *risks, *[""] * (len(paired) + 1)])
     columns = ["model", *(f"{name}\nrisk" for name in names)]
-    columns += [*(f"{name}: robust\nminus empirical" for name in paired), "optimal"]
+    columns += [*(f"{name}: robust\nminus empirical" for name in paired), "search\nfinished"]
     title = f"Means over {count} repeats, with paired {repeats.confidence:.0%} intervals"
     return TextTable("repeats", title, columns, rows)
 
@@ -132,11 +138,12 @@ def comparison_notes(
     """Return what the reader needs to read the tables rightly, and what they show."""
     first = comparison.results[0]
     model = first.solution.model
+    conditions = [*certificate_conditions(first.certificate), *first.certificate.caveats]
     notes = [
-        f"'optimal' is proved among {describe_class(model)}.",
+        describe_status(model),
         f"Worst case: {describe_ball(first.ball)}. {describe_units(model)}",
         *{describe_floor_class(result.floor) for result in comparison.results if result.floor},
-        *(f"Certificate: {caveat}" for caveat in first.certificate.caveats if not brief),
+        *(f"Certificate: {caveat}" for caveat in conditions if not brief),
     ]
     if comparison.chosen_radius is not None:
         notes.append("* The radius that validation chose, without the test data.")
@@ -190,9 +197,8 @@ def _row_name(radius: float, chosen: float | None) -> str:
     return (f"radius {radius:g}" if radius else "empirical") + (" *" if radius == chosen else "")
 
 
-def _bound(result: Result) -> str:
-    certificate = result.certificate
-    return format_bound(certificate.risk_bound) + (" (vacuous)" if certificate.vacuous else "")
+def _mse(scores: Scores, name: str) -> str:
+    return number(sum(error * error for error in scores.rmse[name]) / len(scores.rmse[name]))
 
 
 def _interval(interval: Interval) -> str:

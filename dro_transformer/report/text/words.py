@@ -72,6 +72,22 @@ def describe_class(model: Transformer) -> str:
     )
 
 
+def status_word(solution: Solution) -> str:
+    """Among weights that the data proposed, a finished search is no reason to say 'optimal'."""
+    refined = solution.model.provenance.actions == "chosen"
+    return "best tried" if refined and solution.status == "optimal" else solution.status
+
+
+def describe_status(model: Transformer) -> str:
+    """Say what a table's word for a finished search means."""
+    if model.provenance.actions == "chosen":
+        return (
+            f"'best tried' is the best of {describe_class(model)}. Nothing is proved of other "
+            "weights, and another seed finds others."
+        )
+    return f"'optimal' is proved among {describe_class(model)}. Other weights may do better."
+
+
 def describe_ball(ball: WassersteinBall) -> str:
     targets = (
         f"label weight {ball.label_weight:g}"
