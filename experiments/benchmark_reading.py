@@ -47,10 +47,11 @@ def measure(file: Path, options: dict) -> tuple[float, float]:
 
 
 def main() -> None:
-    run = start(__file__, __doc__)
+    run = start(__file__, __doc__, small="read a tenth of the rows")
     rng = np.random.default_rng(run.options.seed)
     rows, previous = [], {}
-    for size in (400, 4000) if run.options.tiny else (50_000, 500_000):
+    least = 400 if run.options.tiny else 10**4 if run.options.small else 10**5
+    for size in (least, 10 * least):
         with tempfile.TemporaryDirectory() as folder:
             for kind, (file, options) in write_tables(Path(folder), size, rng).items():
                 seconds, megabytes = measure(file, options)
