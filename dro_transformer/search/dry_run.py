@@ -12,9 +12,8 @@ from dro_transformer.model import setting_of
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.local_search import first_guess, improve
-from dro_transformer.search.objective import Objective
+from dro_transformer.search.planting import plant
 from dro_transformer.search.run import Run
-from dro_transformer.search.tree import Tree
 from dro_transformer.search.walk import Walk
 
 _PROBES, _LEAST_PROBES = 8, 3
@@ -57,12 +56,7 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     """
     instance_of(problem, "problem", Problem)
     run, rng = Run(Options(threads=threads)), np.random.default_rng(0)
-    tree = Tree(
-        Objective(setting_of(problem), [empirical_law(problem)]),
-        problem.actions,
-        None,
-        run.options.memory_limit,
-    )
+    tree = plant(problem, [empirical_law(problem)], run.options)
     guess = Walk(
         tree, first_guess(tree, Incumbent(setting_of(problem).tolerance))[0], run.stop_reason
     )

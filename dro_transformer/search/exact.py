@@ -26,17 +26,16 @@ from dro_transformer.model import Status, setting_of
 from dro_transformer.search.checkpoint import digest, stored
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.local_search import first_guess
-from dro_transformer.search.objective import Objective
+from dro_transformer.search.planting import hastened, is_small, plant
 from dro_transformer.search.relaxation import by_rows, by_samples
 from dro_transformer.search.run import WORK_LIMIT, Run
 from dro_transformer.search.streams import LocalSearches, Stream, Sweep
-from dro_transformer.search.tree import Tree
+from dro_transformer.search.tree import LARGE, Tree
 from dro_transformer.search.walk import Stopped
 from dro_transformer.search.workers import Job, Workers
 
 _WINDOW = 32  # jobs handed out ahead of their reports
 _TRIAL_WORK = 2e7  # of the full sweep, before its estimate is trusted and other work begins
-_LARGE = 2**24  # policies: from here on, a local search comes first
 _SIDE_SHARE = 0.04  # of the sweep's work, for each other stream, if the sweep is within reach
 _SAVE_SECONDS = 2.0
 _REPORT_SECONDS = 0.1
@@ -58,12 +57,10 @@ def search(
     is one already proved. With `above`, only values greater than it count, and the value is
     infinite if there is none. Ctrl-C gives the status "interrupted" instead of raising.
     """
-    tree = Tree(
-        Objective(setting_of(problem), laws),
-        problem.actions,
-        run.options.device,
-        run.options.memory_limit,
-    )
+    tree = hastened(plant(problem, laws, run.options), run.options)
+    if is_small(tree) and run.work_left > 0:
+        run.work += tree.cells
+        run = replace(run, work=-math.inf)
     tried = [(policy, tree.value(policy)) for policy in hints or [(0,) * problem.layers]]
     state = _Search(
         tree, run, Incumbent(setting_of(problem).tolerance, above).offered(tried), lower_bound
@@ -167,7 +164,7 @@ class _Search:
         """Return the stream that is furthest behind its share of the work."""
         if self.sweep.exhausted:
             return None
-        if self.guesses.seed == 0 and self.tree.size > _LARGE:
+        if self.guesses.seed == 0 and self.tree.size > LARGE:
             return self.guesses
         if not self.rows.exhausted:
             return self.rows

@@ -8,9 +8,8 @@ from dro_transformer.control import Policy, Problem, empirical_law
 from dro_transformer.model import setting_of
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Incumbent
-from dro_transformer.search.objective import Objective
+from dro_transformer.search.planting import plant
 from dro_transformer.search.run import Run
-from dro_transformer.search.tree import Tree
 from dro_transformer.search.walk import Stopped, Walk
 
 
@@ -19,13 +18,7 @@ def policies_below(problem: Problem, ceiling: float, run: Run) -> Iterator[Polic
 
     The list ends early if the run reaches a limit, which ``run.stop_reason()`` then names.
     """
-    tree = Tree(
-        Objective(setting_of(problem), [empirical_law(problem)]),
-        problem.actions,
-        run.options.device,
-        run.options.memory_limit,
-        reduced=False,
-    )
+    tree = plant(problem, [empirical_law(problem)], run.options, reduced=False)
     # The bounds that prune are exact but for rounding, so they get the room of a tie.
     walk = Walk(tree, Incumbent(setting_of(problem).tolerance, ceiling=ceiling), run.stop_reason)
     try:

@@ -81,7 +81,7 @@ def _search_part(walk: Walk, choices: list[Ints]) -> None:
     tree, known = walk.tree, walk.incumbent
     pairs = zip(tree.sets, choices, strict=True)
     sets = [action_set(Listed(weights_at(actions, own)), "chosen") for actions, own in pairs]
-    part = Tree(tree.objective, sets, tree.device, tree.memory_limit)
+    part = Tree(tree.objective, sets, tree.plain_device, tree.memory_limit)
     better = Incumbent(known.tolerance, known.above, known.value - 2 * known.tolerance)
     local = Walk(part, better, walk.stop)
     local.explore(part.root())

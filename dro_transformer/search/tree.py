@@ -20,6 +20,7 @@ from dro_transformer.layers import (
 )
 from dro_transformer.model import Network
 from dro_transformer.search.backends.choice import make_backend
+from dro_transformer.search.backends.plain import Backend
 from dro_transformer.search.block import Block
 from dro_transformer.search.checkpoint import digest
 from dro_transformer.search.objective import Objective, Part
@@ -38,6 +39,8 @@ _EXACT_CELLS = 2**15
 _ACTIONS_AT_ONCE = 2**13
 _JOB_ACTIONS = 2**18  # a larger last layer is shared out among jobs
 _JOB_STEPS = 2**30  # of tiles
+
+LARGE = 2**24  # policies: from here on, a local search comes first
 
 _BUILDING_WORK = 100.0
 _SIEVE_POLICIES = 2**19  # below this the sieve does not repay its compilation
@@ -74,15 +77,29 @@ class Tree:
         self.cell_work = max((pairs * (dim + 6) + tokens * dim * (hidden + dim + 6)) / 224, 0.25)
         self.factors = self._factors() if reduced else [None] * len(sets)
         self.widths = [len(one or whole) for one, whole in zip(self.factors, sets, strict=True)]
+        policies = min(math.prod(self.widths), 2**200)
+        self.cells = policies * len(objective.schedule.samples) * self.cell_work  # with no pruning
         self.tiling = self._tiling() if reduced else None
         last = self.widths[-1] if self.tiling is None else self.tiling.action_count
         self.size = math.prod(self.widths[:-1]) * last  # the policies that a sweep looks at
         if self.tiling is not None:
             self.widths[-1] = len(self.tiling)
-        self.backend = make_backend(objective, device)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tree, (self.objective, self.sets, self.device, self.memory_limit, self.reduced)
+
+    def on(self, device: str | None) -> "Tree":
+        return Tree(self.objective, self.sets, device, self.memory_limit, self.reduced)
+
+    @cached_property
+    def backend(self) -> Backend:
+        return make_backend(self.objective, self.plain_device)
+
+    @property
+    def plain_device(self) -> str | None:
+        """Where work outside tiles is done. One small tiled layer leaves too little to compile."""
+        alone = self.tiling is not None and len(self.sets) == 1 and self.size <= LARGE
+        return "numpy" if alone else self.device
 
     @property
     def policy_count(self) -> int:

@@ -15,6 +15,8 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.extending import register_jitable
 
+from dro_transformer._support.errors import warn
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -51,8 +53,17 @@ def _compile(function: _F, **options: bool) -> _F:
     jit = partial(numba.njit, function, nogil=True, error_model="numpy", **options)
     try:
         return cast(_F, jit(cache=True))
-    except RuntimeError:  # no cache directory is writable
+    except RuntimeError:
+        _warn_of_no_cache()
         return cast(_F, jit())
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    warn(
+        "No folder for compiled code is writable, so each run compiles its kernels again. Set the "
+        "environment variable NUMBA_CACHE_DIR to a folder that is."
+    )
 
 
 @cache

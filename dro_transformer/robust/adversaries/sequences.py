@@ -1,6 +1,7 @@
 """The supports of all pairs of sequences: on the grid, and anywhere in the box."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from dro_transformer.layers import TIE_NUDGE, clip_to, from_levels, in_steps, to
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting, Units
 from dro_transformer.robust.adversaries.attack import Attack
+from dro_transformer.robust.adversaries.plain import Inputs, PlainAttack
 from dro_transformer.robust.adversaries.support import Support
 from dro_transformer.robust.envelopes import Plan, Points
 from dro_transformer.robust.limits import QUICK_INPUTS
@@ -36,7 +38,14 @@ class Sequences(Support):
         inputs = math.prod(setting.grid.levels[setting.movable].tolist()) ** setting.tokens
         return bool(setting.matched and inputs <= QUICK_INPUTS)
 
+    @cached_property
+    def _few_inputs(self) -> Inputs | None:
+        given = self.setting, self.centre, self.cost
+        return Inputs(*given, self.reach) if Inputs.are_few(*given) else None
+
     def attack(self, network: Network) -> Attack:
+        if self._few_inputs is not None:
+            return PlainAttack(network, self._few_inputs, self.placed)
         from dro_transformer.robust.adversaries.branching import SequenceAttack
 
         layer = self.setting.layer

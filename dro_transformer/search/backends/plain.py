@@ -14,6 +14,7 @@ from dro_transformer.search.objective import Objective
 from dro_transformer.search.rows import distinct_rows
 
 _SCORES_AT_ONCE = 2**17
+_SHARED = 8  # sequences for each node: about what pruning leaves of a policy's samples
 SHRINK = 1 - 1e-13  # so that the order of a sum cannot lift a bound above the value
 
 
@@ -21,6 +22,7 @@ class Backend:
     """The operations that the search spends its time in. The other back ends override them."""
 
     has_sieve = False
+    shares_moves = True
 
     def __init__(self, objective: Objective):
         self.objective, self.setting = objective, objective.setting
@@ -43,6 +45,13 @@ class Backend:
         infinite if the objective is above the threshold.
         """
         samples, weights, starts = self.objective.schedule
+        # Where nodes share few sequences, it is quicker to move them all once.
+        shared = (
+            self.shares_moves
+            and len(table) <= _SHARED * len(ids)
+            and len(table) * len(actions[0]) <= 8 * self.batch
+        )
+        moved = from_levels(self.setting.grid, self.advance(actions, table)) if shared else None
         size, work = len(actions[0]) * len(ids), 0
         bounds = np.full(size, np.inf)
         for alive in np.split(np.arange(size), range(self.batch, size, self.batch)):
@@ -53,8 +62,12 @@ class Backend:
                     # Take more samples at once as few policies are left.
                     entries = slice(start, min(start + max(self.batch // 8 // len(alive), 1), end))
                     action, node = np.divmod(alive, len(ids))
-                    inputs = table[ids[node[:, None], samples[entries]]]
-                    losses = self.losses(actions, action, inputs, samples[entries])
+                    sequences, own = ids[node[:, None], samples[entries]], samples[entries]
+                    if moved is None:
+                        losses = self.losses(actions, action, table[sequences], own)
+                    else:
+                        outputs = moved[action[:, None], sequences]
+                        losses = self.setting.loss(outputs, self.objective.y[own])
                     partial = partial + SHRINK * (losses @ weights[entries])
                     work, start, keep = work + losses.size, entries.stop, partial <= threshold
                     alive, partial, bound = alive[keep], partial[keep], bound[keep]

@@ -19,7 +19,7 @@ _GPU_SCORES_AT_ONCE = 2**23
 class TorchBackend(CompiledBackend):
     """The host keeps the nodes, and the device applies the layers."""
 
-    has_sieve = False
+    has_sieve = shares_moves = False
     advance, screen = Backend.advance, Backend.screen
 
     def __init__(self, objective: Objective, device: str):

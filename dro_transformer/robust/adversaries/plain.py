@@ -1,0 +1,93 @@
+"""A small attack on inputs alone, in NumPy: every input is tried, and nothing is compiled."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from dro_transformer._support import Floats, Ints
+from dro_transformer.layers import TIE_NUDGE, from_levels, in_steps
+from dro_transformer.measures import GroundCost, Law
+from dro_transformer.model import Network, Setting
+from dro_transformer.robust.adversaries.attack import Attack
+from dro_transformer.robust.envelopes import Envelopes, Plan, Points
+from dro_transformer.search import distinct_rows
+
+_MOST_INPUTS = 2**14  # with these an attack takes some hundredths of a second
+_MOST_PAIRS = 2**19  # of a sample and an input
+
+
+class Inputs:
+    """All inputs that the samples can reach, by rising cost from each. It serves every model.
+
+    An input goes `reach` steps towards a level for free: see `Continuous`.
+    """
+
+    def __init__(self, setting: Setting, centre: Law, cost: GroundCost, reach: float):
+        grid, self.centre, self.reach = setting.grid, centre, reach
+        self.own = centre.levels(grid)[:, 0]
+        counts = np.tile(np.where(setting.movable, grid.levels, 1), setting.tokens).tolist()
+        every = np.column_stack(np.unravel_index(np.arange(math.prod(counts)), counts))
+        self.levels = np.where(setting.movable, every.reshape(-1, *self.own.shape[1:]), self.own[0])
+        weights = setting.metric.masses[:, None] * grid.step**2 * setting.movable
+        starts = in_steps(grid, centre.x) + TIE_NUDGE if reach else self.own
+        moves = np.stack(
+            [
+                np.tensordot(np.maximum(abs(self.levels - x) - reach, 0) ** 2, weights)
+                for x in starts
+            ]
+        )
+        self.order = np.argsort(moves, axis=1, kind="stable")
+        self.costs = cost(np.take_along_axis(moves, self.order, axis=1), np.zeros(1))
+
+    @staticmethod
+    def are_few(setting: Setting, centre: Law, cost: GroundCost) -> bool:
+        """Whether this is quick, and covers all that the adversary may do."""
+        count = math.prod(setting.grid.levels[setting.movable].tolist()) ** setting.tokens
+        if cost.moves_targets or not (setting.matched and setting.quantized):
+            return False
+        if count > _MOST_INPUTS or count * len(centre.x) > _MOST_PAIRS or centre.x[0].size > 32:
+            return False
+        fixed = centre.levels(setting.grid)[:, 0][..., ~setting.movable]
+        return bool((fixed == fixed[0]).all())
+
+
+class PlainAttack(Attack):
+    """The exact worst case over a few `Inputs`. `placed` is the support's own."""
+
+    def __init__(self, network: Network, inputs: Inputs, placed: Callable[[Points], Points]):
+        setting, centre, count = network.setting, inputs.centre, len(inputs.own)
+        grid, everyone = setting.grid, np.arange(count)
+        outputs = network.outputs(from_levels(grid, inputs.levels))
+        first, kinds = distinct_rows(outputs)
+        table = np.stack([setting.loss(outputs[first], target) for target in centre.y])
+        losses = np.take_along_axis(table, kinds[inputs.order], axis=1)
+        records = np.diff(np.maximum.accumulate(losses, axis=1), prepend=-1.0) > 0
+        samples, places = np.nonzero(records)
+        costs, losses = inputs.costs[records], losses[records]
+        kept = _vertices(samples, costs, losses)
+        samples, moved = samples[kept], inputs.levels[inputs.order[samples, places][kept]]
+        targets = in_steps(grid, centre.y) if inputs.reach else centre.levels(grid)[:, 1]
+        atoms = np.stack([moved.astype(targets.dtype), targets[samples]], axis=1)
+        found = Points(samples, costs[kept], losses[kept], atoms)
+        super().__init__(Envelopes(placed(found)), centre.weights)
+        unmoved = setting.loss(network.outputs(centre.x), centre.y)
+        own = Points(everyone, np.zeros(count), unmoved, np.stack([inputs.own, targets], axis=1))
+        self._unmoved = Envelopes(placed(own)) if inputs.reach else self.envelopes
+
+    def plan(self, budget: float) -> Plan:
+        # A sample on the edge of its cell can leave it at any cost above 0, but not for free.
+        return (self.envelopes if budget else self._unmoved).spend(self.weights, budget)
+
+
+def _vertices(samples: Ints, costs: Floats, losses: Floats) -> Ints:
+    """Return the vertices among points whose cost never falls, and whose loss rises, by sample."""
+    last_of_cost = (np.diff(samples, append=-1) != 0) | (np.diff(costs, append=0.0) > 0)
+    kept = np.flatnonzero(last_of_cost)
+    while True:
+        linked = np.diff(samples[kept]) == 0
+        slopes = np.diff(losses[kept]) / np.where(linked, np.diff(costs[kept]), 1.0)
+        below = np.flatnonzero(linked[:-1] & linked[1:] & (slopes[:-1] <= slopes[1:])) + 1
+        if not len(below):
+            return kept
+        kept = np.delete(kept, below)
