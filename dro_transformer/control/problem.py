@@ -18,9 +18,10 @@ from dro_transformer._support import (
     instance_of,
     origin_of,
     seen_by,
+    warn,
     whole_number,
 )
-from dro_transformer.data import Dataset, Scaling, arrangement_of
+from dro_transformer.data import Dataset, Scaling, arrangement_of, shown_targets
 from dro_transformer.layers import ActionSet, Grid
 from dro_transformer.measures import Law
 from dro_transformer.model import HasSetting, Provenance, Setting, Transformer, setting_of
@@ -86,8 +87,9 @@ class Problem(HasSetting, FieldsOnly):
     causal : bool
         Let each token attend only to itself and those before it.
     scored_tokens : sequence of bool, optional
-        The positions that count in the loss and in the distance between targets. By default all.
-        This and `causal` need tokens matched by position, with equal masses, as by default.
+        The positions that count in the loss and in the distance between targets. By default all,
+        or the last if the data has one target a sample. This and `causal` need tokens matched by
+        position, with equal masses, as by default.
     width : int, optional
         The coordinates of a token, up to 64. By default those of the wider of inputs and targets,
         plus one if `position` is set. Further ones start at the middle of the box, and are neither
@@ -125,7 +127,7 @@ class Problem(HasSetting, FieldsOnly):
         width: int | None = None,
     ):
         options: dict[str, Any] = {
-            "grid": Grid() if grid is None else grid,
+            "grid": grid,
             "beta": beta,
             "activation": activation,
             "position_weight": position_weight,
@@ -139,13 +141,28 @@ class Problem(HasSetting, FieldsOnly):
             "scored_tokens": scored_tokens,
             "width": width,
         }
+        self._fill(data, actions, layers, options)
+        if leak := self._leak:
+            warn(leak)
+
+    def _fill(
+        self,
+        data: Dataset,
+        actions: ActionSet | Sequence[ActionSet],
+        layers: int | None,
+        options: dict[str, Any],
+    ) -> None:
         _, tokens, input_dim = instance_of(data, "data", Dataset).x.shape
+        if options["grid"] is None:
+            options["grid"] = Grid()
+        if data.one_target and options.get("scored_tokens") is None:
+            options["scored_tokens"] = np.arange(tokens) == tokens - 1
         setting = Setting.build(
             tokens=tokens, input_dim=input_dim, target_dim=data.y.shape[2], **options
         )
         for units, values in ((setting.inputs, data.x), (setting.targets, data.y)):
             if outside := units.describe_outside(values):
-                own = "target " if scaling is not None and units is setting.targets else ""
+                own = "target " if setting.scaling is not None and units is setting.targets else ""
                 raise InputError(
                     f"{outside}. Training data must lie inside: widen the {own}low and high, or "
                     "fit a Scaling to the data."
@@ -187,7 +204,11 @@ class Problem(HasSetting, FieldsOnly):
             changes.setdefault("layers", self.layers)
         kept |= self._options
         kept.update(changes)
-        return Problem(**kept)
+        problem = Problem.__new__(Problem)
+        problem._fill(kept.pop("data"), kept.pop("actions"), kept.pop("layers", None), kept)
+        if changes.keys() & {"data", "causal", "scored_tokens"} and not self._leak and problem._leak:
+            warn(problem._leak)
+        return problem
 
     def model(self, policy: Sequence[int]) -> Transformer:
         """Return the Transformer whose layer ``t`` has the weights ``actions[t][policy[t]]``.
@@ -230,6 +251,24 @@ class Problem(HasSetting, FieldsOnly):
     def __repr__(self) -> str:
         policies = format_count(self.policy_count)
         return f"<Problem of {len(self.data):,} samples, {self.layers} layers, {policies} policies>"
+
+    @cached_property
+    def _leak(self) -> str | None:
+        """Say which scored targets the model can copy from its inputs, as with a short horizon."""
+        tokens, shown = self._setting.tokens, 0 if self.causal else shown_targets(self.data)
+        copying = shown == tokens and not self.data.windows  # then that is the task
+        if copying or not self.scored_tokens[:shown].any():
+            return None
+        remedy = "Give a horizon= of at least 1"
+        if shown < tokens:
+            remedy = (
+                f"Give causal=True, or score only the last {tokens - shown} with scored_tokens=, or "
+                f"give horizon={tokens}"
+            )
+        return (
+            f"The inputs show {shown} of the {tokens} target steps, so a model can copy them, and its "
+            f"error will be lower than any forecast's. {remedy}."
+        )
 
     @cached_property
     def _seen(self) -> Seen:

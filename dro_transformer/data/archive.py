@@ -60,6 +60,8 @@ def read_archive(
 def write_archive(path: PathLike, data: Dataset) -> None:
     names = "x", "y", "weights", "windows", "starts", *_TEXTS
     arrays = {name: getattr(data, name) for name in names}
+    if data.one_target:
+        arrays["y"] = data.y[:, -1:]
     write_arrays(path, **arrays, arrangement=json.dumps(asdict(arrangement_of(data))))
 
 

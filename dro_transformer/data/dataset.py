@@ -41,7 +41,9 @@ class Dataset:
     Parameters
     ----------
     x, y : array_like, shape (samples, tokens, dim)
-        Inputs and targets. Their `dim` may differ.
+        Inputs and targets. Their `dim` may differ. A `y` of shape (samples,) or (samples, 1, dim)
+        is a value for the whole sequence: it is repeated for each token, `one_target` is set, and
+        a `Problem` scores only the last token.
     weights : array_like, shape (samples,), optional
         Nonnegative, and normalized to sum to 1. Equal by default.
     labels : sequence of str, optional
@@ -71,9 +73,10 @@ class Dataset:
     target_names: tuple[str, ...] | None
     windows: bool
     _arrangement: Arrangement
-    # Datasets that were pickled without these two take the class's.
+    # Datasets that were pickled without these take the class's.
     series: tuple[str, ...] | None = None
     starts: Ints | None = None
+    one_target: bool = False
 
     def __init__(
         self,
@@ -88,7 +91,10 @@ class Dataset:
         series: Iterable[object] | None = None,
         starts: ArrayLike | None = None,
     ):
-        inputs, targets = sequences(x, "x"), sequences(y, "y")
+        inputs, targets = sequences(x, "x"), finite_array(y, "y")
+        targets = sequences(targets[:, None, None] if targets.ndim == 1 else targets, "y")
+        if one_target := targets.shape[:2] == (len(inputs), 1) and inputs.shape[1] > 1:
+            targets = read_only(targets.repeat(inputs.shape[1], axis=1))
         if inputs.shape[:2] != targets.shape[:2]:
             raise InputError(
                 f"x has shape {inputs.shape}, but y has shape {targets.shape}. Give both the same "
@@ -104,6 +110,7 @@ class Dataset:
             "windows": bool(windows) or series is not None or starts is not None,
             "series": _names(series, "series", len(inputs)),
             "starts": None if starts is None else _steps(starts, len(inputs)),
+            "one_target": one_target,
             "_arrangement": Arrangement(),
         }
         for name, value in fields.items():
@@ -118,7 +125,7 @@ class Dataset:
         )
         part = Dataset(
             self.x[rows],
-            self.y[rows],
+            self.y[rows, -1:] if self.one_target else self.y[rows],
             self.weights[rows],
             labels=None if self.labels is None else [self.labels[row] for row in rows],
             input_names=self.input_names,

@@ -32,6 +32,7 @@ from dro_transformer.robust import (
 from dro_transformer.robust.floor import transformer_floor
 from dro_transformer.studies.comparison import Comparison, Result
 from dro_transformer.studies.scores import (
+    Predictor,
     fit_least_squares,
     fit_mean,
     score,
@@ -50,6 +51,7 @@ def compare(
     *,
     effort: float = 0.0,
     baseline: bool = False,
+    references: Mapping[str, Predictor] | None = None,
     choose: bool = False,
     validation: Dataset | None = None,
     delta: float = 0.05,
@@ -79,6 +81,8 @@ def compare(
         pooled proposals. At 0 they are solved over ``problem.actions``.
     baseline : bool
         Add a row for `train_by_gradient`, which needs the ``torch`` extra.
+    references : mapping of str to callable, optional
+        Further rows, such as `Task.references`. Each maps inputs to outputs in the user's units.
     choose : bool
         Also choose a radius without looking at the test sets, as `choose_radius` does.
     validation : Dataset, optional
@@ -111,7 +115,7 @@ def compare(
         checkpoint=checkpoint,
         progress=progress,
     )
-    design = Design(effort, baseline, choose, validation, delta, start)
+    design = Design(effort, baseline, choose, validation, delta, start, references)
     return compare_with(problem, balls, test_sets, rng, design, options)
 
 
@@ -124,6 +128,7 @@ class Design(NamedTuple):
     validation: Dataset | None
     delta: float
     start: Sequence[int] | None = None
+    references: Mapping[str, Predictor] | None = None
 
 
 def compare_with(
@@ -134,7 +139,7 @@ def compare_with(
     design: Design,
     options: Options,
 ) -> Comparison:
-    effort, baseline, choose, validation, delta, start = design
+    effort, baseline, choose, validation, delta, start, references = design
     setting = setting_of(instance_of(problem, "problem", Problem))
     path, tests = with_radius_zero(checked_balls(balls)), _named(test_sets)
     delta = probability(delta, "delta")
@@ -144,6 +149,7 @@ def compare_with(
     warn_of_clipping(setting, tests)
     if validation is not None:
         warn_of_clipping(setting, {"validation": instance_of(validation, "validation", Dataset)})
+    given = {name: score(f, setting, datasets) for name, f in (references or {}).items()}
     training_rng, choice_rng, baseline_rng = generator(rng).spawn(3)
     # Under a deadline the attack, the floors and the baseline each get as much time as a radius.
     choosing = len(path) if choose and validation is None else 0
@@ -154,7 +160,8 @@ def compare_with(
     try:
         baselines = {
             "mean": score(fit_mean(problem.data), setting, datasets),
-            "least squares": score(fit_least_squares(problem.data), setting, datasets),
+            "least squares": score(fit_least_squares(problem.data, problem.causal), setting, datasets),
+            **given,
         }
         limit = options.stage(1 / later).time_limit
         attacks = worst_case_path(

@@ -70,7 +70,8 @@ class Comparison:
     results : tuple of Result
         By rising radius. The first, at radius 0, is the empirical minimizer.
     baselines : dict of str to Scores
-        ``"mean"``, ``"least squares"`` and, if it was asked for, ``"Adam"``.
+        ``"mean"``, ``"least squares"``, any references and, if it was asked for, ``"Adam"``. Least
+        squares is causal if the problem is.
     test_sets : dict of str to Dataset
     chosen_radius : float or None
         The radius that validation chose, if it was asked to.

@@ -232,4 +232,5 @@ def repeats_with(
 
 
 def _run(task: Task, seed: int, design: Design, options: Options) -> Comparison:
+    design = design._replace(references=task.references)
     return compare_with(task.problem, task.balls, task.test_sets, seed, design, options)

@@ -46,7 +46,7 @@ def score(predict: Predictor, setting: Setting, datasets: Mapping[str, Dataset])
         risk[name] = float(data.weights @ setting.loss(next(rounded), next(rounded)))
         errors = (outputs - data.y)[..., setting.scored[: setting.target_dim]]
         # hypot cannot overflow, whatever the user's units.
-        shares = np.sqrt(data.weights / setting.tokens)[:, None, None]
+        shares = np.sqrt(np.outer(data.weights, setting.base.loss.masses))[..., None]
         rmse[name] = tuple(np.hypot.reduce(abs(errors) * shares, axis=(0, 1)).tolist())
     return Scores(risk=risk, rmse=rmse)
 
@@ -70,8 +70,12 @@ def fit_mean(data: Dataset) -> Predictor:
     return lambda x: np.broadcast_to(mean, (len(x), *mean.shape))
 
 
-def fit_least_squares(data: Dataset) -> Predictor:
-    """Fit an affine map from the whole input sequence to the whole target sequence."""
+def fit_least_squares(data: Dataset, causal: bool = False) -> Predictor:
+    """Fit an affine map to the targets from all inputs or, if `causal`, from those up to each."""
+    if causal:
+        ends = range(1, data.x.shape[1] + 1)
+        fits = [fit_least_squares(Dataset(data.x[:, :n], data.y[:, :n], data.weights)) for n in ends]
+        return lambda x: np.stack([fits[n - 1](x[:, :n])[:, -1] for n in ends], axis=1)
     x, y = data.x.reshape(len(data), -1), data.y.reshape(len(data), -1)
     centre, mean, roots = data.weights @ x, data.weights @ y, np.sqrt(data.weights)[:, None]
     ranges = np.ptp(x, axis=0)
