@@ -47,7 +47,7 @@ class ModelOptions:
     )
     levels: Annotated[
         str | None,
-        _model("Of the grid.", metavar="NUMBERS", show_default="the most that is quick, to 21"),
+        _model("Of the grid.", metavar="NUMBERS", show_default="21, or by the noise if refined"),
     ] = None
     actions: Annotated[
         int | None, _model("Sampled actions per layer.", show_default="100, or the task's")
@@ -61,7 +61,26 @@ class ModelOptions:
     target_high: Annotated[str | None, _bound("If the targets' bounds differ.")] = None
     position: Annotated[
         bool | None,
-        _model("Let tokens see their position.", "--position/--no-position", show_default="series"),
+        _model(
+            "Let tokens see their position.",
+            "--position/--no-position",
+            show_default="where order matters",
+        ),
+    ] = None
+    residual: Annotated[
+        bool | None, _model("Add each layer's input to its output.", "--residual/--no-residual")
+    ] = None
+    causal: Annotated[
+        bool | None, _model("Hide later tokens from earlier ones.", "--causal/--no-causal")
+    ] = None
+    heads: Annotated[int | None, _model("Of attention.", show_default="1")] = None
+    width: Annotated[int | None, _model("A token's coordinates.", show_default="the data's")] = None
+    hidden: Annotated[int | None, _model("Units a layer.", show_default="twice the width")] = None
+    scored_tokens: Annotated[
+        str | None,
+        _model(
+            "The positions in the loss: from 1, or last.", metavar="NUMBERS", show_default="all"
+        ),
     ] = None
     scored: Annotated[
         str | None, _model("The targets in the loss.", metavar="NAMES", show_default="all")
@@ -84,20 +103,24 @@ class ModelOptions:
             if self.actions is not None:
                 raise InputError("--lattice and --actions both give the actions. Leave out one.")
 
-    def for_data(self, data: Dataset, seed: int, balls: list[WassersteinBall]) -> Problem:
+    def for_data(
+        self, data: Dataset, seed: int, balls: list[WassersteinBall], refined: bool
+    ) -> Problem:
         """Return the problem for a user's training data."""
         count = SAMPLED_ACTIONS if self.actions is None else self.actions
-        sample = partial(ActionSet.sample, count, rng=generator(seed))
-        actions = sample if self.lattice is None else partial(_lattice, self.lattice)
-        given: Any = self._changes(data) | {"layers": self._depth}
-        return default_problem(data, actions, balls, self._levels, self.position, given)
+        sample = partial(
+            ActionSet.sample, count, rng=generator(seed), hidden=self.hidden, heads=self._heads
+        )
+        actions = sample if self.lattice is None else partial(self._lattice, self.lattice)
+        given: Any = self._changes(data) | {"layers": self._depth, "width": self.width}
+        return default_problem(data, actions, balls, self._levels, self.position, given, refined)
 
     def for_task(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
         """Return a task's problem with the options that were given."""
         if self.position not in (None, setting_of(problem).position):
             raise InputError("A task has its own coordinates. Leave out --position/--no-position.")
         if self.lattice is not None:
-            actions = _lattice(self.lattice, setting_of(problem).dim)
+            actions = self._lattice(self.lattice, setting_of(problem).dim)
             problem = problem.replace(actions=actions, layers=self._depth)
         return with_levels(problem.replace(**self._changes(problem.data)), balls, self._levels)
 
@@ -110,6 +133,9 @@ class ModelOptions:
             "scored": _mask(self.scored, "--scored", data.target_names, "y", data.y),
             "movable": _mask(self.movable, "--movable", data.input_names, "x", data.x),
             "scaling": self._scaling(data),
+            "residual": self.residual,
+            "causal": self.causal,
+            "scored_tokens": _positions(self.scored_tokens, data.x.shape[1]),
         }
         return {name: value for name, value in changes.items() if value is not None}
 
@@ -127,6 +153,23 @@ class ModelOptions:
                 "--target-low and --target-high as well."
             )
         return Scaling(*inputs, target_low=low, target_high=high)
+
+    def _lattice(self, levels: int, dim: int) -> ActionSet:
+        """Return a lattice with one key coordinate, and by default hidden units within reach."""
+        fixed, each, digits = self._heads * dim * (dim + 2), 2 * dim + 1, math.log2(levels)
+        if (fixed + each) * digits > math.log2(MAX_ACTIONS):
+            raise LimitError(
+                f"--lattice {levels} on {dim} coordinates has at least {levels}^{fixed + each} "
+                f"actions, above the limit of {format_count(MAX_ACTIONS)}. Use fewer levels or "
+                "columns."
+            )
+        hidden = min(max(int((_LATTICE_BITS / digits - fixed) / each), 1), 2 * dim)
+        hidden = hidden if self.hidden is None else self.hidden
+        return ActionSet.lattice(levels, dim, hidden=hidden, key_dim=1, heads=self._heads)
+
+    @property
+    def _heads(self) -> int:
+        return 1 if self.heads is None else self.heads
 
     @property
     def _depth(self) -> int | None:
@@ -200,16 +243,17 @@ def _bounds(low: str | None, high: str | None, prefix: str) -> tuple[Floats, Flo
     return _numbers(low, f"--{prefix}low"), _numbers(high, f"--{prefix}high")
 
 
-def _lattice(levels: int, dim: int) -> ActionSet:
-    """Return a lattice with one key coordinate, and as many hidden units as leave it in reach."""
-    fixed, each, digits = dim * (dim + 2), 2 * dim + 1, math.log2(levels)
-    if (fixed + each) * digits > math.log2(MAX_ACTIONS):
-        raise LimitError(
-            f"--lattice {levels} on {dim} coordinates has at least {levels}^{fixed + each} "
-            f"actions, above the limit of {format_count(MAX_ACTIONS)}. Use fewer levels or columns."
+def _positions(text: str | None, tokens: int) -> list[bool] | None:
+    if text is None:
+        return None
+    names = [str(position) for position in range(1, tokens + 1)]
+    chosen = {part.strip() for part in text.lower().replace("last", names[-1]).split(",")}
+    if not chosen <= set(names):
+        raise InputError(
+            f"--scored-tokens {text} is not allowed. Give last, or positions from 1 to {tokens} "
+            "with commas between them."
         )
-    hidden = min(max(int((_LATTICE_BITS / digits - fixed) / each), 1), 2 * dim)
-    return ActionSet.lattice(levels, dim, hidden=hidden, key_dim=1)
+    return [name in chosen for name in names]
 
 
 def _mask(

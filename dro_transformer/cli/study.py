@@ -12,7 +12,7 @@ from dro_transformer.cli.problem_options import BallOptions, ModelOptions
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, split, without_latest
 from dro_transformer.robust import WassersteinBall
-from dro_transformer.studies import RADII, Task, make_task
+from dro_transformer.studies import FITTED_TASKS, RADII, Task, make_task
 
 
 def _file(text: str) -> object:
@@ -43,7 +43,8 @@ class DataOptions:
 class Study:
     """The options, which `task` turns into data and a problem for any seed.
 
-    No `radii` stands for the task's own.
+    No `radii` stands for the task's own. If the weights will be `refined`, the data also chooses
+    the defaults of the model.
     """
 
     source: DataOptions
@@ -52,6 +53,7 @@ class Study:
     adversary: BallOptions
     radii: list[float]
     auto: bool
+    refined: bool = False
 
     def __post_init__(self) -> None:
         source = self.source
@@ -76,7 +78,7 @@ class Study:
     @property
     def has_actions(self) -> bool:
         """Whether the actions are the ones wanted, rather than a start for proposals."""
-        return self.source.task is not None or self.model.lattice is not None
+        return self.source.task not in (None, *FITTED_TASKS) or self.model.lattice is not None
 
     def task(self, seed: int) -> Task:
         source = self.source
@@ -100,7 +102,14 @@ class Study:
     def _built_in(self, name: str, seed: int) -> Task:
         model = self.model
         task = make_task(
-            name, seed, samples=self.source.samples, layers=model.layers, actions=model.actions
+            name,
+            seed,
+            samples=self.source.samples,
+            layers=model.layers,
+            actions=model.actions,
+            width=model.width,
+            heads=model.heads,
+            hidden=model.hidden,
         )
         balls = self._balls(task.balls[0])
         return replace(task, problem=model.for_task(task.problem, balls), balls=tuple(balls))
@@ -113,7 +122,7 @@ class Study:
                 train = without_latest(train, _dropped(seed - self.source.seed))
             train, test = split(train, self.source.holdout, generator(seed).spawn(1)[0])
         balls = self._balls(WassersteinBall(0.0))
-        problem = self.model.for_data(train, seed, balls)
+        problem = self.model.for_data(train, seed, balls, self.refined)
         return Task(name=self.name, problem=problem, test=test, shifted=None, balls=tuple(balls))
 
     def _balls(self, default: WassersteinBall) -> list[WassersteinBall]:

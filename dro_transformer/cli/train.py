@@ -75,6 +75,7 @@ def train(
     if len(radii) > 1 and not auto:
         raise InputError("train makes one model. Give one --radius, add --radius auto, or compare.")
     study = Study(source, table, model, adversary, radii or ([] if auto else [0.0]), auto)
+    study = replace(study, refined=search.effort_for(study.has_actions) > 0)
     task, delta = study.task(source.seed), probability(delta, "delta")
     problem, ball = task.problem, task.balls[0]
     description = words.describe_problem(study.name, problem, task.test_sets)

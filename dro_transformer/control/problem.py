@@ -206,7 +206,11 @@ class Problem(HasSetting, FieldsOnly):
         kept.update(changes)
         problem = Problem.__new__(Problem)
         problem._fill(kept.pop("data"), kept.pop("actions"), kept.pop("layers", None), kept)
-        if changes.keys() & {"data", "causal", "scored_tokens"} and not self._leak and problem._leak:
+        if (
+            changes.keys() & {"data", "causal", "scored_tokens"}
+            and not self._leak
+            and problem._leak
+        ):
             warn(problem._leak)
         return problem
 
@@ -256,18 +260,19 @@ class Problem(HasSetting, FieldsOnly):
     def _leak(self) -> str | None:
         """Say which scored targets the model can copy from its inputs, as with a short horizon."""
         tokens, shown = self._setting.tokens, 0 if self.causal else shown_targets(self.data)
-        copying = shown == tokens and not self.data.windows  # then that is the task
+        # Outside a series, to copy or to reverse the inputs may be the task.
+        copying = shown in (1, tokens) and not self.data.windows
         if copying or not self.scored_tokens[:shown].any():
             return None
         remedy = "Give a horizon= of at least 1"
         if shown < tokens:
             remedy = (
-                f"Give causal=True, or score only the last {tokens - shown} with scored_tokens=, or "
+                f"Give causal=True, score only the last {tokens - shown} with scored_tokens=, or "
                 f"give horizon={tokens}"
             )
         return (
-            f"The inputs show {shown} of the {tokens} target steps, so a model can copy them, and its "
-            f"error will be lower than any forecast's. {remedy}."
+            f"The inputs show {shown} of the {tokens} target steps, so a model can copy them, and "
+            f"its error is not that of a forecast. {remedy}."
         )
 
     @cached_property

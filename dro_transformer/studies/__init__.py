@@ -15,4 +15,4 @@ from dro_transformer.studies.comparison import (
 )
 from dro_transformer.studies.repeats import Interval, Repeats, compare_repeats, repeats_with
 from dro_transformer.studies.scores import Scores, score_model, warn_of_clipping
-from dro_transformer.studies.tasks import RADII, TASKS, Task, make_task
+from dro_transformer.studies.tasks import FITTED_TASKS, RADII, TASKS, Task, make_task

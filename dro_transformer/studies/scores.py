@@ -74,7 +74,9 @@ def fit_least_squares(data: Dataset, causal: bool = False) -> Predictor:
     """Fit an affine map to the targets from all inputs or, if `causal`, from those up to each."""
     if causal:
         ends = range(1, data.x.shape[1] + 1)
-        fits = [fit_least_squares(Dataset(data.x[:, :n], data.y[:, :n], data.weights)) for n in ends]
+        fits = [
+            fit_least_squares(Dataset(data.x[:, :n], data.y[:, :n], data.weights)) for n in ends
+        ]
         return lambda x: np.stack([fits[n - 1](x[:, :n])[:, -1] for n in ends], axis=1)
     x, y = data.x.reshape(len(data), -1), data.y.reshape(len(data), -1)
     centre, mean, roots = data.weights @ x, data.weights @ y, np.sqrt(data.weights)[:, None]

@@ -251,3 +251,4 @@ _PRESETS = {
     ),
 }
 TASKS = tuple(_PRESETS)
+FITTED_TASKS = ("in-context", "filter")  # whose sampled actions are only a start for `refine`

@@ -1,5 +1,6 @@
 """A scikit-learn estimator. Importing this module loads scikit-learn."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
@@ -31,7 +32,8 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
     """A Transformer trained by `refine`, as a scikit-learn regressor.
 
     `X` and `y` have shape (samples, tokens, dim), and their `dim` may differ. A table of shape
-    (samples, columns) is cut into `tokens` tokens a row. Predictions have the shape of `y`.
+    (samples, columns) is cut into `tokens` tokens a row. A `y` of shape (samples,) is one value for
+    each sequence, which its last token gives. Predictions have the shape of `y`.
 
     Parameters
     ----------
@@ -39,8 +41,7 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
     radius, label_weight, order
         As in `WassersteinBall`. At radius 0 the empirical risk is minimized.
     levels : int or array_like, optional
-        Of the grid. By default 21 or, above radius 0, the most at which the exact worst case is
-        quick. Set it when comparing radii, so that they share one grid.
+        Of the grid. By default from 21 to 201, fine enough for the data's noise; 21 at effort 0.
     effort : float
         As in `refine`. At 0, `solve` searches `actions` and nothing is proposed from the data.
     actions : ActionSet, or a list with one per layer, optional
@@ -49,7 +50,12 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         How many tokens a row of a table holds, one after another.
     scaling : Scaling, optional
         By default, the range of the training data. Inputs outside it are clipped, with a warning.
-    position, beta, activation, position_weight
+    position : bool, optional
+        As in `Problem`. By default, and without `actions`, tokens see their position if `causal`,
+        or if a linear fit shows that order matters.
+    heads : int
+        Of attention. Given `actions` have their own.
+    width, residual, causal, scored_tokens, beta, activation, position_weight
         As in `Problem`.
     time_limit : float, optional
         Seconds for one fit.
@@ -69,6 +75,13 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
     True
     """
 
+    # Estimators that were pickled without these take the class's.
+    width: int | None = None
+    heads: int = 1
+    residual: bool = False
+    causal: bool = False
+    scored_tokens: ArrayLike | None = None
+
     def __init__(
         self,
         layers: int = 2,
@@ -81,7 +94,12 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         actions: ActionSet | list[ActionSet] | None = None,
         tokens: int = 1,
         scaling: Scaling | None = None,
-        position: bool = False,
+        position: bool | None = None,
+        width: int | None = None,
+        heads: int = 1,
+        residual: bool = False,
+        causal: bool = False,
+        scored_tokens: ArrayLike | None = None,
         beta: float = 0.5,
         activation: str = "relu",
         position_weight: float | None = None,
@@ -98,6 +116,11 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         self.tokens = tokens
         self.scaling = scaling
         self.position = position
+        self.width = width
+        self.heads = heads
+        self.residual = residual
+        self.causal = causal
+        self.scored_tokens = scored_tokens
         self.beta = beta
         self.activation = activation
         self.position_weight = position_weight
@@ -117,9 +140,9 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         if inputs.ndim == 3:
             tokens = inputs.shape[1]
         weights = normalized_weights(sample_weight, "sample_weight", len(inputs))
-        data = Dataset(
-            _as_sequences(inputs, tokens, "X"), _as_sequences(targets, tokens, "y"), weights
-        )
+        inputs = _as_sequences(inputs, tokens, "X")
+        values = _as_sequences(targets, 1 if targets.shape[1:] in ((), (1,)) else tokens, "y")
+        data = Dataset(inputs, values, weights)
         ball = WassersteinBall(self.radius, self.label_weight, self.order)
         problem, robust = self._problem(data[weights > 0], ball), ball if ball.radius else None
         if real_number(self.effort, "effort") == 0:
@@ -143,16 +166,21 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         check_is_fitted(self)
         inputs = validate_data(self, X, reset=False, **_ANY)
         outputs = self.model_.predict(_as_sequences(inputs, setting_of(self.model_).tokens, "X"))
-        return outputs.reshape(len(outputs), *self._target_shape)
+        last = outputs.reshape(len(outputs), -1)[:, -math.prod(self._target_shape) :]
+        return last.reshape(len(outputs), *self._target_shape)
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
-        """Return R², averaged over every coordinate of every token.
+        """Return R², averaged over every coordinate of every scored token.
 
         Returns
         -------
         float
         """
         outputs, targets = self.predict(X), check_array(y, input_name="y", **_ANY_OR_VECTOR)
+        scored = self.model_.scored_tokens
+        if not (scored.all() or self.solution_.problem.data.one_target):
+            shape = len(outputs), len(scored), -1
+            outputs, targets = (side.reshape(shape)[:, scored] for side in (outputs, targets))
         flat = (side.reshape(len(side), -1) for side in (targets, outputs))
         return float(r2_score(*flat, sample_weight=sample_weight))
 
@@ -163,12 +191,17 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
 
     def _problem(self, data: Dataset, ball: WassersteinBall) -> Problem:
         def actions(dim: int) -> ActionSet | list[ActionSet]:
-            given = self.actions
-            return ActionSet.structured(dim, activation=self.activation) if given is None else given
+            if self.actions is not None:
+                return self.actions
+            return ActionSet.structured(
+                dim, activation=self.activation, residual=self.residual, heads=self.heads
+            )
 
-        names = ("layers", "beta", "activation", "position_weight", "scaling")
-        given: Any = {name: getattr(self, name) for name in names}
-        return default_problem(data, actions, [ball], self.levels, self.position, given)
+        names = ("layers", "beta", "activation", "position_weight", "scaling", "width")
+        given: Any = {n: getattr(self, n) for n in (*names, "residual", "causal", "scored_tokens")}
+        position = self.position if self.actions is None else bool(self.position)
+        refined = real_number(self.effort, "effort") > 0
+        return default_problem(data, actions, [ball], self.levels, position, given, refined)
 
 
 _ANY: dict[str, Any] = {"allow_nd": True, "dtype": np.float64}

@@ -1,5 +1,6 @@
 """Every option reaches the code that uses it."""
 
+import numpy as np
 import pytest
 
 import dro_transformer as dt
@@ -93,6 +94,29 @@ def test_the_model_has_what_the_flags_ask_for(run):
     assert (model.beta, model.activation) == (2, "tanh")
     assert (model.position_weight, model.resolution, model.provenance.samples) == (99, 4, 12)
     assert (training.radius, training.label_weight, training.order) == (0.25, float("inf"), 2)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "--task denoise",
+        "--data farm.csv --sequence-column site --position-column year --columns heat "
+        "--targets crop",
+    ],
+)
+def test_the_layer_has_what_the_flags_ask_for(run, source):
+    layer = "--residual --causal --heads 3 --width 4 --hidden 5 --scored-tokens 1,last"
+    run(f"train {source} {layer} --actions 2 --effort 0")
+    model = dt.Transformer.load("model.npz")
+    assert (model.residual, model.causal, model.weights[0].V.shape) == (True, True, (3, 4, 4))
+    assert len(model.weights[0].b) == 5
+    assert np.flatnonzero(model.scored_tokens).tolist() == [0, len(model.scored_tokens) - 1]
+
+
+def test_a_task_s_known_optimum_is_a_row(run):
+    record = run("compare --task filter --samples 100 --actions 2 --effort 0 --radius 0 --json")
+    rows = {row["name"]: row["test_rmse"][0] for row in record["baselines"]}
+    assert rows["Kalman filter"] < rows["least squares"] < rows["mean"]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,10 @@ def test_every_name_member_and_parameter_is_kept():
     now = released.surface()
     assert not NAMES.keys() - now.keys()
     broken = {name: list(faults(old, now[name])) for name, old in NAMES.items() if old is not None}
-    assert not {name: found for name, found in broken.items() if found}
+    # The estimator adds the position where it helps, unless its arguments fix the coordinates.
+    assert [fault for found in broken.values() for fault in found] == [
+        "*position=False became *position=None"
+    ]
 
 
 def test_every_flag_is_kept_with_its_default():

@@ -75,6 +75,20 @@ def test_a_constant_column_works():
     assert quick().fit(x, x[..., :1]).score(x, x[..., :1]) > 0.98
 
 
+def test_one_value_for_each_sequence():
+    y = X[..., 0].mean(axis=1)
+    fitted = quick(width=3, heads=2, residual=True).fit(X, y)
+    assert fitted.model_.scored_tokens.tolist() == [False, False, True]
+    assert fitted.model_.weights[0].V.shape == (2, 3, 3)
+    assert fitted.predict(X).shape == y.shape
+    assert fitted.score(X, y) > 0.98
+
+
+def test_unscored_tokens_do_not_count_in_the_score():
+    y = np.concatenate([Y[:, :2], Y[::-1, 2:]], axis=1)
+    assert quick(scored_tokens=[1, 1, 0]).fit(X, y).score(X, y) > 0.9
+
+
 def test_bad_use_is_explained():
     with pytest.raises(NotFittedError):
         quick().predict(X)

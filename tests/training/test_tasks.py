@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dro_transformer as dt
 
-DRAWN = ["fragile-feature", "attention", "denoise", "teacher"]
+DRAWN = ["fragile-feature", "attention", "denoise", "teacher", "filter"]
 
 
 @pytest.mark.parametrize("name", DRAWN)
@@ -47,6 +47,30 @@ def test_the_teacher_is_not_among_the_actions():
     problem = dt.make_task("teacher", actions=2).problem
     assert len(problem.data) == 200
     assert dt.risk(problem.model([0, 1]), problem.data, quantized=False) > 1e-3
+
+
+def test_the_examples_in_context_give_the_hidden_value():
+    task = dt.make_task("in-context")
+    (regress,), x = task.references.values(), task.test.x
+    assert not x[:, -1, 1].any()
+    assert_allclose(x[:, :-1, 1:], task.test.y[:, :-1])
+    assert task.problem.scored_tokens.tolist() == [False] * 7 + [True]
+    assert abs(task.shifted.x[:, :-1]).max() < 0.5 < abs(task.shifted.x[:, -1]).max()
+    assert_allclose(regress(task.shifted.x), task.shifted.y, atol=1e-12)
+
+
+def test_the_kalman_filter_is_the_conditional_mean_given_the_past():
+    task = dt.make_task("filter", test_samples=20_000)
+    x, y, steps = task.test.x[..., 0], task.test.y[..., 0], np.arange(16)
+    covariance = 0.01 / 0.19 * 0.9 ** abs(steps[:, None] - steps)
+    assert_allclose(np.cov(y.T), covariance, atol=0.002)
+    assert (np.std(x - y), np.std(task.shifted.x - task.shifted.y)) == pytest.approx(
+        (0.2, 0.3), 0.02
+    )
+    estimates = task.references["Kalman filter"](task.test.x)[..., 0]
+    for n in (1, 2, 16):
+        gains = np.linalg.solve(covariance[:n, :n] + 0.04 * np.eye(n), covariance[:n, n - 1])
+        assert_allclose(estimates[:, n - 1], x[:, :n] @ gains, atol=1e-12)
 
 
 def test_sunspots_are_split_by_era():
