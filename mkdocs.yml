@@ -44,6 +44,7 @@ nav:
   - Theory:
       - theory/control.md
       - theory/robust.md
+      - theory/tokenwise.md
       - theory/floor.md
       - theory/guarantees.md
       - theory/ecct.md
@@ -51,6 +52,7 @@ nav:
       - results/index.md
       - results/search.md
       - results/robust.md
+      - results/long-sequences.md
       - results/comparison.md
       - results/certificates.md
       - results/fit.md

@@ -1,7 +1,6 @@
 """The options from which `train` and `compare` build their problem."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,10 +20,10 @@ from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, Scaling
 from dro_transformer.data.tables import names_or_numbers, plain
-from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet
+from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall
-from dro_transformer.training import default_problem, with_levels
+from dro_transformer.training import default_problem
 
 SAMPLED_ACTIONS = 100
 _LATTICE_BITS = 47  # about the most that one layer is proved for in minutes
@@ -103,9 +102,7 @@ class ModelOptions:
             if self.actions is not None:
                 raise InputError("--lattice and --actions both give the actions. Leave out one.")
 
-    def for_data(
-        self, data: Dataset, seed: int, balls: list[WassersteinBall], refined: bool
-    ) -> Problem:
+    def for_data(self, data: Dataset, seed: int, refined: bool) -> Problem:
         """Return the problem for a user's training data."""
         count = SAMPLED_ACTIONS if self.actions is None else self.actions
         sample = partial(
@@ -113,16 +110,17 @@ class ModelOptions:
         )
         actions = sample if self.lattice is None else partial(self._lattice, self.lattice)
         given: Any = self._changes(data) | {"layers": self._depth, "width": self.width}
-        return default_problem(data, actions, balls, self._levels, self.position, given, refined)
+        return default_problem(data, actions, self._levels, self.position, given, refined)
 
-    def for_task(self, problem: Problem, balls: Sequence[WassersteinBall]) -> Problem:
+    def for_task(self, problem: Problem) -> Problem:
         """Return a task's problem with the options that were given."""
         if self.position not in (None, setting_of(problem).position):
             raise InputError("A task has its own coordinates. Leave out --position/--no-position.")
         if self.lattice is not None:
             actions = self._lattice(self.lattice, setting_of(problem).dim)
             problem = problem.replace(actions=actions, layers=self._depth)
-        return with_levels(problem.replace(**self._changes(problem.data)), balls, self._levels)
+        grid = problem.grid if self._levels is None else Grid(levels=self._levels)
+        return problem.replace(grid=grid, **self._changes(problem.data))
 
     def _changes(self, data: Dataset) -> dict[str, Any]:
         changes = {

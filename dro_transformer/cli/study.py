@@ -112,7 +112,7 @@ class Study:
             hidden=model.hidden,
         )
         balls = self._balls(task.balls[0])
-        return replace(task, problem=model.for_task(task.problem, balls), balls=tuple(balls))
+        return replace(task, problem=model.for_task(task.problem), balls=tuple(balls))
 
     def _from_file(self, seed: int) -> Task:
         train, test = self._whole, None
@@ -122,7 +122,7 @@ class Study:
                 train = without_latest(train, _dropped(seed - self.source.seed))
             train, test = split(train, self.source.holdout, generator(seed).spawn(1)[0])
         balls = self._balls(WassersteinBall(0.0))
-        problem = self.model.for_data(train, seed, balls, self.refined)
+        problem = self.model.for_data(train, seed, self.refined)
         return Task(name=self.name, problem=problem, test=test, shifted=None, balls=tuple(balls))
 
     def _balls(self, default: WassersteinBall) -> list[WassersteinBall]:

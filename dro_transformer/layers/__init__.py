@@ -27,6 +27,7 @@ from dro_transformer.layers.jacobian import Trace, backward, forward
 from dro_transformer.layers.layer import Layer
 from dro_transformer.layers.lipschitz import layer_constant, weight_constant
 from dro_transformer.layers.packing import FastLayers, Layers, pack
+from dro_transformer.layers.pullback import linearize
 from dro_transformer.layers.rounding import round_off
 from dro_transformer.layers.structured import linear_layers
 from dro_transformer.layers.units import (

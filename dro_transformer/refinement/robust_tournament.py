@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dro_transformer._support import Floats
-from dro_transformer.control import Policy, Problem, Solution, samples_of
+from dro_transformer._support import Floats, catching_interrupt
+from dro_transformer.control import Outcome, Policy, Problem, Solution, samples_of
 from dro_transformer.layers import ActionSet
 from dro_transformer.measures import Law
 from dro_transformer.model import Status, network_of, setting_of
@@ -31,6 +31,8 @@ from dro_transformer.search import Run, search
 
 ATTACK_WORK = 5e7  # at most, on one proposal
 _LEAST_WORK = 2e6  # charged for an attack and its search, however small the grid
+_PROBE_WORK = 6e6  # on one proposal, where only its lower bound is sought
+_TRIAL_WORK, _TRIAL_SAMPLES = 3e7, 8  # on one finalist, to see how tight its bound is
 _SHARE = 0.7  # of a time limit. The rest is for bounding the winner's worst case.
 _ATTEMPTS = 3  # attacks in one search
 _THOROUGH_WORK = 4 * ATTACK_WORK
@@ -81,6 +83,8 @@ class RobustTournament(Tournament):
 
     def solution(self, stopped: Status | None) -> Solution:
         """Solve the robust problem over the layers of the best few models, with true bounds."""
+        if not self._finalists[0].attack.closes:
+            return self._least_proved(stopped)
         most = int(self.room ** (1 / self._space.layers))
         finalists = self._finalists[:most]
         problem = self._over(self._sets([one.rows for one in finalists]))
@@ -91,6 +95,35 @@ class RobustTournament(Tournament):
         if stopped and outcome.status != "interrupted":
             outcome = replace(outcome, status=stopped)
         return finish(problem, self._ball, outcome, self._run, self._attacked + attacked)
+
+    def _least_proved(self, stopped: Status | None) -> Solution:
+        """Choose the finalist whose bound promises to be least, and prove that bound."""
+        run, budget, best = self._run, budget_of(self._ball), self._finalists[0]
+        with catching_interrupt() as interruption:
+            if stopped != "interrupted":
+                best = min(self._finalists, key=lambda one: one.value + self._looseness(one))
+                best.attack.tighten([budget], run)
+        lower, upper = best.attack.plan(budget).value, best.attack.upper(budget)
+        status: Status = "gap_reached" if upper - lower <= run.options.gap else "bracketed"
+        status = "optimal" if upper == lower else status
+        if interruption.happened or stopped or run.seconds_left <= 0:
+            status = "interrupted" if interruption.happened else stopped or "time_limit"
+        problem = self._over(self._sets([best.rows]))
+        outcome = Outcome((0,) * problem.layers, upper, lower, status)
+        return finish(problem, self._ball, outcome, run, self._attacked)
+
+    def _looseness(self, contender: _Contender) -> float:
+        """Return the width of a quick bracket around the samples that the adversary likes best."""
+        leader, problem = self._finalists[0].attack, self._over(self._sets([contender.rows]))
+        harm = leader.envelopes.dual(leader.plan(budget_of(self._ball)).price / 2) * leader.weights
+        rows = np.argsort(-harm, kind="stable")[:_TRIAL_SAMPLES]
+        samples = Law(self._law.x[rows], self._law.y[rows], np.full(len(rows), 1 / len(rows)))
+        network = network_of(problem.model((0,) * problem.layers))
+        attack = support_around(samples, network.setting, self._ball).attack(network)
+        limit = self._run.seconds_left / (3 * _FINALISTS)
+        part = Run(replace(self._part().options, time_limit=max(limit, 0.0)))
+        attack.tighten([budget_of(self._ball)], part, _TRIAL_WORK)
+        return attack.gap(budget_of(self._ball))
 
     def _compete(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
         """Attack the winners over the known laws until none could beat the incumbent."""
@@ -109,26 +142,28 @@ class RobustTournament(Tournament):
             if outcome.value >= self.value - setting_of(problem).tolerance:
                 return self._heed(outcome.status)
             if outcome.status == "optimal" or self.value == math.inf:
-                self._attack(problem, outcome.policy)
+                self._attack(problem, outcome.policy, outcome.value)
             self._heed(outcome.status)
 
-    def _attack(self, problem: Problem, policy: Policy) -> None:
+    def _attack(self, problem: Problem, policy: Policy, known: float = 0.0) -> None:
+        """Attack a model whose worst case is `known` to be at least so much, and enter it."""
         attack, part = self._support.attack(network_of(problem.model(policy))), self._part()
         whole = False
         try:
-            attack.tighten([budget_of(self._ball)], part, ATTACK_WORK)
+            attack.probe(budget_of(self._ball), part, ATTACK_WORK if attack.closes else _PROBE_WORK)
             whole = part.seconds_left > 0
         finally:
             self._attacked, self.work = self._attacked + 1, self.work + max(part.work, _LEAST_WORK)
             # An attack cut short flatters its model, so it counts only for want of another.
             if whole or not self._finalists:
-                self._enter(self._rows_of(problem, policy), attack)
+                self._enter(self._rows_of(problem, policy), attack, known)
 
-    def _enter(self, rows: Floats, attack: Attack) -> None:
+    def _enter(self, rows: Floats, attack: Attack, known: float) -> None:
         plan, law = attack.plan(budget_of(self._ball)), self._law
         if self._searchable:
             law = self._support.law(plan)
             self._laws.append(law)
-        self._finalists.append(_Contender(rows, attack, plan.value, law))
+        value = plan.value if attack.closes else max(plan.value, known)
+        self._finalists.append(_Contender(rows, attack, value, law))
         self._finalists = sorted(self._finalists, key=lambda one: one.value)[:_FINALISTS]
         self.rows, self.value = self._finalists[0].rows, self._finalists[0].value

@@ -15,6 +15,5 @@ from dro_transformer.robust.bracket import AttackInterrupted, WorstCase, worst_c
 from dro_transformer.robust.distance import RadiusUnits, dataset_distance, radius_in_units
 from dro_transformer.robust.dual import dual_upper_bounds
 from dro_transformer.robust.game import Attacks, minimax
-from dro_transformer.robust.limits import sweepable_levels
 from dro_transformer.robust.solutions import finish, solution_for
 from dro_transformer.robust.stability import empirical_minimizers, stable_radius

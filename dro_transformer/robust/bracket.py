@@ -1,7 +1,8 @@
 """A model's worst-case risk, and the law that attains it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -29,12 +30,14 @@ from dro_transformer.robust.ball import (
     WassersteinBall,
     budget_of,
     checked_balls,
+    kind_of,
     shape_of,
     support_around,
 )
 from dro_transformer.robust.envelopes import Plan
 from dro_transformer.search import Run
 
+_CURVE_RADII = 13
 _LP_TOLERANCE = 1e-8  # relative
 
 
@@ -59,6 +62,9 @@ class WorstCase:
         The sample that each atom came from.
     distances : ndarray, shape (atoms,)
         How far it moved, in the units of the radius.
+    curve : ndarray, shape (3, radii)
+        Radii from 0 to the ball's, and a lower and a proved upper bound at each. The attack aims
+        at the last, so it may leave the others wider.
     ball : WassersteinBall
     """
 
@@ -69,6 +75,7 @@ class WorstCase:
     law: Dataset | MeasureLaw = field(repr=False)
     origins: Ints = field(repr=False)
     distances: Floats = field(repr=False)
+    curve: Floats = field(default_factory=lambda: np.empty((3, 0)), repr=False)
 
     @property
     def gap(self) -> float:
@@ -90,14 +97,17 @@ def worst_case(
     time_limit: float | None = None,
     *,
     gap: float = 0.0,
+    quantized: bool = True,
     solver: str = "envelopes",
     threads: int | None = None,
+    client: Any = None,
     progress: ProgressCallback | None = None,
 ) -> WorstCase:
-    """Maximize the quantized model's risk over the laws in a ball around the data.
+    """Maximize a model's risk over the laws in a ball around the data.
 
     By duality this is ``min_γ γ ρ^p + Σ_k w_k max_z [loss(z) - γ d(z, z_k)^p]``, over ``γ ≥ 0``.
-    Any grid size is allowed: the bounds tighten until they meet or a limit is reached.
+    Any size is allowed: the bounds tighten until they meet or a limit is reached. On long
+    sequences, and for the base model, they narrow but seldom meet.
 
     Parameters
     ----------
@@ -109,14 +119,21 @@ def worst_case(
     ball : WassersteinBall
     time_limit : float, optional
         Seconds after which the bounds so far are returned. ``math.inf`` runs until they meet. The
-        default stops, with a warning, after a fixed amount of work (a few minutes on two cores).
+        default stops, with a warning, after a fixed amount of work: on two cores a few minutes,
+        or some ten seconds where the bounds are not expected to meet.
     gap : float
         Stop once ``upper - lower`` is at most this.
+    quantized : bool
+        If False, judge the base model, which rounds nothing. The ball's support must then be
+        ``"continuous"`` or a list of scenarios.
     solver : {"envelopes", "lp"}
         ``"lp"`` solves the transport linear program with cvxpy instead, as a slow, independent
         check. It takes scenarios or ``"measures"``, up to a million variables, and no limits.
     threads : int, optional
         By default, one per core. The result does not depend on it.
+    client : distributed.Client or str, optional
+        A Dask cluster, or its scheduler's address, for the token-wise bound and its attack. The
+        result does not depend on it.
     progress : callable, optional
         Called now and then with a `Progress`.
 
@@ -140,11 +157,12 @@ def worst_case(
     (0.01, 'optimal')
     """
     instance_of(ball, "ball", WassersteinBall)
+    network, samples = _checked(model, data, [ball], quantized)
+    options = Options(
+        time_limit=time_limit, gap=gap, threads=threads, client=client, progress=progress
+    )
     if one_of(solver, "solver", ("envelopes", "lp")) == "envelopes":
-        return worst_case_path(
-            model, data, [ball], time_limit, gap=gap, threads=threads, progress=progress
-        )[0]
-    network, samples = _checked(model, data, [ball])
+        return _brackets(network, samples, data, [ball], options)[0]
     if not isinstance(support := support_around(samples, network.setting, ball), Table):
         raise InputError(
             "solver='lp' needs a list of the places that mass may go. Give the ball a Dataset of "
@@ -162,7 +180,9 @@ def worst_case_path(
     time_limit: float | None = None,
     *,
     gap: float = 0.0,
+    quantized: bool = True,
     threads: int | None = None,
+    client: Any = None,
     progress: ProgressCallback | None = None,
 ) -> list[WorstCase]:
     """Return `worst_case` for each ball. Balls that differ only in radius share one attack.
@@ -182,8 +202,17 @@ def worst_case_path(
     [1.0, 2.0]
     """
     balls = checked_balls(balls)
-    network, samples = _checked(model, data, balls)
-    run = Run(Options(time_limit=time_limit, gap=gap, threads=threads, progress=progress))
+    network, samples = _checked(model, data, balls, quantized)
+    options = Options(
+        time_limit=time_limit, gap=gap, threads=threads, client=client, progress=progress
+    )
+    return _brackets(network, samples, data, balls, options)
+
+
+def _brackets(
+    network: Network, samples: Law, data: Dataset, balls: list[WassersteinBall], options: Options
+) -> list[WorstCase]:
+    run = Run(options)
     budgets: dict[object, list[float]] = {}
     attacks: dict[object, tuple[Support, Attack]] = {}
     for ball in balls:
@@ -191,7 +220,8 @@ def worst_case_path(
         if shape_of(ball) not in attacks:
             support = support_around(samples, network.setting, ball)
             attacks[shape_of(ball)] = support, support.attack(network)
-    with catching_interrupt() as interruption:
+    with options.connected() as connected, catching_interrupt() as interruption:
+        run.options = connected
         work = 1e7  # each attack gets a turn of this much, which doubles, so that none is starved
         while not run.stop_reason() and any(
             attack.gap(budget) > run.options.gap
@@ -208,23 +238,41 @@ def worst_case_path(
         plan, upper = attack.plan(budget_of(ball)), attack.upper(budget_of(ball))
         left = upper - plan.value
         status = "optimal" if left == 0 else "gap_reached" if left <= run.options.gap else ending
-        results.append(_result(data, ball, support, plan, upper, status))
+        result = _result(data, ball, support, plan, upper, status)
+        results.append(replace(result, curve=_curve(attack, result)))
     if interruption.happened:
         raise AttackInterrupted(results)
     if (widest := max(results, key=lambda result: result.gap)).status == "work_limit":
         warn(
             "The attack stopped at the default amount of work, with the worst case at radius "
             f"{widest.ball.radius:g} between {widest.lower:.6g} and {widest.upper:.6g}. Give a "
-            "time limit to go further, or use fewer levels."
+            "time limit to go further."
         )
     return results
 
 
-def _checked(model: object, data: Dataset, balls: list[WassersteinBall]) -> tuple[Network, Law]:
+def _curve(attack: Attack, result: WorstCase) -> Floats:
+    """Return the bounds up to the ball's radius, or to the longest move if that is shorter."""
+    radii = np.linspace(0, min(result.ball.radius, result.distances.max()), _CURVE_RADII)
+    budgets = (radii**result.ball.order).tolist()
+    uppers = [min(attack.upper(budget), result.upper) for budget in budgets]
+    lowers = [attack.plan(budget).value for budget in budgets]
+    return read_only(np.stack([radii, lowers, np.minimum.accumulate(uppers[::-1])[::-1]]))
+
+
+def _checked(
+    model: object, data: Dataset, balls: list[WassersteinBall], quantized: bool
+) -> tuple[Network, Law]:
     lists = [ball.support for ball in balls if isinstance(ball.support, Dataset)]
     data = instance_of(data, "data", Dataset)
     if isinstance(model, Transformer):
-        network = network_of(model)
+        network = network_of(model, bool(quantized))
+        gridded = [ball for ball in balls if not (kind_of(ball).raw or kind_of(ball).listed)]
+        if gridded and not quantized:
+            raise InputError(
+                f"quantized=False asks for the base model, which has no grid, but the ball has "
+                f"support={gridded[0].support!r}. Give support='continuous'."
+            )
     else:
         network = ForeignNetwork.around(model, [data, *lists])
         if len(lists) < len(balls):

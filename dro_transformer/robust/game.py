@@ -83,7 +83,7 @@ def minimax(
         warn(
             "The adversary could not close its bounds within the default amount of work. The "
             f"optimum is between {outcome.lower_bound:.6g} and {outcome.value:.6g}. Give a time "
-            "limit to go further, or use fewer levels."
+            "limit to go further."
         )
     return outcome, len(game.uppers.keys() - game.known)
 

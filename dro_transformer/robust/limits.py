@@ -8,11 +8,6 @@ MAX_MEASURE_WORK = 10**7  # distances between measures, times the square of thei
 MAX_LP_VARIABLES = 10**6
 
 
-def sweepable_levels(tokens: int, dim: int, most: int = 21) -> int:
-    """Return the most levels at which the exact robust problem is quick, and at least 2."""
-    return max(2, min(most, int(QUICK_INPUTS ** (1 / (tokens * dim)))))
-
-
 def require_table(samples: int, places: int, what: str, remedy: str) -> None:
     """Refuse a table of distances from `samples` to `places` that is past the limit."""
     if samples * places > MAX_TABLE:

@@ -1,6 +1,6 @@
 """Solving, comparing, task presets, refinement and the estimator."""
 
-from dro_transformer.training.defaults import default_problem, with_levels
+from dro_transformer.training.defaults import default_problem
 from dro_transformer.training.gradient import train_by_gradient
 from dro_transformer.training.path import radius_path
 from dro_transformer.training.radius_choice import RadiusChoice, choose_radius, mark_chosen

@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import Floats, warn
+from dro_transformer._support import Floats
 from dro_transformer.control import Arguments, Problem
 from dro_transformer.data import Dataset, Scaling
 from dro_transformer.layers import ActionSet, Grid
 from dro_transformer.model import setting_of, token_dim
-from dro_transformer.robust import WassersteinBall, ground_cost, kind_of, sweepable_levels
 
-_COARSE = 5  # levels
 _LEVELS = (21, 41, 101, 201)
 _STEPS_PER_DEVIATION = 4  # of the noise: three roundings then add under 2% to its variance
 _ORDER_GAIN = 0.9  # order matters if reading it leaves at most this share of the squared error
@@ -22,7 +20,6 @@ _MOST_SAMPLES = 2000  # that the noise is estimated from
 def default_problem(
     data: Dataset,
     actions: Callable[[int], ActionSet | Sequence[ActionSet]],
-    balls: Sequence[WassersteinBall],
     levels: ArrayLike | None,
     position: bool | None,
     given: Arguments,
@@ -60,7 +57,7 @@ def default_problem(
         wanted = 2 * _STEPS_PER_DEVIATION / max(deviations[setting.scored[:target_dim]].min(), 1e-9)
         levels = np.full(setting.dim, next((n for n in _LEVELS if n > wanted), _LEVELS[-1]))
         levels[-1] = max(levels[-1], position * tokens)
-    return with_levels(problem, balls, levels)
+    return problem if levels is None else problem.replace(grid=Grid(levels=levels))
 
 
 def _linear_errors(data: Dataset, given: Arguments) -> Floats:
@@ -96,29 +93,3 @@ def _fit_errors(features: Floats, targets: Floats) -> Floats:
 def _ranges(data: Dataset) -> Floats:
     spans = np.ptp(data.y, axis=(0, 1))
     return np.where(spans > 0, spans, 1.0)
-
-
-def with_levels(
-    problem: Problem, balls: Sequence[WassersteinBall], levels: ArrayLike | None
-) -> Problem:
-    """Set the grid. By default it is the finest on which an adversary, if any, is quick."""
-    setting, ball = setting_of(problem), next((ball for ball in balls if ball.radius), None)
-    if levels is not None:
-        return problem.replace(grid=Grid(levels=levels))
-    if ball is None or kind_of(ball).listed:
-        return problem
-    swept = int(setting.movable.sum())
-    if not setting.matched:  # targets are then enumerated too
-        swept += int(setting.scored.sum()) * ground_cost(ball).moves_targets
-    finest = int(problem.grid.levels.max())
-    quick = sweepable_levels(setting.tokens, max(swept, 1), finest)
-    if quick < _COARSE:
-        warn(
-            f"The grid has only {quick} levels, since the exact adversary is slow with more on "
-            "sequences this large. Use fewer tokens or movable columns, or give levels=21 and a "
-            "time limit to get bounds on the worst case instead of its exact value."
-        )
-    counts = np.full(setting.dim, quick)
-    if setting.position:
-        counts[-1] = max(setting.tokens, finest)  # no adversary moves it, so it costs nothing
-    return problem.replace(grid=Grid(levels=counts))

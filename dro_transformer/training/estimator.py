@@ -144,7 +144,7 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         values = _as_sequences(targets, 1 if targets.shape[1:] in ((), (1,)) else tokens, "y")
         data = Dataset(inputs, values, weights)
         ball = WassersteinBall(self.radius, self.label_weight, self.order)
-        problem, robust = self._problem(data[weights > 0], ball), ball if ball.radius else None
+        problem, robust = self._problem(data[weights > 0]), ball if ball.radius else None
         if real_number(self.effort, "effort") == 0:
             self.solution_ = solve(problem, robust, time_limit=self.time_limit)
         else:
@@ -189,7 +189,7 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         tags.input_tags.three_d_array = tags.target_tags.multi_output = True
         return tags
 
-    def _problem(self, data: Dataset, ball: WassersteinBall) -> Problem:
+    def _problem(self, data: Dataset) -> Problem:
         def actions(dim: int) -> ActionSet | list[ActionSet]:
             if self.actions is not None:
                 return self.actions
@@ -201,7 +201,7 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         given: Any = {n: getattr(self, n) for n in (*names, "residual", "causal", "scored_tokens")}
         position = self.position if self.actions is None else bool(self.position)
         refined = real_number(self.effort, "effort") > 0
-        return default_problem(data, actions, [ball], self.levels, position, given, refined)
+        return default_problem(data, actions, self.levels, position, given, refined)
 
 
 _ANY: dict[str, Any] = {"allow_nd": True, "dtype": np.float64}

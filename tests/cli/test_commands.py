@@ -114,18 +114,15 @@ def test_the_radius_is_chosen_on_a_validation_file(run):
     assert dt.Transformer.load("model.npz").provenance.radius == "chosen"
 
 
-def test_default_levels_keep_the_adversary_quick(run):
+def test_the_adversary_has_no_say_in_the_grid(run):
     def levels(options):
-        line = f"train {options} --layers 1 --actions 2 --effort 0 --overwrite --json"
-        return run(line)["problem"]["grid"]["levels"]
+        line = f"train {options} --layers 1 --actions 2 --effort 0 --time-limit 0"
+        return run(f"{line} --overwrite --json")["problem"]["grid"]["levels"]
 
-    assert levels("--task attention") == [21, 21]
-    assert levels("--task attention --radius 0.01") == [7, 7]
-    assert levels("--task attention --radius 0.01 --movable x1") == [21, 21]
+    series = "--data load.csv --window 12"
+    assert levels("--task attention --radius 0.01") == [21, 21]
     assert levels("--task attention --levels 9,4") == [9, 4]
-    assert levels("--data load.csv --window 12") == [21, 21]
-    assert levels("--data load.csv --window 12 --radius 0.01") == [3, 21]
-    assert "only 3 levels" in run.err
+    assert levels(f"{series} --radius 0.01") == levels(series)
 
 
 def test_a_dry_run_trains_nothing(run):

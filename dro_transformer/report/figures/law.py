@@ -1,4 +1,4 @@
-"""The figure of a worst-case law: which samples moved where."""
+"""The figure of a worst-case law: which samples moved where, and the bracket by radius."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.model import Transformer, network_of, setting_of
 from dro_transformer.report.figures.comparison import literal
 from dro_transformer.report.figures.style import COLOURS, new_figure
-from dro_transformer.robust import WorstCase
+from dro_transformer.robust import WorstCase, kind_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,10 +19,13 @@ _MOVES_DRAWN, _MOVES_LISTED, _POINTS_DRAWN = 40, 10, 2000
 
 
 def plot_worst_case(model: Transformer, data: Dataset, worst: WorstCase) -> "Figure":
-    """Draw the moves that raise the risk most: of the inputs, of the targets, and of the loss."""
+    """Draw the moves that raise the risk most: of the inputs, of the targets, and of the loss.
+
+    The last panel has the bounds on the worst case against the radius.
+    """
     law, setting = worst.law, setting_of(model)
     assert isinstance(law, Dataset)
-    centre = setting.to_box(data, quiet=True).rounded(setting.grid)
+    centre = kind_of(worst.ball).centred(setting.to_box(data, quiet=True), setting)
     grid_data = Dataset(setting.inputs.from_box(centre.x), setting.targets.from_box(centre.y))
     losses = network_of(model).losses
     before, after = losses(data, quiet=True)[worst.origins], losses(law, quiet=True)
@@ -33,7 +36,7 @@ def plot_worst_case(model: Transformer, data: Dataset, worst: WorstCase) -> "Fig
     sides = [("Inputs", "x", data.input_names, setting.movable)]
     if (law.y[atoms] != grid_data.y[origins]).any():
         sides.append(("Targets", "y", data.target_names, setting.scored))
-    figure, axes = new_figure(1, len(sides) + 1, panel=(4.6 if len(sides) == 1 else 3.9, 3.8))
+    figure, axes = new_figure(len(sides), 4 - len(sides), panel=(3.2 + 0.7 * len(sides), 3.6))
     for ax, (title, letter, names, mask) in zip(axes, sides, strict=False):
         start, end = getattr(grid_data, letter), getattr(law, letter)[atoms]
         names = names_or_numbers(names, letter, start.shape[2])
@@ -43,7 +46,7 @@ def plot_worst_case(model: Transformer, data: Dataset, worst: WorstCase) -> "Fig
         *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
     )
 
-    listed, ax = atoms[:_MOVES_LISTED], axes[-1]
+    listed, ax = atoms[:_MOVES_LISTED], axes[-2]
     labels = names_or_numbers(data.labels, "sample ", len(data))
     shares = law.weights[listed] / data.weights[worst.origins[listed]]
     ticks = [
@@ -56,8 +59,18 @@ def plot_worst_case(model: Transformer, data: Dataset, worst: WorstCase) -> "Fig
     ax.plot(after[listed], rows, "X", color=COLOURS[1])
     ax.set_yticks(rows, ticks, fontsize="small")
     ax.set(xlabel="loss", ylabel="sample (share of it moved)", ylim=(max(len(rows), 1) - 0.5, -0.5))
-    ax.set_title(f"{len(np.unique(worst.origins[moved]))} of {len(data):,} samples moved")
+    ax.set_title(f"Mass left {len(np.unique(worst.origins[moved]))} of {len(data):,} samples")
+    _draw_bracket(axes[-1], worst)
     return figure
+
+
+def _draw_bracket(ax: Any, worst: WorstCase) -> None:
+    radii, lower, upper = worst.curve
+    ax.fill_between(radii, lower, upper, color=COLOURS[-1], alpha=0.25, linewidth=0)
+    ax.plot(radii, upper, "--", color=COLOURS[-2], marker="", label="proved bound")
+    ax.plot(radii, lower, "-", color=COLOURS[1], marker="", label="worst law found")
+    ax.set(xlabel="radius", ylabel="risk", ylim=(0, None), title="The worst case lies between")
+    ax.legend(frameon=False)
 
 
 def _draw_moves(
@@ -78,7 +91,7 @@ def _draw_moves(
 
     tails, heads = plane(start), plane(end)
     differ = (tails != heads).any(axis=1)
-    ax.plot(*plane(cloud)[:_POINTS_DRAWN].T, ".", color=COLOURS[-1], label="the data, on the grid")
+    ax.plot(*plane(cloud)[:_POINTS_DRAWN].T, ".", color=COLOURS[-1], label="the data")
     ax.plot(*tails[differ].T, "o", color=COLOURS[0], markersize=5, label="before")
     ax.plot(*heads[differ].T, "X", color=COLOURS[1], label="after")
     arrow = {"arrowstyle": "->", "color": COLOURS[1], "alpha": 0.6}

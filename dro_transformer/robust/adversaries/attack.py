@@ -15,6 +15,8 @@ class Attack:
     their points overrides what is proved about the others.
     """
 
+    closes = True  # whether enough work can be expected to make the bounds meet
+
     def __init__(self, envelopes: Envelopes, weights: Floats):
         self._envelopes, self.weights = envelopes, weights
 
@@ -35,6 +37,10 @@ class Attack:
 
     def tighten(self, budgets: Sequence[float], run: Run, work: float = math.inf) -> None:
         """Narrow the gaps to ``run.options.gap``, unless the run ends or `work` is spent first."""
+
+    def probe(self, budget: float, run: Run, work: float) -> None:
+        """Look for a harmful law, to compare models by. Prove only what comes cheaply."""
+        self.tighten([budget], run, work)
 
     def dual(self, price: float) -> Floats:
         """Return a proved upper bound on each sample's ``φ_γ``, at ``γ = price``."""

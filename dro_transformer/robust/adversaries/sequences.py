@@ -13,6 +13,7 @@ from dro_transformer.model import Network, Setting, Units
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.adversaries.plain import Inputs, PlainAttack
 from dro_transformer.robust.adversaries.support import Support
+from dro_transformer.robust.adversaries.territory import Territory
 from dro_transformer.robust.envelopes import Plan, Points
 from dro_transformer.robust.limits import QUICK_INPUTS
 
@@ -47,6 +48,8 @@ class Sequences(Support):
         if self._few_inputs is not None:
             return PlainAttack(network, self._few_inputs, self.placed)
         from dro_transformer.robust.adversaries.branching import SequenceAttack
+        from dro_transformer.robust.adversaries.combined import Combined
+        from dro_transformer.robust.adversaries.tokenwise import TokenwiseAttack
 
         layer = self.setting.layer
         if not (layer.has_kernels and layer.monotone and self.setting.loss.quadratic):
@@ -54,7 +57,11 @@ class Sequences(Support):
                 f"support={self.name!r} needs a compiled, monotone layer and the squared loss, "
                 f"which activation={layer.activation!r} does not give. Give a Dataset of scenarios."
             )
-        return SequenceAttack(network, self.centre, self.cost, self.reach, self.placed)
+        territory = Territory(network, self.centre, self.cost, on_grid=not self.raw)
+        if not self.setting.quantized:
+            return TokenwiseAttack(territory)
+        exact = SequenceAttack(network, self.centre, self.cost, self.reach, self.placed)
+        return Combined(exact, territory) if self.setting.matched and not self.quick else exact
 
 
 class Continuous(Sequences):

@@ -1,0 +1,211 @@
+"""The token-wise bound and its attack, against enumeration and against the layer's definition."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import robust_oracles as oracle
+
+import dro_transformer as dt
+from dro_transformer._support.options import Options
+from dro_transformer.layers.pullback import linearize
+from dro_transformer.layers.reach.stack import Effort, stack_of
+from dro_transformer.measures.metric import GroundCost
+from dro_transformer.model.network import Network
+from dro_transformer.model.setting import setting_of
+from dro_transformer.refinement import robust_tournament
+from dro_transformer.robust.adversaries import tokenwise
+from dro_transformer.robust.adversaries.ascent import Starts, climb
+from dro_transformer.robust.adversaries.shell_kernels import bound_shells
+from dro_transformer.robust.adversaries.shells import rules_of
+from dro_transformer.robust.adversaries.territory import Territory
+from dro_transformer.search import run as runs
+from dro_transformer.search.run import Run
+
+KINDS = ("grid", "continuous", "base")
+
+
+def territory_of(problem, ball, kind):
+    setting = setting_of(problem, quantized=kind != "base")
+    centre = setting.to_box(problem.data)
+    network = Network(setting, problem.model((0,) * problem.layers).weights)
+    centre = centre.rounded(setting.grid) if kind == "grid" else centre
+    return Territory(network, centre, GroundCost(ball.label_weight, ball.order), kind == "grid")
+
+
+def random_territory(seed):
+    """Two samples under any options of the layer, the loss and the ball."""
+    rng = np.random.default_rng(seed)
+    tokens, columns = (
+        int(rng.choice([1, 2, 3, 5, 9, 18])),
+        int(rng.choice([1, 1, 1, 2, 2, 2, 2, 2, 3, 6])),
+    )
+    position, extra, heads = (bool(rng.random() < 0.25) for _ in range(3))
+    dim, tokens = columns + position + extra, min(tokens, 3) if columns > 2 else tokens
+    low = rng.choice([-1.0, -0.3, 20.0], dim, p=[0.8, 0.15, 0.05])
+    high = low + rng.choice([2.0, 0.7], dim)
+    size = rng.choice([0.4, 1.0, 2.0])
+    sets = [
+        dt.ActionSet(*(size * getattr(drawn, name) for name in "WAbQKV"))
+        for _ in range(rng.integers(1, 4))
+        for drawn in [dt.ActionSet.sample(1, dim, rng=rng, heads=1 + heads)]
+    ]
+    problem = dt.Problem(
+        dt.Dataset(*rng.uniform(low[:columns], high[:columns], (2, 2, tokens, columns))),
+        sets,
+        grid=dt.Grid(low, high, rng.choice([3, 8, 21, 400], dim)),
+        beta=rng.choice([0.0, 0.5, 0.5, 3.0, 40.0]),
+        activation=str(rng.choice(["relu", "tanh"])),
+        position=position,
+        width=dim,
+        residual=rng.random() < 0.3,
+        causal=rng.random() < 0.3,
+        scored_tokens=np.append(rng.random(tokens - 1) < rng.choice([0.5, 1, 1]), True),
+        scored=np.append(True, rng.random(columns - 1) < 0.7),
+        movable=rng.random(columns) < 0.9,
+    )
+    ball = dt.WassersteinBall(0.1, rng.choice([0.3, 1.0, math.inf]), rng.integers(1, 3))
+    return territory_of(problem, ball, KINDS[seed % 3]), rng
+
+
+def harmful_places(territory, rng, count=12):
+    """Where the attack ends from random starts, and some places at random."""
+    x = territory.centre.x
+    samples = rng.integers(len(x), size=count)
+    moves = rng.standard_normal((count, *x.shape[1:])) * 100 ** -rng.random((count, 1, 1))
+    starts = Starts(samples, np.sqrt(territory.squared(moves)), moves)
+    found = climb(territory, starts, 0.5, 0)
+    scattered = territory.place(x[samples] + moves, x[samples])
+    return np.append(found.samples, samples), np.vstack([found.atoms[:, 0], scattered]), found
+
+
+@pytest.fixture
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(tokenwise, "_JOB_WORK", 2e4)
+    monkeypatch.setattr(tokenwise, "_LEAST_ROUND", 6)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_a_shell_bounds_the_move_that_it_is_drawn_tightly_around(seed):
+    territory, rng = random_territory(seed)
+    network, rules = territory.network, rules_of(territory)
+    samples, inputs, _ = harmful_places(territory, rng, 4)
+    x, y = territory.centre.x[samples], territory.centre.y[samples]
+    lengths = np.sqrt(territory.squared(inputs - x))[:, None]
+    shifts = np.zeros((len(x), 2))
+    shifts[:, : len(rules.movable)] = (territory.masses @ (inputs - x))[:, rules.movable[:2]]
+    room = lengths * rng.choice([0, 0, 0.1, 1], (len(x), 1))
+    shells = np.hstack([0 * lengths, lengths, shifts - room, shifts + room])
+    cuts = rng.integers(1, {3: 3, 4: 2, 5: 2}.get(rules.axes, 10), len(x))
+    efforts = [
+        Effort(0.03 * float(length), int(rng.choice([1, 6, 30]))) for length in lengths[:, 0]
+    ]
+    stack = stack_of(network.setting.layer, network.weights)
+    shells, heights, _ = bound_shells(stack, rules, x, y, shells, cuts, efforts)
+    assert (shells[:, 0] <= lengths[:, 0]).all()
+    outputs, loss = network.outputs(inputs), network.setting.loss
+    assert (heights[:, 0] >= loss(outputs, y)).all()
+    for price, column in zip(rules.target_prices[1:], heights.T[1:], strict=True):
+        targets = territory.flee(outputs, y, price)
+        assert (column >= loss(outputs, targets) - price * loss(targets, y)).all()
+
+
+@pytest.mark.parametrize("seed", range(101, 113))
+def test_the_bound_is_above_every_attack(seed, short_rounds):
+    territory, rng = random_territory(seed)
+    attack = tokenwise.TokenwiseAttack(territory)
+    for budget in [0.02, 0.3] * 4:
+        attack.advance(budget, Run(Options(threads=1)))
+    _, _, found = harmful_places(territory, rng)
+    for price in (0.0, 0.3, 1.0, 3.0, 30.0):
+        assert (attack.dual(price)[found.samples] >= found.losses - price * found.costs).all()
+        assert (attack.dual(price) >= attack.envelopes.dual(price)).all()
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_the_bracket_holds_what_enumeration_finds(seed, short_rounds):
+    problem, ball = oracle.random_case(seed, matched=True)
+    table, losses = oracle.moves(problem, (0,) * problem.layers, ball)
+    attack = tokenwise.TokenwiseAttack(territory_of(problem, ball, "grid"))
+    for _ in range(7):
+        attack.advance(ball.radius**ball.order, Run(Options(threads=1)))
+    for price in (0.0, 0.3, 1.0, 3.0, 30.0):
+        truth = oracle.duals(table, losses, price)
+        assert (attack.envelopes.dual(price) <= truth + 1e-9).all()
+        assert (attack.dual(price) >= truth - 1e-12).all()
+
+
+@pytest.mark.parametrize("seed", range(2, 30, 3))
+def test_the_pullback_is_the_derivative_of_the_base_model(seed):
+    territory, rng = random_territory(seed)
+    network, x = territory.network, territory.centre.x
+    along, seeds = rng.standard_normal((2, *x.shape))
+    along *= network.setting.movable
+    outputs, pullback = linearize(network.setting.layer, network.weights, x)
+    np.testing.assert_allclose(outputs, network.outputs(x), atol=1e-7)
+    change = (network.outputs(x + 1e-7 * along) - network.outputs(x - 1e-7 * along)) / 2e-7
+    assert np.vdot(pullback(seeds), along) == pytest.approx(np.vdot(seeds, change), 1e-3, 1e-5)
+
+
+def averaging(tokens, samples=3):
+    """A model that returns the mean of its tokens, and samples whose targets are that mean."""
+    x = np.random.default_rng(0).choice(np.linspace(-1, 1, 21), (samples, tokens, 2))
+    data = dt.Dataset(x, np.broadcast_to(x.mean(axis=1, keepdims=True), x.shape))
+    return dt.Problem(data, dt.ActionSet(V=[np.eye(2)]), layers=1).model([0]), data
+
+
+@pytest.mark.parametrize(
+    ("support", "quantized", "label_weight"),
+    [("sequences", True, 1.0), ("continuous", True, math.inf), ("continuous", False, 1.0)],
+)
+def test_on_long_sequences_the_law_is_in_the_ball_and_the_bracket_is_narrow(
+    support, quantized, label_weight, short_rounds
+):
+    (model, data), ball = averaging(16, samples=2), dt.WassersteinBall(0.1, label_weight, support=support)
+    worst = dt.worst_case(model, data, ball, gap=0.2, quantized=quantized)
+    assert worst.status == "gap_reached"
+    assert 0.1 < worst.lower < worst.upper <= worst.lower + 0.2
+    outputs = model.predict(worst.law.x, quantized=quantized)
+    risk = worst.law.weights @ ((outputs - worst.law.y) ** 2).sum(axis=2).mean(axis=1)
+    assert risk == pytest.approx(worst.lower)
+    y = model.grid.quantize(data.y) if support == "sequences" else data.y
+    inputs, targets = (
+        ((now - before[worst.origins]) ** 2).sum(axis=2).mean(axis=1)
+        for now, before in ((worst.law.x, data.x), (worst.law.y, y))
+    )
+    assert worst.law.weights @ oracle.costs(ball, inputs, targets) <= ball.radius + 1e-9
+
+
+def test_the_base_models_bracket_holds_a_worst_case_known_by_hand(short_rounds):
+    # The mean moves by at most the length of the move, so order 2 raises the loss to the radius².
+    (model, data), ball = averaging(12), dt.WassersteinBall(0.1, math.inf, 2, "continuous")
+    worst = dt.worst_case(model, data, ball, gap=0.04, quantized=False)
+    assert 0.0099 < worst.lower <= 0.01 + 1e-12 < worst.upper
+    still = dt.worst_case(model, data, replace(ball, radius=0.0), quantized=False)
+    assert (still.status, still.upper) == ("optimal", pytest.approx(0))
+    with pytest.raises(dt.InputError, match="support='continuous'"):
+        dt.worst_case(model, data, dt.WassersteinBall(0.1), quantized=False)
+
+
+def test_neither_threads_nor_a_cluster_change_the_bracket(short_rounds):
+    distributed = pytest.importorskip("distributed")
+    (model, data), ball = averaging(12), dt.WassersteinBall(0.1, math.inf)
+    options = {"processes": False, "n_workers": 1, "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        places = ({"threads": 1}, {"threads": 3}, {"client": client})
+        found = [dt.worst_case(model, data, ball, gap=0.2, **place) for place in places]
+    assert len({(worst.lower, worst.upper) for worst in found}) == 1
+
+
+def test_refinement_on_long_sequences_returns_a_proved_value(monkeypatch, short_rounds):
+    monkeypatch.setattr(runs, "WORK_LIMIT", 3e8)
+    monkeypatch.setattr(robust_tournament, "_PROBE_WORK", 2e5)
+    monkeypatch.setattr(robust_tournament, "_TRIAL_WORK", 1e6)
+    (plain, data), ball = averaging(10, samples=6), dt.WassersteinBall(0.05, math.inf)
+    solution = dt.refine(dt.Problem(data, dt.ActionSet(V=[np.eye(2)]), 1), ball, effort=0.1)
+    assert (solution.status, solution.lower_bound < solution.value) == ("bracketed", True)
+    monkeypatch.setattr(runs, "WORK_LIMIT", 1e12)
+    own, others = (dt.worst_case(one, data, ball, gap=0.1) for one in (solution.model, plain))
+    assert own.lower <= solution.value
+    assert own.lower < others.lower
