@@ -162,7 +162,10 @@ def averaging(tokens, samples=3):
 def test_on_long_sequences_the_law_is_in_the_ball_and_the_bracket_is_narrow(
     support, quantized, label_weight, short_rounds
 ):
-    (model, data), ball = averaging(16, samples=2), dt.WassersteinBall(0.1, label_weight, support=support)
+    (model, data), ball = (
+        averaging(16, samples=2),
+        dt.WassersteinBall(0.1, label_weight, support=support),
+    )
     worst = dt.worst_case(model, data, ball, gap=0.2, quantized=quantized)
     assert worst.status == "gap_reached"
     assert 0.1 < worst.lower < worst.upper <= worst.lower + 0.2

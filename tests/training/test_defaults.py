@@ -14,7 +14,7 @@ ACTIONS = dt.ActionSet.structured(1)
 
 def default(y, refined=True, levels=None, **given):
     data = dt.Dataset(X, y)
-    return default_problem(data, dt.ActionSet.structured, [], levels, None, given, refined)
+    return default_problem(data, dt.ActionSet.structured, levels, None, given, refined)
 
 
 def test_the_grid_is_finer_for_less_noise_in_any_units():
