@@ -32,6 +32,7 @@ class Population:
     samples: int
     ball: dt.WassersteinBall | None
     robust: bool = False  # whether to train against the ball as well
+    overfits: bool = False  # whether a bound without the union term should be caught
 
     @cached_property
     def risks(self) -> dict[bool, dict[tuple, float]]:
@@ -84,7 +85,7 @@ def coin_flips(rng: np.random.Generator) -> Population:
     law = dt.Dataset(x, rng.choice([-1.0, 1.0], (len(x), 1, 1)))
     actions = dt.ActionSet.sample(500, dim=7, rng=rng, scale=3.0)
     problem = dt.Problem(law, actions, 1, grid=dt.Grid(levels=2))
-    return Population(problem, 50, dt.WassersteinBall(0.02))
+    return Population(problem, 50, dt.WassersteinBall(0.02), overfits=True)
 
 
 def odd_setting(rng: np.random.Generator) -> Population:
@@ -131,7 +132,7 @@ def without_union(solution: dt.Solution, delta: float) -> dt.Certificate:
     return dt.certify(model, data=problem.data, delta=delta)
 
 
-def coverage(population: Population, draws: int, rng, deltas=DELTAS) -> list[dict]:
+def coverage(population: Population, draws: int, rng, deltas=DELTAS, shift_every=1) -> list[dict]:
     """Train on each draw, and count what each route gets wrong."""
     truths, outcomes = {}, defaultdict(list)
 
@@ -142,15 +143,16 @@ def coverage(population: Population, draws: int, rng, deltas=DELTAS) -> list[dic
         failed = truth < route.bound if route.quantity == "best_risk" else truth > route.bound
         return failed, route.vacuous
 
-    for _ in range(draws):
+    for draw in range(draws):
+        shifts = draw % shift_every == 0
         problem = population.problem.replace(data=population.draw(population.samples, rng))
         holdout = population.draw(population.samples + 1, rng)
         solutions = {"empirical": (empirical := dt.solve(problem, threads=1))}
-        if population.robust:
+        if population.robust and shifts:
             solutions["robust"] = dt.solve(problem, population.ball, threads=1)
         for delta, (kind, solution) in itertools.product(deltas, solutions.items()):
             # Where a robust model is trained, it is the one that is certified under shift.
-            ball = None if population.robust else population.ball
+            ball = None if population.robust or not shifts else population.ball
             certificate = dt.certify(
                 solution, delta=delta, holdout=holdout, ball=ball, empirical=empirical
             )
@@ -163,7 +165,7 @@ def coverage(population: Population, draws: int, rng, deltas=DELTAS) -> list[dic
             law, quantile = population.problem.data, certificate.quantile_bound(SHARE)
             covered = law.weights @ (errors(solution.model.predict(law.x), law) <= quantile)
             found[QUANTILE] = covered < SHARE - 1e-12, quantile == np.inf
-            if solution is empirical:
+            if population.overfits:
                 wrong = without_union(solution, delta).routes["finite_class"]
                 found[WRONG] = check(WRONG, wrong, solution.policy)
             for name, outcome in found.items():
@@ -196,11 +198,12 @@ def sharp_coverage(samples: int, chance: float, draws: int, rng, delta: float = 
 
 
 def main() -> None:
-    run = start(__file__, __doc__)
+    run = start(__file__, __doc__, quick="only delta = 0.05, and a ball in every tenth draw")
+    effort = ([0.05], 10) if run.options.quick else (DELTAS, 1)
     rows, draws = [], 2 if run.options.tiny else 1000
     last, *streams = np.random.default_rng(run.options.seed).spawn(1 + len(POPULATIONS))
     for make, rng in zip(POPULATIONS, streams, strict=True):
-        found = coverage(make(rng), draws, rng)
+        found = coverage(make(rng), draws, rng, *effort)
         rows += [{"population": make.__name__, **row} for row in found]
     cases = (29, 0.0), (100, 0.01), (100, 0.035), (1000, 0.001), (1000, 0.0035), (1000, 0.3)
     run.finish(coverage=rows, sharp=[sharp_coverage(*case, draws, last) for case in cases])

@@ -12,11 +12,12 @@ DELTA = 0.2
 @pytest.mark.parametrize("make", coverage.POPULATIONS)
 def test_no_route_fails_too_often_and_a_wrong_one_is_caught(make):
     rng = np.random.default_rng(0)
-    rows = coverage.coverage(make(rng), 20, rng, deltas=[DELTA])
+    rows = coverage.coverage(make(rng), 30, rng, deltas=[DELTA], shift_every=4)
     failed = {(row["model"], row["route"]): row["failed"] for row in rows}
-    wrong = failed.pop(("empirical", coverage.WRONG))
+    wrong = failed.pop(("empirical", coverage.WRONG), None)
     assert {"finite_class_mse", "holdout_mse", "holdout", "excess"} <= {name for _, name in failed}
     assert failed.pop(("empirical", coverage.QUANTILE)) <= 2 * DELTA  # it spends all of delta
+    assert make is coverage.rare_losses or "shift" in {name for _, name in failed}
     assert max(failed.values()) <= DELTA
     if make is coverage.coin_flips:
         assert wrong > 2 * DELTA

@@ -43,12 +43,16 @@ def shift_routes(
     gammas = _multipliers(geometry, ball, _FINER if raw else 1)
     duals = dual_upper_bounds(model, _clipped(evidence.data, setting), ball, gammas, run)
     duals = np.minimum(duals, reachable)
-    limits = [evidence.upper_limit(row, reachable, delta / len(gammas)) for row in duals]
+    means, share = duals.mean(axis=1), delta / len(gammas)
 
     def route(radius: float, quantized: bool, ceiling: float, error: float = 0.0) -> Route:
         transport = [product(gamma, *[radius] * ball.order) for gamma in gammas]
-        best = int(np.argmin(np.add(transport, limits)))
-        bound = transport[best] + limits[best] + error
+        bound, best = math.inf, 0
+        for index in np.argsort(least := transport + means).tolist():
+            if least[index] < bound:  # a confidence limit is at least the mean
+                found = transport[index] + evidence.upper_limit(duals[index], reachable, share)
+                bound, best = min((bound, best), (found, index))
+        bound += error
         return Route(
             quantity="shifted_risk",
             quantized=quantized,
@@ -61,7 +65,7 @@ def shift_routes(
                 "order": ball.order,
                 "multiplier": float(gammas[best]),
                 "multipliers": len(gammas),
-                "empirical_dual": float(duals[best].mean()),
+                "empirical_dual": float(means[best]),
                 "quantization": error,
                 "largest_loss": reachable,
                 **evidence.terms(delta),
