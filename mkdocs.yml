@@ -1,5 +1,5 @@
 site_name: dro-transformer
-site_description: Globally optimal and Wasserstein-robust training of small Transformers
+site_description: Exact search and Wasserstein-robust training for small Transformers
 theme:
   name: readthedocs
   highlightjs: false

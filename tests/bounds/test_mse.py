@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +65,17 @@ def test_the_figures_are_in_the_users_units_on_the_scored_coordinates(tmp_path):
         assert certificate.largest_mse == pytest.approx(100**2)
     base = np.mean((model.predict(part.x, quantized=False) - part.y)[..., 0] ** 2)
     assert certificate.routes["holdout_mse_base"].terms["empirical_mse"] == pytest.approx(base)
+
+
+def test_a_file_of_format_2_holds_the_errors_and_one_of_format_1_needs_its_samples():
+    tests = Path(__file__).parents[1]
+    saved = dt.Transformer.load(tests / "model/trained_format_2.npz")  # solved(draw(20, 0)).model
+    data, certificate = draw(20, 0), dt.certify(saved)
+    assert certificate.measured_mse == pytest.approx(mse(saved.predict(data.x), data))
+    assert certificate.routes["finite_class_mse"].bound < certificate.largest_mse
+    old = dt.certify(dt.Transformer.load(tests / "release/files/model_plain.npz"))
+    assert (old.measured_mse, old.mse_bound) == (None, old.largest_mse)
+    assert "as data=" in old.routes["finite_class_mse"].withheld
 
 
 def test_only_scored_tokens_count():
@@ -180,13 +192,14 @@ def test_our_own_estimator_keeps_its_record():
 @pytest.mark.parametrize("order", [1, 2])
 def test_the_continuous_ball_covers_raw_moves_in_the_users_units(order):
     ball = Ball(0.02, order=order, support="continuous")
-    solution, law = solved(draw(50, 0, 10), scaling=dt.Scaling(-10, 10)), draw(2000, 2, 10)
-    certificate = dt.certify(solution, holdout=draw(2000, 1, 10), ball=ball)
+    solution, law = solved(draw(50, 0, 10), scaling=dt.Scaling(-10, 10)), draw(25, 2, 10)
+    held = law[np.random.default_rng(0).choice(25, 3000)]
+    certificate = dt.certify(solution, holdout=held, ball=ball)
     worst = dt.worst_case(solution.model, law, ball).law
-    errors = ((solution.model.predict(worst.x) - worst.y) ** 2).mean(axis=(1, 2))
+    error = worst.weights @ ((solution.model.predict(worst.x) - worst.y) ** 2).mean(axis=(1, 2))
     bound = certificate.routes["shift_mse"].bound
-    assert certificate.mse_bound < worst.weights @ errors < bound < 1.3 * worst.weights @ errors
-    on_grid = dt.certify(solution, holdout=draw(2000, 1, 10), ball=Ball(0.02, order=order))
+    assert certificate.mse_bound < error < bound < 1.3 * error
+    on_grid = dt.certify(solution, holdout=held, ball=Ball(0.02, order=order))
     assert bound < on_grid.routes["shift_mse"].bound
 
 

@@ -52,7 +52,8 @@ def describe_adversary(model: Transformer, ball: WassersteinBall) -> str:
 
 
 def scores_table(scores: Scores) -> Cells:
-    columns = ["data", "risk in the box", f"RMSE in the data's units{rmse_remark(scores)}"]
+    first = "risk in the box, rounded targets"
+    columns = ["data", first, f"RMSE in the data's units{rmse_remark(scores)}"]
     cells = zip(scores.risk.items(), rmse_cells(scores), strict=True)
     return columns, [[name, words.number(risk), rmse] for (name, risk), rmse in cells]
 
