@@ -211,7 +211,7 @@ def test_samples_that_chose_the_radius_are_no_holdout():
 
 
 def test_a_policy_that_no_search_chose_needs_its_samples():
-    problem = problem_of()
+    problem = problem_of(draw(10, 0))
     assert dt.certify(problem.model([1, 2])).vacuous
     route = dt.certify(problem.model([1, 2]), data=problem.data).routes["finite_class"]
     assert route.terms["empirical_risk"] == pytest.approx(oracles.risks(problem)[1, 2])
