@@ -1,10 +1,15 @@
+import zipfile
+from pathlib import Path
+
 import numpy as np
 import pytest
+import xlsxwriter
 from scipy import io, sparse
 
 from dro_transformer import ecct
 from dro_transformer._support.errors import DROWarning, InputError
 
+DATA = Path(__file__).parent / "data"
 H = np.array([[1, 0, 1, 1, 0], [0, 1, 1, 0, 0], [1, 1, 1, 0, 1]], np.uint8)
 DENSE = "1 0 1 1 0\n0 1 1 0 0\n1 1 1 0 1\n"
 PADDED = (
@@ -72,6 +77,37 @@ def test_base_matrices(read, tmp_path):
         ecct.read_parity_check(tmp_path / "base.npy")
 
 
+def test_a_puncturing_line_is_no_row(read):
+    expected = ecct.read_parity_check(DATA / "base.qc")
+    with pytest.warns(DROWarning, match="line 7 punctures 1 of 6"):
+        assert np.array_equal(ecct.read_parity_check(DATA / "punctured.qc"), expected)
+    assert read("3 1 2\n0 -1 1\n1 1 1").tolist() == [[1, 0, 0, 0, 0, 1], [0, 1, 0, 0, 1, 0]]
+
+
+def test_a_5g_base_graph(read):
+    table = (DATA / "base_graph.csv").read_text()
+    assert np.array_equal(read(table, block_size=8), ecct.read_parity_check(DATA / "base.qc"))
+    last_set = "57 -1 9 46 168 -1\n12 12 -1 179 0 64\n-1 139 63 47 -1 168"
+    assert np.array_equal(read(table, block_size=240), read(last_set, block_size=240))
+    for block_size in (None, 17, 768):
+        with pytest.raises(InputError, match="5G base graph"):
+            read(table, block_size=block_size)
+    for cut, line in ((";135;132;12", 7), (";12\n;1;230", 7), (";55", 4)):
+        with pytest.raises(InputError, match=f"line {line}: "):
+            read(table.replace(cut, "\n;1;230" if "230" in cut else ""), block_size=8)
+
+
+def test_a_workbook_is_called_one(read, tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "code.xlsx") as book:
+        book.add_worksheet().write_row(0, 0, [1, 1, 0])
+    with zipfile.ZipFile(tmp_path / "code.ods", "w") as archive:
+        archive.writestr("content.xml", "")
+    old = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500)
+    for content in (old, *(path.read_bytes() for path in list(tmp_path.iterdir()))):
+        with pytest.raises(InputError, match=r"is a workbook\. Save .* as CSV"):
+            read(content)
+
+
 @pytest.mark.parametrize(
     ("text", "block_size", "fault"),
     [
@@ -79,6 +115,7 @@ def test_base_matrices(read, tmp_path):
         ("0 1 0 0\n1 0 5 1", None, "line 2: 5 is not 0 or 1"),
         ("0 1 0 0\n1 0 5 1", 4, "line 2: 5 is not -1 or distinct shifts from 0 to 3"),
         ("4 1 8\n1 0 5 1", 6, "line 1: the header's block size 8"),
+        ("4 1 8\n1 0 5 1\n1 0 5 1", None, "line 1: .* 2 rows follow"),
         ("4 2 8\n1 0 5 1", None, "line 1: .* 1 rows follow"),
         ("4 1 99999999999\n1 0 5 1", None, "limit"),
         ("# H\n1 0 1\n1 0\n0 1 1", None, "line 3: this row has 2 entries"),

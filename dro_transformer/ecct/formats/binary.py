@@ -3,7 +3,9 @@
 import math
 import subprocess
 import sys
+import zipfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -15,6 +17,8 @@ from dro_transformer._support import MAX_FILE_BYTES, InputError, read_arrays, re
 from dro_transformer.ecct.codes.matrix import require_size
 
 _MAGIC = {b"\x93NUMPY": ".npy", b"PK\x03\x04": ".npz", b"MATLAB ": ".mat"}
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0"
+_WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _DAMAGE = (
     OSError, EOFError, LookupError, OverflowError, SyntaxError, TokenError, TypeError, ValueError,
     UnboundLocalError, io.matlab.MatReadError, zlib.error,
@@ -26,9 +30,17 @@ def binary_format(file: Path) -> str | None:
     """Return the usual suffix of the file's binary format, or None for text."""
     with open(file, "rb") as stream:
         start = stream.read(8)
+    if start.startswith(_OLD_OFFICE) or _is_zipped_workbook(file):
+        raise InputError(f"{file} is a workbook. Save the matrix's sheet as CSV.")
     # MATLAB 4 has no signature, but starts with small 32-bit numbers.
     unsigned = ".mat" if file.suffix.lower() == ".mat" and bytes(2) in start else None
     return next((kind for magic, kind in _MAGIC.items() if start.startswith(magic)), unsigned)
+
+
+def _is_zipped_workbook(file: Path) -> bool:
+    with suppress(*_DAMAGE, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        return not _WORKBOOK_PARTS.isdisjoint(archive.namelist())
+    return False
 
 
 def read_binary(file: Path, kind: str) -> Any:

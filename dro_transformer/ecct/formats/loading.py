@@ -39,6 +39,10 @@ def load_code(source: PathLike, *, block_size: int | None = None) -> Code:
     block_size : int, optional
         As for `read_parity_check`.
 
+    Returns
+    -------
+    Code
+
     Examples
     --------
     >>> load_code("CCSDS(128,64)").sparsity
@@ -57,7 +61,8 @@ def read_parity_check(path: PathLike, *, block_size: int | None = None) -> Array
     Parameters
     ----------
     path : path
-        An alist, dense text, a quasi-cyclic base matrix, or a ``.npy``, ``.npz`` or ``.mat`` file.
+        An alist, dense text, a quasi-cyclic base matrix, a 5G base graph, or a ``.npy``, ``.npz``
+        or ``.mat`` file.
     block_size : int, optional
         The z of a base matrix whose file does not give it. Entry s stands for the z x z block whose
         row i has its one in column (i + s) mod z, and -1 for a zero block.
@@ -66,6 +71,14 @@ def read_parity_check(path: PathLike, *, block_size: int | None = None) -> Array
     -------
     ndarray of uint8, shape (checks, bits)
         For long codes prefer `load_code`, which keeps the matrix sparse.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = (path := Path(folder, "base.txt")).write_text("0 -1 2 1")
+    ...     read_parity_check(path, block_size=3).shape
+    (3, 12)
     """
     code = _read_code(path, block_size)
     require_memory(code.checks * code.bits, f"{path} as a dense array", "Use load_code.")

@@ -5,8 +5,10 @@ from collections import Counter
 
 from scipy import sparse
 
+from dro_transformer._support import warn
 from dro_transformer.ecct.codes.matrix import from_ones, quasi_cyclic, require_size
 from dro_transformer.ecct.formats.alist import parse_alist
+from dro_transformer.ecct.formats.base_graph import is_base_graph, parse_base_graph
 from dro_transformer.ecct.formats.lines import Line
 
 BASE_MATRIX_HINT = "If this is a quasi-cyclic base matrix, give block_size."
@@ -17,6 +19,8 @@ def parse_matrix(lines: list[Line], block_size: int | None) -> sparse.csr_array:
     """Read an alist, a dense matrix or a base matrix. The content decides, not the file's name."""
     if all(len(line.cells) == 1 and re.fullmatch("[01]+", line.cells[0]) for line in lines):
         lines = [Line(line.file, line.number, list(line.cells[0])) for line in lines]
+    if is_base_graph(lines):
+        return parse_base_graph(lines, block_size)
     header, rows = lines[0], lines[1:]
     if not _has_header(lines, block_size):
         return parse_rows(lines, block_size)
@@ -32,6 +36,8 @@ def parse_matrix(lines: list[Line], block_size: int | None) -> sparse.csr_array:
                 "Correct either."
             )
         block_size = declared[0]
+        if len(rows) == second + 1 and len(rows[-1].cells) == first:
+            rows = _without_puncturing(rows)
     height, width = len(rows), len(rows[0].cells) if rows else 0
     if sorted((first, second)) != sorted((height, width)):
         raise header.fault(
@@ -39,6 +45,19 @@ def parse_matrix(lines: list[Line], block_size: int | None) -> sparse.csr_array:
             f"with {width} entries. Correct the file, or fetch it again."
         )
     return parse_rows(rows, block_size)
+
+
+def _without_puncturing(rows: list[Line]) -> list[Line]:
+    """Drop a last line that says of each block column whether it is sent."""
+    last = rows[-1]
+    if set(last.cells) - {"0", "1"}:
+        return rows
+    if unsent := last.cells.count("0"):
+        warn(
+            f"{last.file}, line {last.number} punctures {unsent} of {len(last.cells)} block "
+            "columns. Every bit is sent here, so rates and bounds are those of the whole code."
+        )
+    return rows[:-1]
 
 
 def _has_header(lines: list[Line], block_size: int | None) -> bool:
@@ -52,7 +71,11 @@ def _has_header(lines: list[Line], block_size: int | None) -> bool:
     if any(len(line.cells) != len(cells) for line in lines):
         return True
     if len(cells) == 3:
-        return numbers[:2] == [3, len(lines) - 1] and block_size in (None, numbers[2])
+        return (
+            numbers[0] == 3
+            and len(lines) - numbers[1] in (1, 2)
+            and block_size in (None, numbers[2])
+        )
     return block_size is None and min(numbers) > 0
 
 
