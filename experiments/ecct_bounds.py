@@ -24,7 +24,14 @@ def main() -> None:
         )
     run.save_figure(plot_bounds(**settings))
     run.save_figure(plot_mask(code), "_mask")
-    run.finish(bounds=rows)
+    matrices = []
+    for given in map(ecct.load_code, ("BCH(31,16)", "BCH(63,45)")):
+        for each in (given, given.row_reduced(), given.low_weight()):
+            sizes = {"checks": each.checks, "ones": each.parity_check.nnz, "P": each.sparsity}
+            bound = ecct.generalization_bound(3, **settings | {"parity_check": each})
+            matrices.append({"code": each.name, **sizes, "theorem_3": bound.value})
+    run.save_figure(plot_mask(each), "_low_weight_mask")
+    run.finish(bounds=rows, matrices=matrices)
 
 
 if __name__ == "__main__":

@@ -1,133 +1,140 @@
-"""Figure 3 of the ECCT paper: do the measured gap and its bound move together with T and L?"""
+"""Figure 3 of the ECCT paper: does the measured gap move with m, L and T as its bound does?"""
 
-from dataclasses import dataclass
+import itertools
+import json
+import time
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import stats
 
 from dro_transformer import ecct
+from dro_transformer._support import to_json, write_text
 from experiments._harness import COLOURS, new_figure, start
 
 EBN0 = 2.0
-BATCH_SIZE = 32
+AXES = {"m": "training words m", "L": "tokens L", "T": "layers T"}
 
 
 @dataclass(frozen=True)
-class Scale:
-    width: int
-    samples: int
-    trials: int
-    holdout: int
-    depths: tuple[int, ...]
-    block_size: int  # of the WiMAX parent
-    deleted_columns: tuple[int, ...]
-    epochs: dict[str, int]
+class Case:
+    code: str
+    m: int
+    steps: int
+    T: int = 1
+    width: int = 16
+    holdout: int = 16_384
 
 
-TINY = Scale(8, 32, 2, 32, (1, 2), 24, (9, 8), {"a": 1, "b": 1})
-DEFAULT = Scale(16, 1024, 6, 2048, (1, 2, 3, 4), 24, (9, 6, 3, 0), {"a": 32, "b": 8})
-# The paper gives the width, the samples, the trials and the parent code. The rest is our choice.
-PAPER = Scale(32, 12_800, 10, 25_600, (1, 2, 3, 4, 5, 6), 44, (8, 6, 4, 2, 0), {"a": 32, "b": 8})
-
-
-def measure(panel: str, code, layers: int, kind: str, scale: Scale, seed: int) -> dict:
-    """Train on one fixed set, and return its gap and the bounds."""
-    architecture = ecct.Architecture(kind=kind, layers=layers, width=scale.width)
-    recipe = ecct.Recipe(
-        steps=scale.epochs[panel] * scale.samples // BATCH_SIZE,
-        batch_size=BATCH_SIZE,
-        learning_rate=0.01,
-        ebn0=EBN0,
-        samples=scale.samples,
-    )
-    decoder = ecct.train(code, architecture, recipe, rng=seed)
-    certificate = ecct.certify(decoder, words=scale.holdout, rng=seed)
-    unit = {"parity_check": code, "T": layers, "d": scale.width, "m": scale.samples}
-    measured = decoder.bound_settings() if kind == "analysed" else None
-    gap, training_ber = certificate.gap, certificate.training_ber
+def sweeps(base: Case, **changes: list) -> dict[str, list[Case]]:
     return {
-        "panel": panel,
-        "code": code.name,
-        "T": layers,
+        "L" if field == "code" else field: [replace(base, **{field: value}) for value in values]
+        for field, values in changes.items()
+    }
+
+
+SHORT_CODES = ["Hamming(7,4)", "BCH(15,7)", "BCH(31,16)", "BCH(63,36)"]
+DEFAULT = sweeps(
+    Case("BCH(15,7)", 1024, 300), m=[256, 1024, 4096, 12_800], code=SHORT_CODES, T=[1, 2, 4]
+)
+TINY = sweeps(Case("BCH(15,7)", 8, 1, holdout=8), m=[8, 16], code=SHORT_CODES[:2], T=[1, 2])
+# The paper gives the codes, the width and m. The sizes and the length of training are our choice.
+PAPER = sweeps(Case("CCSDS(128,64)", 12_800, 400, width=32, holdout=8192), T=[1, 2, 3]) | sweeps(
+    Case("", 12_800, 200, width=32, holdout=2048),
+    code=["WiMAX(704,176)", "WiMAX(880,352)", "WiMAX(1056,528)"],
+)
+PAPER_CPU_SECONDS = 3600
+
+
+def measure(kind: str, case: Case, seed: int) -> dict:
+    """Train on one fixed set, and return its gap and the bounds."""
+    started, code = time.process_time(), ecct.load_code(case.code)
+    heads = 2 if kind == "practical" else 1
+    shape = ecct.Architecture(kind=kind, layers=case.T, width=case.width, expansion=2, heads=heads)
+    recipe = ecct.Recipe(steps=case.steps, ebn0=EBN0, samples=case.m)
+    decoder = ecct.train(code, shape, recipe, rng=seed)
+    certificate = ecct.certify(decoder, words=case.holdout, rng=seed)
+    row = {
         "L": code.tokens,
-        "seed": seed,
-        "training_ber": training_ber,
+        "training_ber": certificate.training_ber,
         "holdout_ber": certificate.holdout.ber,
         "hard_decision_ber": stats.norm.sf(1 / ecct.noise_level(code, EBN0)),
-        "gap": gap,
-        "gap_bound": certificate.gap_interval[1],
-        "relative_gap": gap / training_ber if training_ber else np.inf,
-        "unit_norm_bound": ecct.generalization_bound(3, **unit).value,
-        "measured_norm_bound": measured and ecct.generalization_bound(3, **measured).value,
+        "gap": certificate.gap,
+        "relative_gap": certificate.gap / (certificate.training_ber or 1 / case.m / code.bits),
     }
+    if kind == "analysed":
+        row["theorem_3"] = ecct.generalization_bound(3, **decoder.bound_settings()).value
+    return row | {"cpu_seconds": time.process_time() - started}
 
 
-def group(rows: list[dict], size: str) -> dict[int, dict[str, list]]:
-    """Collect each quantity over the trials of each size."""
-    quantities = [key for key, value in rows[0].items() if isinstance(value, float)]
-    return {
-        value: {key: [row[key] for row in rows if row[size] == value] for key in quantities}
-        for value in sorted({row[size] for row in rows})
-    }
+def run_trials(run, kinds: list[str], panels: dict, trials: int, budget: float) -> list[dict]:
+    """Measure whole trials while the budget lasts. A run that is stopped goes on from its file."""
+    file = run.options.out / f"{run.name}.seed{run.options.seed}.partial.json"
+    rows = json.loads(file.read_text()) if file.exists() and not run.options.tiny else []
+    cases = list(dict.fromkeys(itertools.chain(*panels.values())))
+    for index, (trial, kind, case) in enumerate(itertools.product(range(trials), kinds, cases)):
+        if index < len(rows):
+            continue
+        spent = sum(row["cpu_seconds"] for row in rows)
+        if rows and trial > rows[-1]["trial"] and spent * (trial + 1) / trial > budget:
+            break
+        seed = int(np.random.default_rng([run.options.seed, index]).integers(2**31))
+        rows.append({"trial": trial, "kind": kind, **vars(case), **measure(kind, case, seed)})
+        if not run.options.tiny:
+            write_text(file, to_json(rows))
+    return rows
 
 
-def draw(top, bottom, groups: dict, quantity: str) -> None:
-    places = range(len(groups))
-    trials = [each[quantity] for each in groups.values()]
-    top.boxplot(trials, positions=places, showfliers=False, medianprops={"color": COLOURS[1]})
-    for place, values in zip(places, trials, strict=True):
+def report(run, rows: list[dict], kinds: list[str], panels: dict) -> None:
+    """Draw each panel's gaps above its error rates, and test its trend."""
+    figure, axes = new_figure(2 * len(kinds), len(panels), panel=(3.9, 2.6))
+    axes, medians, trends = np.reshape(axes, (len(kinds), 2, -1)), [], []
+    for (i, kind), (j, size) in itertools.product(enumerate(kinds), enumerate(panels)):
+        wanted = ({"kind": kind, **vars(case)}.items() for case in panels[size])
+        groups = [[row for row in rows if case <= row.items()] for case in wanted]
+        quantity = "relative_gap" if run.options.paper and size == "L" else "gap"
+        points = [(row[size], row[quantity]) for group in groups for row in group]
+        test, panel = stats.kendalltau(*zip(*points, strict=True)), {"kind": kind, "against": size}
+        trends.append(panel | {"quantity": quantity, "tau": test.statistic, "p": test.pvalue})
+        measured = [key for key, value in groups[0][0].items() if isinstance(value, float)]
+        middle = [{key: np.median([row[key] for row in g]) for key in measured} for g in groups]
+        for group, values in zip(groups, middle, strict=True):
+            medians.append(panel | {"size": group[0][size], "trials": len(group)} | values)
+        draw(*axes[i, :, j], groups, middle, size, quantity)
+        axes[i, 0, j].set_title(f"{kind}: τ = {test.statistic:.2f}, p = {test.pvalue:.1g}")
+    axes[0, 1, 0].legend(fontsize="small")
+    run.save_figure(figure)
+    run.finish(trials=rows, medians=medians, trends=trends)
+
+
+def draw(top, bottom, groups: list, middle: list[dict], size: str, quantity: str) -> None:
+    places, gaps = range(len(groups)), [[row[quantity] for row in group] for group in groups]
+    top.boxplot(gaps, positions=places, showfliers=False, medianprops={"color": COLOURS[1]})
+    for place, values in zip(places, gaps, strict=True):
         top.plot([place] * len(values), values, ".", color=COLOURS[0])
-    for key, label in (("measured_norm_bound", "measured norms"), ("unit_norm_bound", "norms 1")):
-        if medians := [np.median(each[key]) for each in groups.values() if key in each]:
-            bottom.plot(places, medians, label=label)
-    bottom.set(ylabel="Theorem 3 (vacuous above 1)", ylim=(0, 1.1 * bottom.get_ylim()[1]))
-    bottom.legend()
+    labels = {
+        "hard_decision": "hard decision",
+        "holdout": "fresh words",
+        "training": "training set",
+    }
+    for key, label in labels.items():
+        bottom.plot(places, [each[f"{key}_ber"] for each in middle], marker="o", label=label)
+    top.set(ylabel=quantity.replace("_", " "))
+    bottom.set(xlabel=AXES[size], ylabel="bit error rate")
     for ax in (top, bottom):
-        ax.set_xticks(places, map(str, groups))
+        ax.set_xticks(places, [f"{group[0][size]:,}" for group in groups])
         ax.set_xlim(-0.5, len(groups) - 0.5)
 
 
 def main() -> None:
-    run = start(
-        __file__,
-        __doc__,
-        paper="use the paper's sizes, which take days",
-        practical="train the practical decoder, which the theorems do not cover",
-    )
-    options = run.options
-    scale = TINY if options.tiny else PAPER if options.paper else DEFAULT
-    kind, z = "practical" if options.practical else "analysed", scale.block_size
-    ccsds = ecct.load_code("CCSDS(128,64)")
-    names = (f"WiMAX({(24 - j) * z},{(12 - j) * z})" for j in scale.deleted_columns)
-    panels = {
-        "a": ("T", "gap", [(ccsds, layers) for layers in scale.depths]),
-        "b": ("L", "relative_gap", [(ecct.load_code(name), 1) for name in names]),
-    }
-    seeds = np.random.default_rng(options.seed)
-    figure, axes = new_figure(2, 2, panel=(4.6, 3.0))
-    trials, medians, trends = [], [], []
-    for column, (panel, (size, quantity, cases)) in enumerate(panels.items()):
-        rows = [
-            measure(panel, code, layers, kind, scale, int(seed))
-            for code, layers in cases
-            for seed in seeds.integers(2**31, size=scale.trials)
-        ]
-        groups = group(rows, size)
-        draw(axes[column], axes[column + 2], groups, quantity)
-        trials += rows
-        medians += [
-            {"panel": panel, "size": value} | {key: float(np.median(each[key])) for key in each}
-            for value, each in groups.items()
-        ]
-        test = stats.kendalltau([row[size] for row in rows], [row[quantity] for row in rows])
-        trends.append({"panel": panel, "kendall_tau": test.statistic, "p_value": test.pvalue})
-    axes[0].set(title="(a) CCSDS(128,64)", ylabel="gap")
-    axes[1].set(title=f"(b) descendants of WiMAX({24 * z},{12 * z})", ylabel="gap / training BER")
-    axes[2].set(xlabel="layers T")
-    axes[3].set(xlabel="tokens L")
-    figure.suptitle(f"{kind} decoder, d = {scale.width}, m = {scale.samples:,}, {EBN0:g} dB")
-    run.save_figure(figure)
-    run.finish(trials=trials, medians=medians, trends=trends)
+    run = start(__file__, __doc__, paper="use the paper's codes and sizes, for one CPU hour")
+    kinds, panels, trials, budget = ["analysed", "practical"], DEFAULT, 10, np.inf
+    if run.options.tiny:
+        panels, trials = TINY, 1
+    elif run.options.paper:
+        run = replace(run, name=f"{run.name}_paper")
+        kinds, panels, budget = kinds[:1], PAPER, PAPER_CPU_SECONDS
+    report(run, run_trials(run, kinds, panels, trials, budget), kinds, panels)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ def main() -> None:
     torch.set_num_threads(1)
     seed = run.options.seed
     size = {"steps": 2, "batch_size": 2} if run.options.tiny else {"steps": 6, "batch_size": 128}
+    size["method"] = "plain"  # the published optimizer
 
     # Memory comes first, because a process knows only its peak so far.
     wimax, one_layer = ecct.load_code("WiMAX(1056,528)"), ecct.Architecture(layers=1)

@@ -12,7 +12,12 @@ from dro_transformer._support.arrays import (
     collapsed,
     read_only,
 )
-from dro_transformer._support.betting import least_upper_mean, upper_mean_of_sample
+from dro_transformer._support.betting import (
+    least_upper_mean,
+    lower_mean,
+    upper_mean,
+    upper_mean_of_sample,
+)
 from dro_transformer._support.checks import (
     at_most,
     finite_array,

@@ -11,6 +11,6 @@ app = typer.Typer(
     help="Transformer channel decoders: generalization bounds, training and error rates.",
     no_args_is_help=True,
 )
-add_command(app, bound, "code decoder layers width samples ebn0 out")
-add_command(app, train, "code steps cpu_seconds resume out")
-add_command(app, evaluate, "decoder code ebn0 words out")
+add_command(app, bound, "code matrix decoder layers width samples ebn0 out")
+add_command(app, train, "code matrix kind steps cpu_seconds resume out")
+add_command(app, evaluate, "decoder code matrix ebn0 words out")

@@ -10,7 +10,7 @@ from dro_transformer._support import InputError, one_of, real_number
 from dro_transformer.cli import ecct_options as shared
 from dro_transformer.cli.console import Json, Overwrite, print_table
 from dro_transformer.cli.ecct_options import number
-from dro_transformer.ecct.bounds import NORMS
+from dro_transformer.ecct.bounds import NORMS, training_bound
 from dro_transformer.report.figures import plot_bounds, plot_mask
 
 _DEFAULTS = {"d": 32, "m": 12_800}
@@ -23,12 +23,13 @@ _SCOPE = (
     "margin, so a small value, printed or repaired, can mislead; and a gap never exceeds 1.\n"
     "For a bound that holds for any trained decoder, run `ecct evaluate`."
 )
-_MEASURED = "These norms were measured after training, so the values are no certificate."
+_MEASURED = "These norms were measured after training, so the theorems' values are no certificate."
 
 
 def bound(
     code: shared.CodeSource = None,
     block_size: shared.BlockSize = None,
+    matrix: shared.MatrixChoice = "given",
     decoder: shared.DecoderFile = None,
     layers: Annotated[int | None, Option(min=1, help="T.", show_default="1")] = None,
     width: Annotated[int | None, Option(min=1, help="d.", show_default="32")] = None,
@@ -56,13 +57,13 @@ def bound(
     """Evaluate Theorems 1 to 4 for a code, or with the norms of a trained analysed decoder."""
     real_number(gap, "gap", positive=True)
     shared.refuse_to_overwrite_figures(out, ["bounds", "mask"], overwrite)
-    subject, trained = shared.load_subject(code, block_size, decoder)
+    subject, trained = shared.load_subject(code, block_size, matrix, decoder)
     sizes = {"T": layers, "d": width, "u": expansion, "m": samples, "delta": delta}
     given = {name: size for name, size in sizes.items() if size is not None} | _parse(symbols or [])
     settings = _gather(subject, trained, given, ebn0, dense)
     theorems = (1, 2, 3, 4) if "rho" in settings else (1, 2, 3)
     bounds = [ecct.generalization_bound(theorem, **settings) for theorem in theorems]
-    result = {
+    result: dict[str, Any] = {
         "code": subject and shared.code_summary(subject),
         "settings": bounds[-1].settings,
         "gap": gap,
@@ -74,6 +75,13 @@ def bound(
         },
         "scope": _SCOPE + f"\n{_MEASURED}" * (trained is not None),
     }
+    if code is not None and matrix != "given":
+        first = ecct.load_code(code, block_size=block_size)
+        rest = {name: value for name, value in given.items() if name not in ("r", "L", "P")}
+        before = ecct.generalization_bound(3, **_gather(first, None, rest, ebn0, dense))
+        result["given_matrix"] = {name: before.settings[name] for name in "LP"} | _describe(before)
+    if trained is not None and (found := training_bound(trained, delta)):
+        result["training_bound"], result["description_bits"] = found
     if json:
         shared.print_result("bound", result)
     else:
@@ -156,6 +164,14 @@ def _print(result: dict[str, Any], constants: bool) -> None:
     print_table(["theorem", "printed", "status", "b_x", "repaired", "contraction", needed], rows)
     if len(result["bounds"]) < 4:
         print("Theorem 4 needs --code, or n and rho.")
+    if before := result.get("given_matrix"):
+        print(
+            f"The given matrix has L={before['L']:,} and P={before['P']:,}, and Theorem 3 gives "
+            f"{number(before['value'])} on it."
+        )
+    if "training_bound" in result:
+        found = result["training_bound"], result["description_bits"], result["bounds"][2]["value"]
+        print(shared.training_bound_text(*found))
     if constants:
         listed = result["lipschitz_constants"].items()
         rows = [[name, number(each["printed"]), number(each["repaired"])] for name, each in listed]

@@ -14,12 +14,14 @@ from dro_transformer.report.figures import plot_error_rates
 
 _DEFAULT_EBN0 = (4.0, 5.0, 6.0)
 _DEFAULT_ITERATIONS = (5, 50)
+_SHORT_BITS = 256  # on longer codes, ordered statistics are slow and far from optimal
 
 
 def evaluate(
     decoder: shared.DecoderFile = None,
     code: shared.CodeSource = None,
     block_size: shared.BlockSize = None,
+    matrix: shared.MatrixChoice = "given",
     ebn0: Annotated[
         list[float] | None, Option(help="Eb/N0 in dB. Repeatable.", show_default="4, 5, 6")
     ] = None,
@@ -30,6 +32,10 @@ def evaluate(
         list[int] | None, Option(help="Of belief propagation. Repeatable.", show_default="5, 50")
     ] = None,
     early_stop: Annotated[bool, Option(help="End belief propagation at zero syndrome.")] = True,
+    order: Annotated[
+        list[int] | None,
+        Option(help="Of ordered statistics. Repeatable.", show_default="2, up to 256 bits"),
+    ] = None,
     codewords: Annotated[str, Option(help="random, or zero for long codes.")] = "random",
     delta: shared.Delta = 0.05,
     device: shared.Device = "cpu",
@@ -40,16 +46,17 @@ def evaluate(
 ) -> None:
     """Measure and certify a decoder's error rate. With --code, run only the baselines."""
     shared.refuse_to_overwrite_figures(out, ["error_rates"], overwrite)
-    subject, trained = shared.load_subject(code, block_size, decoder, device)
+    subject, trained = shared.load_subject(code, block_size, matrix, decoder, device)
     if subject is None:
         raise InputError("Give --decoder FILE, or --code NAME_OR_FILE for the baselines alone.")
-    decoders: list[ecct.Decoder | ecct.HardDecision | ecct.BeliefPropagation] = [
+    decoders: list[Any] = [
         *([trained] if trained else []),
         ecct.HardDecision(subject),
         *(
             ecct.BeliefPropagation(subject, i, early_stop)
             for i in iterations or _DEFAULT_ITERATIONS
         ),
+        *(ecct.OrderedStatistics(subject, i) for i in order or [2] * (subject.bits <= _SHORT_BITS)),
     ]
     with progress_bar() as progress:
         common: dict[str, Any] = {"words": words, "delta": delta, "rng": seed, "progress": progress}
@@ -61,19 +68,30 @@ def evaluate(
             for each in decoders
         }
         certificate = ecct.certify(trained, **common) if trained else None
+    theorem_3 = None
+    if trained and certificate and certificate.training_bound is not None:
+        theorem_3 = ecct.generalization_bound(3, **trained.bound_settings(), delta=delta).value
     if json:
-        shared.print_result("evaluate", _as_json(subject, rates, certificate))
+        result = _as_json(subject, rates, certificate) | {"theorem_3": theorem_3}
+        shared.print_result("evaluate", result)
     else:
         _print_rates(subject, rates, delta)
         if certificate:
-            _print_certificate(certificate)
+            _print_certificate(certificate, theorem_3)
     shared.save_figures(out, {"error_rates": lambda: plot_error_rates(rates, subject.name)})
 
 
 def _as_json(
     code: ecct.Code, rates: dict[str, list[ecct.ErrorRate]], certificate: ecct.Certificate | None
 ) -> dict[str, Any]:
-    fields = ("ber_bound", "training_ber", "gap", "gap_interval")
+    fields = (
+        "ber_bound",
+        "training_ber",
+        "gap",
+        "gap_interval",
+        "training_bound",
+        "description_bits",
+    )
     return {
         "code": shared.code_summary(code) | {"dimension": code.dimension},
         "results": [
@@ -89,6 +107,7 @@ def _as_json(
 
 def _print_rates(code: ecct.Code, rates: dict[str, list[ecct.ErrorRate]], delta: float) -> None:
     columns = ["decoder", "dB", "words", "wrong", "wrong bits", "BER", "interval", "-ln BER"]
+    columns += ["WER", "interval"]
     rows = [
         [
             name,
@@ -97,15 +116,20 @@ def _print_rates(code: ecct.Code, rates: dict[str, list[ecct.ErrorRate]], delta:
             f"{rate.ber:.3g}",
             interval(rate.ber_interval),
             f"{-math.log(rate.ber):.2f}" if rate.ber else "-",
+            f"{rate.wer:.3g}",
+            interval(rate.wer_interval),
         ]
         for name, points in rates.items()
         for rate in points
     ]
-    title = f"{code.name}, rate {code.rate:.3g}. Each interval may miss with probability {delta:g}."
+    title = (
+        f"{code.name}, rate {code.rate:.3g}. All decoders use the same {code.checks:,} checks. "
+        f"Each interval may miss with probability {delta:g}."
+    )
     print_table(columns, rows, title)
 
 
-def _print_certificate(certificate: ecct.Certificate) -> None:
+def _print_certificate(certificate: ecct.Certificate, theorem_3: float | None) -> None:
     holdout = certificate.holdout
     levels = ", ".join(map(number, holdout.ebn0))
     print(f"\nCertificate on the training channel ({levels} dB), delta {holdout.delta:g}")
@@ -117,3 +141,6 @@ def _print_certificate(certificate: ecct.Certificate) -> None:
         measured = f"measured {number(certificate.gap)}"
         training = f"training BER {number(certificate.training_ber)}"
         print(f"  true gap: in {interval(certificate.gap_interval)} ({measured}, {training})")
+    if certificate.training_bound is not None and certificate.description_bits:
+        bound, bits = certificate.training_bound, certificate.description_bits
+        print(f"\n{shared.training_bound_text(bound, bits, theorem_3)}")

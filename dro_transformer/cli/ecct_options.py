@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from dro_transformer import ecct
-from dro_transformer._support import InputError
+from dro_transformer._support import InputError, one_of
 from dro_transformer.cli.console import note, print_json
 from dro_transformer.cli.output import check_files
 from dro_transformer.report.figures import save_figure
@@ -20,6 +20,9 @@ CODE_HELP = "A name such as bch-63-45, ccsds-128-64 or wimax-1056-528, or a pari
 
 CodeSource = Annotated[str | None, Option("--code", metavar="NAME_OR_FILE", help=CODE_HELP)]
 BlockSize = Annotated[int | None, Option(help="The block size of a quasi-cyclic base matrix.")]
+MatrixChoice = Annotated[
+    str, Option(help="given, systematic, or low-weight: light checks, on which decoders do best.")
+]
 DecoderFile = Annotated[Path | None, Option("--decoder", help="A file from `ecct train`.")]
 Dense = Annotated[bool, Option("--dense", help="Let every token attend to every other.")]
 Delta = Annotated[float, Option(help="The probability with which a bound may fail.")]
@@ -28,14 +31,24 @@ Seed = Annotated[int, Option(help="Fixes everything random.")]
 FigureFolder = Annotated[Path | None, Option("--out", help="A folder for figures, PNG and PDF.")]
 
 
+def with_matrix(code: ecct.Code, matrix: str) -> ecct.Code:
+    """Return the same code with the parity-check matrix that --matrix names."""
+    forms = {"given": lambda: code, "systematic": code.row_reduced, "low-weight": code.low_weight}
+    return forms[one_of(matrix, "matrix", forms)]()
+
+
 def load_subject(
-    source: str | None, block_size: int | None, file: Path | None, device: str = "cpu"
+    source: str | None, block_size: int | None, matrix: str, file: Path | None, device: str = "cpu"
 ) -> tuple[ecct.Code | None, ecct.Decoder | None]:
     """Return the code and the decoder that --code or --decoder names."""
+    if file is None and source is not None:
+        return with_matrix(ecct.load_code(source, block_size=block_size), matrix), None
     if file is None:
-        return (None if source is None else ecct.load_code(source, block_size=block_size)), None
-    if source is not None or block_size is not None:
-        raise InputError(f"{file} holds its own code. Leave out --code and --block-size.")
+        if matrix != "given":
+            raise InputError("--matrix needs a code. Give --code.")
+        return None, None
+    if source is not None or block_size is not None or matrix != "given":
+        raise InputError(f"{file} holds its own code. Leave out --code, --block-size and --matrix.")
     decoder = ecct.Decoder.load(file, device=device)
     if decoder.training.fraction < 1:
         note(f"{file} is a checkpoint at {decoder.training.fraction:.0%} of its training.")
@@ -69,3 +82,11 @@ def number(value: float | None) -> str:
 
 def interval(ends: tuple[float, float]) -> str:
     return f"[{ends[0]:.3g}, {ends[1]:.3g}]"
+
+
+def training_bound_text(bound: float, bits: int, theorem_3: float | None) -> str:
+    return (
+        f"From the training words alone, as {bits} bits name the decoder: true BER at most "
+        f"{number(bound)}.\nTheorem 3 on the same decoder bounds only its gap, by "
+        f"{number(theorem_3)}."
+    )

@@ -4,7 +4,7 @@ import math
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
@@ -15,19 +15,24 @@ from dro_transformer.cli.console import INTERRUPTED, Json, Overwrite, note, prog
 from dro_transformer.cli.flags import panel
 from dro_transformer.cli.output import check_files, claimed
 
-_SHAPE, _RECIPE = ecct.Architecture(), ecct.Recipe()
+_RECIPE = ecct.Recipe()
 _shape, _recipe = panel("Decoder"), panel("Training")
 
 
 def train(
     code: Annotated[str, Option(metavar="NAME_OR_FILE", help=shared.CODE_HELP)],
     block_size: shared.BlockSize = None,
+    matrix: shared.MatrixChoice = "given",
     out: Annotated[Path, Option(help="The decoder's file and checkpoint.")] = Path("decoder.npz"),
-    kind: Annotated[str, _shape("practical, or analysed for the theorems' decoder.")] = _SHAPE.kind,
-    layers: Annotated[int, _shape("T.")] = _SHAPE.layers,
-    width: Annotated[int, _shape("d.")] = _SHAPE.width,
-    expansion: Annotated[int, _shape("u: feed-forward units per unit of d.")] = _SHAPE.expansion,
-    heads: Annotated[int | None, _shape("8 if practical, 1 if analysed.")] = None,
+    kind: Annotated[
+        str, _shape("practical, analysed (the theorems'), or tied (bounded by its training set).")
+    ] = "practical",
+    layers: Annotated[int | None, _shape("T: 2, or 1 if tied.")] = None,
+    width: Annotated[int | None, _shape("d: 32, or 2 if tied.")] = None,
+    expansion: Annotated[
+        int | None, _shape("u, hidden units per unit of d: 4, or 1 if tied.")
+    ] = None,
+    heads: Annotated[int | None, _shape("8 if practical, or else 1.")] = None,
     activation: Annotated[str | None, _shape("gelu, relu, tanh or sigmoid.")] = None,
     dense: shared.Dense = False,
     steps: Annotated[int | None, _recipe("Updates: 2000, unless there is a budget.")] = None,
@@ -37,7 +42,8 @@ def train(
     ] = None,
     ebn0: Annotated[list[float] | None, _recipe("dB. Repeatable.", show_default="2 to 7")] = None,
     batch_size: Annotated[int, _recipe("Words per update.")] = _RECIPE.batch_size,
-    learning_rate: Annotated[float, _recipe("Adam's peak rate.")] = _RECIPE.learning_rate,
+    method: Annotated[str | None, _recipe("guided, or plain: Adam from a Xavier start.")] = None,
+    learning_rate: Annotated[float | None, _recipe("The peak: 0.01, or 0.1 if tied.")] = None,
     warmup: Annotated[float, _recipe("The share of the run before the peak.")] = _RECIPE.warmup,
     clip_norm: Annotated[float, _recipe("The longest gradient.")] = _RECIPE.clip_norm,
     dropout: Annotated[float, _recipe("On the attention probabilities.")] = _RECIPE.dropout,
@@ -53,22 +59,17 @@ def train(
         raise InputError(f"{out} exists. Choose another --out, or add --resume or --overwrite.")
     check_files([out], overwrite=True)
     new = not (resume or out.exists())
-    subject = ecct.load_code(code, block_size=block_size)
-    architecture = ecct.Architecture(
-        kind=kind,  # type: ignore[arg-type]
-        layers=layers,
-        width=width,
-        expansion=expansion,
-        heads=heads,
-        activation=activation,
-        masked=not dense,
-    )
+    subject = shared.with_matrix(ecct.load_code(code, block_size=block_size), matrix)
+    shape: dict[str, Any] = {"kind": kind, "layers": layers, "width": width, "heads": heads}
+    shape |= {"expansion": expansion, "activation": activation, "masked": not dense}
+    architecture = ecct.Architecture(**shape)
     recipe = ecct.Recipe(
         steps=steps,
         cpu_seconds=cpu_seconds,
         samples=samples,
         ebn0=ebn0 or _RECIPE.ebn0,
         batch_size=batch_size,
+        method=method,  # type: ignore[arg-type]
         learning_rate=learning_rate,
         warmup=warmup,
         clip_norm=clip_norm,

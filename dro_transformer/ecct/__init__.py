@@ -15,7 +15,11 @@ from dro_transformer.ecct.bounds.theorems import Bound, generalization_bound, sa
 from dro_transformer.ecct.codes.channel import noise_level, transmit
 from dro_transformer.ecct.codes.code import Code, attention_mask
 from dro_transformer.ecct.decoders.architecture import Architecture
-from dro_transformer.ecct.decoders.baselines import BeliefPropagation, HardDecision
+from dro_transformer.ecct.decoders.baselines import (
+    BeliefPropagation,
+    HardDecision,
+    OrderedStatistics,
+)
 from dro_transformer.ecct.decoders.decoder import Decoder
 from dro_transformer.ecct.decoders.error_rates import ErrorRate, error_rate
 from dro_transformer.ecct.decoders.recipe import Recipe, Training
@@ -33,6 +37,7 @@ __all__ = [
     "ErrorRate",
     "HardDecision",
     "LipschitzConstant",
+    "OrderedStatistics",
     "Recipe",
     "Training",
     "attention_mask",

@@ -51,7 +51,7 @@ def test_train_then_evaluate_and_bound(torch, run):
         run(train)
     assert "40 fixed words" in run(f"{train} --resume")
     result = run("evaluate --decoder decoder.npz --words 200 --ebn0 3 --ebn0 30 --out plot --json")
-    assert [each["words"] for each in result["results"]] == 8 * [200]
+    assert [each["words"] for each in result["results"]] == 10 * [200]
     certificate = ecct.certify(ecct.Decoder.load("decoder.npz"), words=200, rng=0)
     assert result["certificate"]["gap_interval"] == list(certificate.gap_interval)
     assert Path("plot/error_rates.png").exists()
@@ -59,11 +59,30 @@ def test_train_then_evaluate_and_bound(torch, run):
     assert "m=40" in run("bound --decoder decoder.npz")
 
 
+def test_each_command_takes_the_matrix_and_shows_the_training_bound(torch, run):
+    result = run("bound --code bch-31-16 --matrix systematic --json")
+    assert (result["settings"]["P"], result["given_matrix"]["P"]) == (38, 34)
+    assert "given matrix has L=10" in run("bound --code hamming-7-4 --matrix low-weight")
+    table = run("evaluate --code hamming-7-4 --matrix low-weight --words 9 --order 1")
+    assert all(part in table for part in ("same 7 checks", "WER", "BP, up to 50", "order 1"))
+    run("train --code hamming-7-4 --matrix low-weight --kind tied --steps 2 --samples 99")
+    decoder = ecct.Decoder.load("decoder.npz")
+    bound = ecct.certify(decoder, words=1).training_bound
+    theorem = ecct.generalization_bound(3, **decoder.bound_settings()).value
+    assert decoder.code.checks == 7
+    for line in ("bound --decoder decoder.npz", "evaluate --decoder decoder.npz --words 9"):
+        assert f"at most {bound:.4g}.\nTheorem 3 on the same decoder" in (text := run(line))
+        assert f"its gap, by {theorem:.4g}." in text
+
+
 @pytest.mark.parametrize(
     ("line", "fault"),
     [
         ("bound", "Give --code"),
         ("evaluate", "Give --decoder"),
+        ("bound --code bch-31-16 --matrix best", "low-weight"),
+        ("bound --set L=9 --set P=3 --matrix systematic", "needs a code"),
+        ("evaluate --decoder decoder.npz --matrix systematic", "its own code"),
         ("bound --code golay", "Known codes"),
         ("bound --code bch-31-16 --set B_V=-1", "B_V=-1"),
         ("bound --code bch-31-16 --set B_V", "no number"),
@@ -84,7 +103,7 @@ def test_codes_bounds_and_baselines_load_nothing_heavy():
 import sys
 from dro_transformer import ecct
 from dro_transformer.cli.ecct import app
-for line in ("--help", "bound --code bch-31-16", "evaluate --code bch-31-16 --words 9"):
+for line in ("--help", "bound --code bch-31-16", "evaluate --code bch-511-502 --words 9"):
     app(line.split(), standalone_mode=False)
 ecct.Decoder.load({str(checkpoint)!r})
 heavy = {{"torch", "numba", "pandas", "matplotlib", "ot", "cvxpy", "sklearn"}}

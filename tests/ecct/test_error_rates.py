@@ -3,7 +3,7 @@ import math
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from dro_transformer import ecct
 from dro_transformer._support.errors import DROWarning, InputError
@@ -34,7 +34,8 @@ def test_belief_propagation_matches_the_table(name, early_stop):
     assert -math.log(rate.ber) == pytest.approx(SIMULATED[name][early_stop], abs=3 * standard_error)
 
 
-def test_belief_propagation_is_exact_on_a_tree():
+@pytest.mark.parametrize("scale", [1, 0.3, 0.01])
+def test_belief_propagation_is_exact_on_a_tree(scale):
     matrix = np.array(
         [[1, 1, 1, 0, 0, 0, 0], [0] * 7, [0, 0, 1, 1, 1, 0, 0], [0, 0, 0, 0, 1, 1, 0]]
     )
@@ -42,9 +43,53 @@ def test_belief_propagation_is_exact_on_a_tree():
     code = ecct.Code(matrix)
     received, noise = ecct.transmit(code, np.zeros((500, 7)), (0, 3), rng=0)
     received[:50, 2] = 0  # an erasure
-    likelihoods = np.exp(received @ (1 - 2 * words).T / noise[:, None] ** 2)
-    best = likelihoods @ words > likelihoods @ (1 - words)
+    noise = scale * noise  # trusting the channel too much makes the messages large
+    scores = (received @ (1 - 2 * words).T / noise[:, None] ** 2)[:, :, None]
+    best = special.logsumexp(scores, 1, words) > special.logsumexp(scores, 1, 1 - words)
     assert np.array_equal(ecct.BeliefPropagation(code, 6, False).decode(received, noise), best)
+
+
+@pytest.mark.parametrize("noise", [0.5, 0.2, 0.15, 0.11, 0.01, 1e-200])
+def test_belief_propagation_corrects_one_flip_however_small_the_noise(noise):
+    decoder = ecct.BeliefPropagation(ecct.load_code("CCSDS(128,64)"))
+    assert not decoder.decode(1 - 2 * np.eye(128), noise).any()
+
+
+def test_belief_propagation_does_not_overflow_and_obeys_a_check_on_one_bit():
+    decoder = ecct.BeliefPropagation([[1, 1, 0]] * 6 + [[0, 0, 1]], 600, early_stop=False)
+    assert not decoder.decode([[1, 0.5, -9], [1e300, 1, -1e300]], 0.1).any()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_ordered_statistics_against_all_codewords(seed):
+    rng = np.random.default_rng(seed)
+    matrix = rng.integers(2, size=(5, 10))
+    matrix[-1] = matrix[0] ^ matrix[seed]  # a redundant row, or an empty one
+    words = np.array([w for w in itertools.product((0, 1), repeat=10) if not any(matrix @ w % 2)])
+    received, k = rng.normal(size=(40, 10)), int(math.log2(len(words)))
+    for order in (0, 1, 2, k, 99):
+        found = ecct.OrderedStatistics(matrix, order).decode(received)
+        for y, word in zip(received, found, strict=True):
+            basis = []  # the most reliable bits that take all their values over the code
+            for bit in np.argsort(-np.abs(y)):
+                if len(set(words[:, [*basis, bit]] @ 2 ** np.arange(len(basis) + 1))) > 2 ** len(
+                    basis
+                ):
+                    basis.append(bit)
+            near = words[(words != (y < 0))[:, basis].sum(axis=1) <= order]
+            assert order < k or len(near) == len(words)
+            assert np.array_equal(word, near[np.argmax((1 - 2 * near) @ y)])
+
+
+def test_ordered_statistics_with_more_checks_than_a_machine_word():
+    code = ecct.load_code("BCH(127,8)")
+    words = np.array(list(itertools.product((0, 1), repeat=8))) @ code.generator % 2
+    received = np.random.default_rng(0).normal(size=(20, 127))
+    best = words[np.argmax(received @ (1 - 2 * words).T, axis=1)]
+    assert np.array_equal(ecct.OrderedStatistics(code, 8).decode(received), best)
+    assert not ecct.OrderedStatistics(np.eye(3)).decode([[-1, 1, -2]]).any()
+    with pytest.raises(InputError, match="order=9"):
+        ecct.OrderedStatistics(ecct.load_code("BCH(63,45)"), 9)
 
 
 @pytest.mark.parametrize("codewords", ["random", "zero"])

@@ -8,6 +8,7 @@ from dro_transformer import ecct
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("torch")
 
+from dro_transformer.ecct.decoders import descent  # noqa: E402
 from dro_transformer.ecct.decoders.attention import PairAttention  # noqa: E402
 
 CODE = ecct.load_code("BCH(15,7)")
@@ -139,3 +140,25 @@ def test_lemma_2_errors_do_not_depend_on_the_codeword(kind):
     assert errors.any()
     assert np.array_equal(errors, (decoder.logits(received) < 0) ^ flips)
     assert np.array_equal(errors, decoder.decode(RECEIVED))
+
+
+@pytest.mark.parametrize("attention", ["sparse", "fused", "dense"])
+def test_torchs_default_type_changes_nothing(attention):
+    run = CODE, ecct.Architecture(layers=1, width=8), ecct.Recipe(steps=2, batch_size=4)
+    expected = ecct.train(*run, attention=attention).logits(RECEIVED)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert np.array_equal(ecct.train(*run, attention=attention).logits(RECEIVED), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_dropout_is_seeded_on_its_own_device_only(monkeypatch):
+    touched = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", touched.append)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda _, device: touched.append(device))
+    monkeypatch.setattr(torch, "Generator", lambda _: torch.default_generator)
+    with descent._seeded(device := torch.device("cuda:2"), 0):
+        assert touched == 2 * [device]
+    assert touched == 3 * [device]

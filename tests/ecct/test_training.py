@@ -28,9 +28,11 @@ def stop_at(fraction):
     return progress
 
 
-def test_a_short_run_beats_hard_decision(hamming):
-    recipe = ecct.Recipe(steps=300, learning_rate=0.02, ebn0=(2, 4))
-    decoder = ecct.train(hamming, replace(SMALL, width=16), recipe)
+@pytest.mark.parametrize(
+    "shape", [SMALL, ecct.Architecture(kind="analysed", layers=3, width=8, expansion=2)]
+)
+def test_a_short_run_beats_hard_decision(hamming, shape):
+    decoder = ecct.train(hamming, shape, ecct.Recipe(steps=150, ebn0=(2, 4)))
     learned, hard = (
         ecct.error_rate(each, 4, words=10_000, rng=0)
         for each in (decoder, ecct.HardDecision(hamming))
@@ -38,9 +40,22 @@ def test_a_short_run_beats_hard_decision(hamming):
     assert learned.ber_interval[1] < hard.ber_interval[0]
 
 
-@pytest.mark.parametrize(("samples", "attention"), [(None, "sparse"), (20, "fused")])
-def test_a_resumed_run_ends_as_an_unbroken_one(torch, hamming, tmp_path, samples, attention):
-    run = hamming, SMALL, ecct.Recipe(steps=10, batch_size=8, dropout=0.2, samples=samples)
+def test_like_tokens_keep_like_weights_unless_the_method_is_plain(hamming):
+    code = hamming.low_weight()
+    guided = ecct.train(code, SMALL, ecct.Recipe(steps=3)).weights
+    assert np.ptp(guided["W_emb"].reshape(2, 7, 8), axis=1) == pytest.approx(0, abs=1e-6)
+    assert np.array_equal(guided["W_o2"] != 0, np.vstack([np.eye(7), code.parity_check.toarray()]))
+    plain = ecct.train(code, SMALL, ecct.Recipe(steps=3, method="plain"))
+    assert plain.weights["W_o2"].all()
+    assert plain.training.recipe.learning_rate == 0.005
+
+
+@pytest.mark.parametrize(
+    ("shape", "samples", "attention"),
+    [(SMALL, None, "sparse"), (SMALL, 20, "fused"), (ecct.Architecture(kind="tied"), 20, "sparse")],
+)
+def test_a_resumed_run_ends_as_an_unbroken_one(torch, hamming, tmp_path, shape, samples, attention):
+    run = hamming, shape, ecct.Recipe(steps=10, batch_size=8, dropout=0.2, samples=samples)
     options = {"checkpoint": tmp_path / "run.npz", "attention": attention}
     state = torch.get_rng_state()
     unbroken = ecct.train(*run, attention=attention)
@@ -106,8 +121,10 @@ def test_format_1_loads_and_resumes(tmp_path):
     saved = json.loads((DATA / "decoder.json").read_text())
     assert decoder.logits(saved["received"]) == pytest.approx(np.array(saved["logits"]), abs=1e-5)
     (copy := tmp_path / "copy.npz").write_bytes((DATA / "decoder.npz").read_bytes())
-    run = decoder.code, decoder.architecture, decoder.training.recipe
-    assert ecct.train(*run, checkpoint=copy, resume=True).training.fraction == 1
+    recipe = replace(decoder.training.recipe, method=None, learning_rate=None)
+    ended = ecct.train(decoder.code, decoder.architecture, recipe, checkpoint=copy, resume=True)
+    assert (ended.training.fraction, ended.training.recipe.method) == (1, "plain")
+    assert ended.logits(saved["received"]) == pytest.approx(np.array(saved["resumed"]), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["W_o2", "ones", "largest_input"])
@@ -124,6 +141,9 @@ def test_a_damaged_file_is_named(tmp_path, name, damage):
     [
         ({"width": 12}, {}, {}, "multiple of heads"),
         ({"kind": "analysed", "heads": 2}, {}, {}, "has one"),
+        ({"kind": "tied", "expansion": 2}, {}, {}, "leave expansion out"),
+        ({"kind": "tied"}, {"method": "plain"}, {}, "Leave method out"),
+        ({}, {"method": "best"}, {}, "method='best'"),
         ({"width": 10**6}, {}, {}, "limit"),
         ({"masked": False}, {}, {"attention": "sparse"}, "needs a masked"),
         ({}, {"dropout": 1}, {}, "dropout=1"),

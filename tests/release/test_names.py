@@ -11,6 +11,14 @@ from dro_transformer.cli.app import app
 
 NAMES = json.loads((released.FILES / "names.json").read_text(encoding="utf-8"))
 FLAGS = json.loads((released.FILES / "flags.json").read_text(encoding="utf-8"))
+# These defaults follow the kind of decoder. For the kinds of 0.1.0, only the rate has changed.
+for _name in ("layers", "width", "expansion", "learning_rate"):
+    FLAGS[f"ecct train --{_name.replace('_', '-')}"] = None
+    for _listed in (NAMES["ecct.Architecture"], NAMES["ecct.Recipe"]):
+        _listed[:] = [f"*{_name}=None" if p.startswith(f"*{_name}=") else p for p in _listed]
+NAMES["ecct.train"][2] = NAMES["ecct.train"][2].replace(
+    "learning_rate=0.005", "method=None, learning_rate=None"
+)
 
 
 def faults(old, new):

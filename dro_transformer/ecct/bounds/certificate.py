@@ -1,17 +1,23 @@
 """The certificate of a trained decoder."""
 
+import math
 from dataclasses import dataclass
 
-from dro_transformer._support import ProgressCallback, Seed, instance_of
+import numpy as np
+
+from dro_transformer._support import ProgressCallback, Seed, instance_of, upper_mean
 from dro_transformer.ecct.decoders.decoder import Decoder
 from dro_transformer.ecct.decoders.error_rates import ErrorRate, error_rate
+from dro_transformer.ecct.decoders.ties import TiedClass
+from dro_transformer.ecct.decoders.words import draw_words
 
 
 @dataclass(frozen=True, kw_only=True)
 class Certificate:
-    """Bounds on a decoder's true bit error rate and gap, which hold together.
+    """Bounds on a decoder's true bit error rate and gap, on the channel of its training.
 
-    They fail with probability at most ``holdout.delta`` over the hold-out words.
+    `ber_bound` and `gap_interval` hold together, but for a probability of ``holdout.delta`` over
+    the hold-out words. `training_bound` has its own such chance, over the training set.
 
     Attributes
     ----------
@@ -19,10 +25,17 @@ class Certificate:
         The errors on fresh words from the training channel.
     training_ber : float or None
         The bit error rate on the fixed training set. None if there is no such set.
+    training_bound : float or None
+        The true bit error rate is at most this, by the training words alone. None unless the
+        decoder is a tied one whose numbers are on their grid, as they are when training ends.
+    description_bits : int or None
+        The bits that name such a decoder within its class, for which `training_bound` pays.
     """
 
     holdout: ErrorRate
     training_ber: float | None
+    training_bound: float | None = None
+    description_bits: int | None = None
 
     @property
     def ber_bound(self) -> float:
@@ -54,7 +67,8 @@ def certify(
     """Bound a trained decoder's true bit error rate and gap from fresh words of its channel.
 
     Unlike the theorems, this covers any decoder, however it was trained. It holds for one decoder
-    and one seed: to keep the best of k certificates, divide `delta` by k.
+    and one seed: to keep the best of k certificates, divide `delta` by k. A tied decoder also
+    gets a bound from its training set, which uses none of the fresh words.
 
     Parameters
     ----------
@@ -67,6 +81,15 @@ def certify(
     Returns
     -------
     Certificate
+
+    Examples
+    --------
+    >>> from dro_transformer import ecct
+    >>> code, recipe = ecct.load_code("Hamming(7,4)"), ecct.Recipe(steps=20, samples=2000, ebn0=4)
+    >>> decoder = ecct.train(code, ecct.Architecture(kind="tied"), recipe)
+    >>> certificate = certify(decoder, words=2000, rng=0)
+    >>> certificate.description_bits, certificate.training_bound < 0.1, certificate.ber_bound < 0.1
+    (48, True, True)
     """
     training = instance_of(decoder, "decoder", Decoder).training
     holdout = error_rate(
@@ -79,4 +102,25 @@ def certify(
         progress=progress,
     )
     errors, bits = training.bit_errors, training.words * decoder.code.bits
-    return Certificate(holdout=holdout, training_ber=None if errors is None else errors / bits)
+    bound, description = training_bound(decoder, holdout.delta) or (None, None)
+    return Certificate(
+        holdout=holdout,
+        training_ber=None if errors is None else errors / bits,
+        training_bound=bound,
+        description_bits=description,
+    )
+
+
+def training_bound(decoder: Decoder, delta: float) -> tuple[float, int] | None:
+    """Return a tied decoder's bound and its bits. Each member of its class gets δ / 2^bits."""
+    code, training = decoder.code, decoder.training
+    if decoder.architecture.kind != "tied" or training.recipe.samples is None:
+        return None
+    members = TiedClass(code, decoder.architecture)
+    if not members.holds(decoder.weights):
+        return None
+    # Counted anew, since a record of the errors might be that of other weights.
+    errors = decoder.decode(draw_words(code, training)).sum(axis=1, dtype=np.int64)
+    counts = np.bincount(errors, minlength=code.bits + 1)
+    log_delta = math.log(delta) - members.bits * math.log(2)
+    return upper_mean(np.linspace(0, 1, len(counts)), counts, log_delta), members.bits

@@ -44,6 +44,15 @@ def log_covering_number(
         or that product with the repaired Lipschitz constants.
     **settings
         As for `generalization_bound`. `m` is not needed.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> log_covering_number(0.1, L=10, P=10, d=2) < log_covering_number(0.01, L=10, P=10, d=2)
+    True
     """
     entropy = metric_entropy(check_settings(theorem, {"m": 1, **settings}), theorem, form)
     return entropy(math.log(real_number(accuracy, "accuracy", positive=True)))
@@ -62,6 +71,15 @@ def dudley_integral(
     ----------
     theorem, form, **settings
         As for `log_covering_number`, but `m` is needed.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> dudley_integral(L=192, P=41, d=32, m=12800)
+    4.0
     """
     s = check_settings(theorem, settings)
     entropy = metric_entropy(s, theorem, form)
@@ -91,6 +109,15 @@ def gap_from_rademacher(complexities: ArrayLike, *, m: int, delta: float = 0.05)
         The number of training words.
     delta : float
         The probability with which the bound may fail.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> round(gap_from_rademacher([0.1, 0.3], m=10_000), 4)
+    0.2122
     """
     values = finite_array(complexities, "complexities")
     if not values.size or values.min() < 0:

@@ -54,6 +54,12 @@ def lipschitz_constants(**settings: Unpack[BoundSettings]) -> dict[str, Lipschit
     -------
     dict of str to LipschitzConstant
         Under the names of `Decoder.weights`: ``"W_QK/1"``, ``"W_V/1"``, ..., ``"W_o2"``.
+
+    Examples
+    --------
+    >>> constant = lipschitz_constants(L=16, P=4, d=2)["W_o2"]
+    >>> round(constant.printed), round(constant.repaired)
+    (16, 4)
     """
     return constants(check_settings(3, {"m": 1, **settings}))
 

@@ -138,6 +138,15 @@ def samples_needed(gap: float, *, theorem: int = 3, **settings: Unpack[BoundSett
     gap : float
     theorem, **settings
         As for `generalization_bound`. `m` is ignored.
+
+    Returns
+    -------
+    int
+
+    Examples
+    --------
+    >>> round(samples_needed(1, L=192, P=41, d=32), -6)
+    33000000
     """
     gap = real_number(gap, "gap", positive=True)
     given = check_settings(theorem, {**settings, "m": 1})

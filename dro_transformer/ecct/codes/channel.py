@@ -42,6 +42,15 @@ def noise_level(code: Code, ebn0: float) -> float:
         Gives the rate R, from the rank of its matrix.
     ebn0 : float
         Eb/N0 in dB.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> noise_level(Code([[1, 1]]), 0)
+    1.0
     """
     if not code.dimension:
         raise InputError(
@@ -69,6 +78,12 @@ def transmit(
     received : ndarray, shape (words, bits)
     noise : ndarray, shape (words,)
         The ρ of each word.
+
+    Examples
+    --------
+    >>> received, noise = transmit(Code([[1, 1]]), [[0, 0], [1, 1]], 40, rng=0)
+    >>> received.round().tolist(), noise.tolist()
+    ([[1.0, 1.0], [-1.0, -1.0]], [0.01, 0.01])
     """
     sent, random = word_array(code, codewords, "codewords"), generator(rng)
     if ((sent != 0) & (sent != 1)).any():

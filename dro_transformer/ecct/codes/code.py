@@ -5,8 +5,9 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from dro_transformer._support import Array, read_only, require_memory
+from dro_transformer._support import Array, Seed, generator, read_only, require_memory
 from dro_transformer.ecct.codes import gf2
+from dro_transformer.ecct.codes.low_weight import low_weight_checks
 from dro_transformer.ecct.codes.matrix import Matrix, binary_matrix
 
 _MAX_DENSE_BYTES = 2**28
@@ -74,10 +75,48 @@ class Code:
         return read_only(gf2.null_space(self.parity_check))
 
     def row_reduced(self) -> "Code":
-        """Return the same code with H in reduced row echelon form. Its mask differs."""
+        """Return the same code with H in reduced row echelon form. Its mask differs.
+
+        Returns
+        -------
+        Code
+
+        Examples
+        --------
+        >>> Code([[1, 1, 0], [0, 1, 1], [1, 0, 1]]).row_reduced().parity_check.toarray().tolist()
+        [[1, 0, 1], [0, 1, 1]]
+        """
         size, remedy = self.checks * self.bits, "Keep the sparse matrix."
         require_memory(size, "The row-reduced matrix", remedy, limit=_MAX_DENSE_BYTES)
         return Code(gf2.row_reduce(self.parity_check)[0], f"{self.name}, row-reduced")
+
+    def low_weight(self, *, rng: Seed = 0) -> "Code":
+        """Return the same code with light checks, on which decoders learn and propagate best.
+
+        A cyclic code gets all shifts of its lightest checks. Any other gets the lightest basis
+        found, and up to one check a bit with redundant ones that are no heavier. The search does
+        a bounded amount of work, so lighter checks may exist. No check is heavier than the
+        heaviest given one.
+
+        Parameters
+        ----------
+        rng : int or numpy.random.Generator
+            Fixes the search.
+
+        Returns
+        -------
+        Code
+            With the same codewords, and another mask.
+
+        Examples
+        --------
+        >>> from dro_transformer import ecct
+        >>> code = ecct.load_code("BCH(15,7)").low_weight()
+        >>> code.checks, code.rank, code.parity_check.nnz // code.checks
+        (15, 8, 4)
+        """
+        checks = low_weight_checks(self.parity_check, generator(rng))
+        return Code(checks, f"{self.name}, low-weight")
 
     @cached_property
     def mask(self) -> sparse.csr_array:
@@ -108,6 +147,11 @@ def attention_mask(parity_check: "Matrix | Code") -> sparse.csr_array:
     -------
     scipy.sparse.csr_array of bool, shape (L, L)
         True where attention is allowed.
+
+    Examples
+    --------
+    >>> attention_mask([[1, 1, 0]]).toarray().astype(int).tolist()
+    [[1, 1, 0, 1], [1, 1, 0, 1], [0, 0, 1, 0], [1, 1, 0, 1]]
     """
     return as_code(parity_check).mask.copy()
 

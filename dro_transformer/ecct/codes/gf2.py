@@ -10,14 +10,19 @@ MAX_ELIMINATION_WORK = 2**39  # bits added during one elimination: some tens of 
 
 def rank(matrix: sparse.csr_array) -> int:
     """Return the rank of a matrix of zeros and ones."""
+    return len(independent_rows(matrix))
+
+
+def independent_rows(matrix: sparse.csr_array) -> list[int]:
+    """Return the indices of the rows that are no sum of earlier rows."""
     # Pivots are taken from the right, where standard codes keep a nearly triangular part.
-    return len(_echelon(matrix.indptr, matrix.indices, matrix.shape[1]))
+    return _echelon(matrix.indptr, matrix.indices, matrix.shape[1])[1]
 
 
 def row_reduce(matrix: sparse.csr_array) -> tuple[Array, Ints]:
     """Return the reduced row echelon form, without its zero rows, and its pivot columns."""
     width = matrix.shape[1]
-    basis = _echelon(matrix.indptr, width - 1 - matrix.indices, width)
+    basis, _ = _echelon(matrix.indptr, width - 1 - matrix.indices, width)
     leads = sorted(basis)
     pivot_bits = sum(1 << lead for lead in leads)
     for lead in leads:
@@ -39,22 +44,23 @@ def null_space(matrix: sparse.csr_array) -> Array:
     return basis
 
 
-def _echelon(starts: Array, positions: Array, width: int) -> dict[int, int]:
-    """Return a basis of the row space in which no two rows share a highest bit, keyed by it."""
+def _echelon(starts: Array, positions: Array, width: int) -> tuple[dict[int, int], list[int]]:
+    """Return a basis keyed by its rows' distinct highest bits, and the rows that added to it."""
     remedy = "The bounds need no rank if rho is given in place of Eb/N0."
     require_memory(min(len(starts), width) * width // 8, "Finding the rank", remedy)
     basis: dict[int, int] = {}
-    work = 0
-    for ones in np.split(positions, starts[1:-1]):
+    work, sources = 0, []
+    for index, ones in enumerate(np.split(positions, starts[1:-1])):
         row = sum(1 << position for position in ones.tolist())
         while (lead := row.bit_length() - 1) in basis:
             row ^= basis[lead]
             work += lead
         if row:
             basis[lead] = row
+            sources.append(index)
         if work > MAX_ELIMINATION_WORK:
             raise LimitError(
                 f"Finding the rank of this {len(starts) - 1:,} x {width:,} matrix takes more than "
                 f"the limit of {MAX_ELIMINATION_WORK:.1e} bit operations. {remedy}"
             )
-    return basis
+    return basis, sources

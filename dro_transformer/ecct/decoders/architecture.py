@@ -2,18 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-import numpy as np
-
-from dro_transformer._support import (
-    InputError,
-    Singles,
-    instance_of,
-    one_of,
-    require_memory,
-    whole_number,
-)
+from dro_transformer._support import InputError, instance_of, one_of, require_memory, whole_number
 from dro_transformer.ecct.codes.code import Code
 
 # The largest slope of each activation. GELU's is at √2.
@@ -25,6 +16,12 @@ ACTIVATION_SLOPES = {
 }
 MAX_LAYERS = 1024
 _MAX_WEIGHT_BYTES = 2**28  # a checkpoint holds three times as much
+_BY_KIND: Any = None
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "practical": {"layers": 2, "width": 32, "expansion": 4, "heads": 8, "activation": "gelu"},
+    "analysed": {"layers": 2, "width": 32, "expansion": 4, "heads": 1, "activation": "relu"},
+    "tied": {"layers": 1, "width": 2, "expansion": 1, "heads": 1, "activation": "relu"},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,44 +30,52 @@ class Architecture:
 
     Attributes
     ----------
-    kind : {"practical", "analysed"}
-        The ECCT of Choukroun and Wolf, which decodes well, or the decoder of the theorems, which
-        has one head and no biases, residual paths or normalization.
-    layers, width, expansion : int
-        The paper's T, d and u. The feed-forward block has ``expansion * width`` units.
+    kind : {"practical", "analysed", "tied"}
+        The ECCT of Choukroun and Wolf, which decodes best; the decoder of the theorems, which has
+        one head and no biases, residual paths or normalization; or an analysed decoder with so few
+        free numbers, on a grid, that its training words alone bound its error rate.
+    layers, width, expansion : int, optional
+        The paper's T, d and u. The feed-forward block has ``expansion * width`` units. By default
+        2, 32 and 4, and for the tied decoder 1, 2 and 1.
     heads : int, optional
-        By default 8 for the practical decoder. The analysed one has 1.
+        By default 8 for the practical decoder. The others have 1.
     activation : {"relu", "gelu", "tanh", "sigmoid"}, optional
-        By default GELU for the practical decoder, and ReLU for the analysed one.
+        By default GELU for the practical decoder, and ReLU for the others.
     masked : bool
         Whether attention keeps to the code's mask. If not, every token sees every other.
+
+    Examples
+    --------
+    >>> Architecture(kind="tied").width, Architecture(layers=4, width=16).heads
+    (2, 8)
     """
 
-    kind: Literal["practical", "analysed"] = "practical"
-    layers: int = 2
-    width: int = 32
-    expansion: int = 4
-    heads: int | None = None
-    activation: str | None = None
+    kind: Literal["practical", "analysed", "tied"] = "practical"
+    layers: int = _BY_KIND
+    width: int = _BY_KIND
+    expansion: int = _BY_KIND
+    heads: int = _BY_KIND
+    activation: str = _BY_KIND
     masked: bool = True
 
     def __post_init__(self) -> None:
-        practical = one_of(self.kind, "kind", ("practical", "analysed")) == "practical"
-        heads, activation = (8, "gelu") if practical else (1, "relu")
-        width = whole_number(self.width, "width")
-        heads = heads if self.heads is None else whole_number(self.heads, "heads")
-        if not practical and heads != 1:
-            raise InputError(f"heads={heads}, but the analysed decoder has one. Leave heads out.")
+        fields, kind = vars(self), one_of(self.kind, "kind", _DEFAULTS)
+        fields |= {name: value for name, value in _DEFAULTS[kind].items() if fields[name] is None}
+        for name in ("layers", "width", "expansion", "heads"):
+            most = MAX_LAYERS if name == "layers" else None
+            fields[name] = whole_number(fields[name], name, most=most)
+        one_of(self.activation, "activation", ACTIVATION_SLOPES)
+        instance_of(self.masked, "masked", bool)
+        width, heads = self.width, self.heads
+        if kind != "practical" and heads != 1:
+            raise InputError(f"heads={heads}, but the {kind} decoder has one. Leave heads out.")
         if width % heads:
             raise InputError(f"width={width} is not a multiple of heads={heads}. Change either.")
-        instance_of(self.masked, "masked", bool)
-        vars(self).update(
-            layers=whole_number(self.layers, "layers", most=MAX_LAYERS),
-            width=width,
-            expansion=whole_number(self.expansion, "expansion"),
-            heads=heads,
-            activation=one_of(self.activation or activation, "activation", ACTIVATION_SLOPES),
-        )
+        if kind == "tied" and (width < 2 or self.expansion != 1):
+            raise InputError(
+                f"width={width} and expansion={self.expansion} do not suit the tied decoder. Give "
+                "a width of at least 2, and leave expansion out."
+            )
 
 
 def weight_shapes(code: Code, architecture: Architecture) -> dict[str, tuple[int, ...]]:
@@ -96,19 +101,3 @@ def weight_shapes(code: Code, architecture: Architecture) -> dict[str, tuple[int
         limit=_MAX_WEIGHT_BYTES,
     )
     return shapes
-
-
-def initial_weights(
-    code: Code, architecture: Architecture, rng: np.random.Generator
-) -> dict[str, Singles]:
-    """Draw Xavier-uniform matrices, and biases as torch does. Normalizations start neutral."""
-    shapes = weight_shapes(code, architecture)
-    weights = {}
-    for name, shape in shapes.items():
-        role, _, owner = name.partition("_")
-        if role in ("gain", "shift"):
-            weights[name] = np.full(shape, role == "gain", np.float32)
-        else:
-            reach = math.sqrt(6 / sum(shape) if role == "W" else 1 / shapes[f"W_{owner}"][0])
-            weights[name] = rng.uniform(-reach, reach, shape).astype(np.float32)
-    return weights

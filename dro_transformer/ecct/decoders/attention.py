@@ -26,7 +26,7 @@ class DenseAttention(nn.Module):
     def __init__(self, mask: sparse.csr_array | None, *, fused: bool) -> None:
         super().__init__()
         self.fused = fused
-        offset = None if mask is None else torch.where(torch.tensor(mask.toarray()), 0, -torch.inf)
+        offset = None if mask is None else torch.tensor(mask.toarray(), dtype=torch.float32).log()
         self.register_buffer("offset", offset, persistent=False)
 
     def forward(self, qkv: Tensor, dropout: float) -> Tensor:

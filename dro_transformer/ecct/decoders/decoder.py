@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
     from dro_transformer.ecct.decoders.networks import Network
 
-_KIND, _FORMAT = "decoder", 1
+_KIND, _FORMAT = "decoder", 2
 _OPTIMIZER = "adam:"
 
 
@@ -80,7 +80,20 @@ class Decoder:
         return f"{shape.kind} ECCT (T={shape.layers}, d={shape.width}{dense})"
 
     def logits(self, received: ArrayLike) -> Singles:
-        """Return the logits (words, bits) for channel outputs (words, bits). Negative: flip."""
+        """Score the hard decisions on channel outputs (words, bits).
+
+        Returns
+        -------
+        ndarray, shape (words, bits)
+            Negative where the bit is to be flipped.
+
+        Examples
+        --------
+        >>> from dro_transformer.ecct import train
+        >>> decoder = train([[1, 1, 1]], Architecture(kind="tied"), Recipe(steps=1, samples=8))
+        >>> decoder.logits([[0.9, -0.1, 1.2]]).shape
+        (1, 3)
+        """
         words = word_array(self.code, received, "received")
         if not len(words):
             return np.zeros(words.shape, np.float32)
@@ -88,7 +101,19 @@ class Decoder:
         return self._network.logits(decoder_input(self.code, words, signed=signed))
 
     def decode(self, received: ArrayLike, noise: ArrayLike | None = None) -> Array:
-        """Return the decoded bits (words, bits). This decoder does not use the noise level."""
+        """Decode channel outputs (words, bits). This decoder does not use the noise level.
+
+        Returns
+        -------
+        ndarray of uint8, shape (words, bits)
+
+        Examples
+        --------
+        >>> from dro_transformer.ecct import train
+        >>> decoder = train([[1, 1, 1]], Architecture(kind="tied"), Recipe(steps=1, samples=8))
+        >>> decoder.decode([[-2.0, -2.0, 2.0]]).tolist()
+        [[1, 1, 0]]
+        """
         flips = self.logits(received) < 0
         return ((np.asarray(received) < 0) ^ flips).astype(np.uint8)
 
@@ -96,7 +121,19 @@ class Decoder:
         """Return a copy as a torch module in evaluation mode, with `attention` as in `train`.
 
         It maps inputs (words, tokens) to logits (words, bits). An input is |y| followed by the
-        syndrome s: as 1 - 2s for the practical decoder, and as bits for the analysed one.
+        syndrome s: as 1 - 2s for the practical decoder, and as bits for the others.
+
+        Returns
+        -------
+        torch.nn.Module
+
+        Examples
+        --------
+        >>> from dro_transformer.ecct import train
+        >>> decoder = train([[1, 1, 1]], Architecture(kind="tied"), Recipe(steps=1, samples=8))
+        >>> import torch
+        >>> decoder.to_torch()(torch.ones(5, 4)).shape
+        torch.Size([5, 3])
         """
         return self._build(attention)
 
@@ -107,16 +144,28 @@ class Decoder:
         theorems are about a class fixed before training, so a bound from these norms shows what
         they would give at best, and is no certificate. `rho` is that of the noisiest training word.
 
+        Returns
+        -------
+        dict
+
         Raises
         ------
         ValueError
             For the practical decoder, which the theorems do not cover.
+
+        Examples
+        --------
+        >>> from dro_transformer.ecct import train
+        >>> decoder = train([[1, 1, 1]], Architecture(kind="tied"), Recipe(steps=1, samples=8))
+        >>> [decoder.bound_settings()[name] for name in ("L", "d", "m")]
+        [4, 2, 8]
         """
         code, shape = self.code, self.architecture
-        if shape.kind != "analysed":
+        if shape.kind == "practical":
             raise InputError(
                 "The theorems cover only the analysed decoder, and this one is practical. Train "
-                "one of kind 'analysed', or use the hold-out certificate, which covers any decoder."
+                "one of kind 'analysed' or 'tied', or use the hold-out certificate, which covers "
+                "any decoder."
             )
         weights = {name: weight.astype(np.float64) for name, weight in self.weights.items()}
         norms: dict[str, float] = {}
@@ -136,7 +185,7 @@ class Decoder:
             "u": shape.expansion,
             "T": shape.layers,
             "m": self.training.words,
-            "L_sigma": ACTIVATION_SLOPES[str(shape.activation)],
+            "L_sigma": ACTIVATION_SLOPES[shape.activation],
             "sigma_0": 0.5 if shape.activation == "sigmoid" else 0.0,
             **norms,
             "w": max(float(np.abs(weight).max()) for weight in weights.values()),
@@ -145,12 +194,36 @@ class Decoder:
         }
 
     def save(self, path: PathLike) -> None:
-        """Write the decoder, with its code and its training record, as one ``.npz`` file."""
+        """Write the decoder, with its code and its training record, as one ``.npz`` file.
+
+        Examples
+        --------
+        >>> from dro_transformer.ecct import train
+        >>> decoder = train([[1, 1, 1]], Architecture(kind="tied"), Recipe(steps=1, samples=8))
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     decoder.save(f"{folder}/decoder.npz")
+        """
         write_checkpoint(path, self, {})
 
     @staticmethod
     def load(path: PathLike, *, device: str = "cpu") -> "Decoder":
-        """Read a file written by `save`, or a checkpoint of `train`."""
+        """Read a file written by `save`, or a checkpoint of `train`.
+
+        Returns
+        -------
+        Decoder
+
+        Examples
+        --------
+        >>> from dro_transformer.ecct import train
+        >>> decoder = train([[1, 1, 1]], Architecture(kind="tied"), Recipe(steps=1, samples=8))
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     decoder.save(f"{folder}/decoder.npz")
+        ...     Decoder.load(f"{folder}/decoder.npz").name
+        'tied ECCT (T=1, d=2)'
+        """
         return read_checkpoint(path, device)[0]
 
     @cached_property
@@ -187,6 +260,8 @@ def read_checkpoint(path: PathLike, device: str) -> tuple[Decoder, dict[str, Arr
         require_size(*shape, len(rows), "The code")
         recipe = header["training"]["recipe"]
         recipe |= {name: float(recipe[name]) for name in ("cpu_seconds", "clip_norm")}
+        if header["format_version"] == 1:
+            recipe["method"] = "plain"
         decoder = Decoder(
             code=Code(from_ones(rows, columns, shape), str(header["code"]["name"])),
             architecture=Architecture(**header["architecture"]),

@@ -1,12 +1,14 @@
-"""Adam on a decoder's weights, one batch at a time."""
+"""Gradient descent on a decoder's weights, one batch at a time."""
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from dro_transformer._support import Array, InputError
@@ -14,13 +16,19 @@ from dro_transformer.ecct.codes.channel import decoder_input
 from dro_transformer.ecct.decoders.decoder import Decoder
 from dro_transformer.ecct.decoders.networks import Network
 from dro_transformer.ecct.decoders.recipe import learning_rate
+from dro_transformer.ecct.decoders.ties import TiedClass, shared, ties_by_degree
 from dro_transformer.ecct.decoders.words import Purpose, batches, stream
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_MOMENTUM = 0.9
+_MUON_RATE = 2.5  # the spectral norm of a step, in units of the learning rate
+_MUON_FLOOR = 1e-3  # directions with less than this share of a gradient are rounding noise
+_READOUT_TOKENS = 16  # a logit sums Adam's steps over all tokens, so longer codes take shorter ones
+_ROUNDING = 0.5, 0.9  # the part of a run in which a tied decoder's numbers go onto the grid
 
 
 class Descent:
-    """A training run that goes on from `start`, with Adam's `moments` if it has made steps."""
+    """A training run that goes on from `start`, with the optimizer's `moments` if it has any."""
 
     def __init__(self, start: Decoder, moments: Mapping[str, Array], attention: str) -> None:
         self.start, self.training = start, start.training
@@ -34,8 +42,20 @@ class Descent:
             dropout=start.training.recipe.dropout,
             device=start.device,
         )
-        self.adam = torch.optim.Adam(self.network.parameters(), fused=True)
-        for name, weight in self.network.weights.items():
+        code, shape, weights = start.code, start.architecture, self.network.weights
+        self.tied = TiedClass(code, shape) if shape.kind == "tied" else None
+        self.ties = self.tied.labels if self.tied else {}
+        self.matrices: list[str] = []  # these take Muon's steps, and the others Adam's
+        guided, self.readout_rate = start.training.recipe.method == "guided", 1.0
+        if guided and shape.kind == "practical":
+            self.ties = ties_by_degree(code, shape.width)
+            self.matrices = [name for name in weights if name.startswith("W_") and "/" in name]
+        if guided and shape.kind == "analysed":
+            self.readout_rate = min(1, _READOUT_TOKENS / code.tokens)
+        rest = [w for name, w in weights.items() if name not in (*self.matrices, "W_o2")]
+        groups = [{"params": rest}, {"params": [weights["W_o2"]]}]
+        self.adam = torch.optim.Adam(groups, fused=True)
+        for name, weight in weights.items():
             state = self.adam.state[weight]
             state["step"] = weight.new_tensor(start.training.steps)
             for moment in MOMENTS:
@@ -50,6 +70,10 @@ class Descent:
         inputs = decoder_input(self.start.code, received, signed=signed)
         self.largest_input = np.maximum(self.largest_input, np.abs(inputs).max(axis=0))
         loss = self._backpropagate(inputs, received < 0)
+        weights = self.network.weights
+        for name, labels in self.ties.items():
+            gradient = weights[name].grad
+            gradient.copy_(torch.from_numpy(shared(gradient.cpu().numpy(), labels)))
         length = torch.nn.utils.clip_grad_norm_(
             self.network.parameters(), training.recipe.clip_norm
         )
@@ -58,36 +82,48 @@ class Descent:
                 f"Training diverged at step {training.steps + 1}. Choose a learning_rate below "
                 f"{training.recipe.learning_rate:g}, or fewer layers."
             )
-        self.adam.param_groups[0]["lr"] = learning_rate(training)
+        self.adam.param_groups[0]["lr"] = rate = learning_rate(training)
+        self.adam.param_groups[1]["lr"] = rate * self.readout_rate
         self.adam.step()
+        for name in self.matrices:
+            _muon_step(weights[name], self.adam.state[weights[name]]["exp_avg"], rate)
         spent = training.cpu_seconds + time.process_time() - started
         self.training = replace(training, steps=training.steps + 1, cpu_seconds=spent)
+        if self.tied:
+            # One number after another is rounded, so that the rest can make up for it.
+            rounded = float(np.interp(self.training.fraction, _ROUNDING, (0, 1)))
+            for name, weight in self.tied.nearest(self._weights(), rounded).items():
+                weights[name].detach().copy_(torch.from_numpy(weight))
         return loss
 
     def snapshot(self) -> tuple[Decoder, dict[str, Array]]:
-        """Return the decoder as it stands, and Adam's moments."""
+        """Return the decoder as it stands, and the optimizer's moments."""
         live = self.network.weights
-        weights = {name: weight.detach().cpu().numpy() for name, weight in live.items()}
         moments = {
             f"{moment}:{name}": self.adam.state[weight][moment].cpu().numpy()
             for name, weight in live.items()
             for moment in MOMENTS
         }
         decoder = replace(
-            self.start, training=self.training, weights=weights, largest_input=self.largest_input
+            self.start,
+            training=self.training,
+            weights=self._weights(),
+            largest_input=self.largest_input,
         )
         return decoder, moments
+
+    def _weights(self) -> dict[str, Array]:
+        return {
+            name: weight.detach().cpu().numpy() for name, weight in self.network.weights.items()
+        }
 
     def _backpropagate(self, inputs: Array, flips: Array) -> float:
         """Find the gradient of the batch's mean loss, in passes that keep memory small."""
         network, device, loss = self.network, self.network.device, 0.0
         x, e = (torch.tensor(a, dtype=torch.float32, device=device) for a in (inputs, flips))
-        self.adam.zero_grad()
+        network.zero_grad()
         seed = stream(self.training.seed, Purpose.DROPOUT, self.training.steps).integers(2**62)
-        # Dropout can draw only from torch's global generators, so they are put back afterwards.
-        on_cpu = device.type == "cpu"
-        with torch.random.fork_rng([] if on_cpu else None, device_type=device.type):
-            (torch.default_generator if on_cpu else torch).manual_seed(int(seed))
+        with _seeded(device, int(seed)):
             size = network.words_per_pass
             for words, targets in zip(torch.split(x, size), torch.split(e, size), strict=True):
                 mean = functional.binary_cross_entropy_with_logits(-network(words), targets)
@@ -95,3 +131,26 @@ class Descent:
                 torch.autograd.backward(share)
                 loss += share.item()
         return loss
+
+
+def _muon_step(weight: Tensor, momentum: Tensor, rate: float) -> None:
+    """Step along the gradient's running mean, with all its singular values made equal."""
+    assert weight.grad is not None
+    momentum.lerp_(weight.grad, 1 - _MOMENTUM)
+    left, sizes, right = torch.linalg.svd(
+        weight.grad.lerp(momentum, _MOMENTUM), full_matrices=False
+    )
+    sizes = sizes / (sizes + _MUON_FLOOR * sizes[0] + torch.finfo(sizes.dtype).tiny)
+    weight.detach().addmm_(left * sizes, right, alpha=-_MUON_RATE * rate)
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the global generator from which dropout draws, touching no other device, and restore."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        for other in others:
+            state = torch.Generator(other).manual_seed(seed).get_state()
+            getattr(torch, other.type).set_rng_state(state, other)
+        yield

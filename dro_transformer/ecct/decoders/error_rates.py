@@ -1,5 +1,6 @@
 """Error rates with their counts and intervals."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -14,15 +15,16 @@ from dro_transformer._support import (
     ProgressCallback,
     Seed,
     generator,
+    lower_mean,
     one_of,
     probability,
     read_only,
+    upper_mean,
     warn,
     whole_number,
 )
 from dro_transformer.ecct.codes.channel import Decibels, decibels, transmit
 from dro_transformer.ecct.codes.code import Code
-from dro_transformer.ecct.decoders.intervals import mean_interval
 
 MAX_WORDS = 10**12
 _BITS_PER_BATCH = 2**17
@@ -93,18 +95,31 @@ class ErrorRate:
     @cached_property
     def ber_interval(self) -> tuple[float, float]:
         """Encloses the true bit error rate."""
-        return mean_interval(np.linspace(0, 1, len(self.histogram)), self.histogram, self.delta)
+        return self._interval(self.histogram)
 
     @cached_property
     def wer_interval(self) -> tuple[float, float]:
         """Encloses the true word error rate."""
-        counts = np.array([self.words - self.word_errors, self.word_errors])
-        return mean_interval(np.array([0.0, 1.0]), counts, self.delta)
+        return self._interval(np.array([self.words - self.word_errors, self.word_errors]))
 
     def summary(self) -> dict[str, Any]:
-        """Return the counts, rates and intervals as plain values, for JSON or a table."""
+        """Return the counts, rates and intervals as plain values, for JSON or a table.
+
+        Returns
+        -------
+        dict
+
+        Examples
+        --------
+        >>> ErrorRate(ebn0=(4.0,), histogram=np.array([8, 1, 1]), delta=0.05).summary()["ber"]
+        0.15
+        """
         names = "ebn0 words word_errors bit_errors ber ber_interval wer wer_interval delta"
         return {name: getattr(self, name) for name in names.split()}
+
+    def _interval(self, counts: Ints) -> tuple[float, float]:
+        shares, log_delta = np.linspace(0, 1, len(counts)), math.log(self.delta) - math.log(2)
+        return lower_mean(shares, counts, log_delta), upper_mean(shares, counts, log_delta)
 
 
 def error_rate(
@@ -123,7 +138,7 @@ def error_rate(
 
     Parameters
     ----------
-    decoder : Decoder, BeliefPropagation or HardDecision
+    decoder : Decoder, BeliefPropagation, OrderedStatistics or HardDecision
         Or any object with a `code` and a method ``decode(received, noise)``.
     ebn0 : float or sequence of float
         Eb/N0 in dB. From a sequence, each word draws one value: the result is one mixed rate.
@@ -144,6 +159,13 @@ def error_rate(
     Returns
     -------
     ErrorRate
+
+    Examples
+    --------
+    >>> from dro_transformer import ecct
+    >>> rate = error_rate(ecct.HardDecision(ecct.load_code("Hamming(7,4)")), 4, rng=0)
+    >>> rate.words, rate.ber_interval[0] < 0.0451 < rate.ber_interval[1]
+    (10000, True)
     """
     code, levels, random = decoder.code, decibels(ebn0), generator(rng)
     words = whole_number(words, "words", most=MAX_WORDS)

@@ -51,7 +51,7 @@ class Network(nn.Module):
             if attention == "sparse"
             else DenseAttention(mask, fused=attention == "fused")
         )
-        self.activation = getattr(functional, str(architecture.activation))
+        self.activation = getattr(functional, architecture.activation)
         self.weights = nn.ParameterDict(
             {name: nn.Parameter(torch.tensor(weight)) for name, weight in weights.items()}
         )
@@ -78,7 +78,7 @@ class Network(nn.Module):
 
     def _practical_layer(self, x: Tensor, t: int) -> Tensor:
         d, layers = self.architecture.width, self.architecture.layers
-        scales = {"Q": math.sqrt((self.architecture.heads or 1) / d), "K": 1.0, "V": 1.0}
+        scales = {"Q": math.sqrt(self.architecture.heads / d), "K": 1.0, "V": 1.0}
         matrix, bias = (
             torch.cat([scale * self.weights[f"{role}_{n}/{t}"] for n, scale in scales.items()], -1)
             for role in ("W", "bias")
@@ -93,7 +93,7 @@ class Network(nn.Module):
     def _attend(self, qkv: Tensor, x: Tensor) -> Tensor:
         """Take queries, keys and values with the features first. Return the shape of `x`."""
         tokens, words, d = x.shape
-        qkv = qkv.view(3, self.architecture.heads or 1, -1, tokens, words)
+        qkv = qkv.view(3, self.architecture.heads, -1, tokens, words)
         mixed: Tensor = self.attention(qkv, self.dropout if self.training else 0.0)
         return mixed.reshape(d, tokens, words).permute(1, 2, 0)
 
@@ -114,16 +114,13 @@ def _fastest(code: Code, architecture: Architecture, dropout: float) -> str:
     if not architecture.masked:
         return "fused"
     # Wide heads on a full mask favour matrix products. With dropout, torch does not fuse on a CPU.
-    head_width, density = (
-        architecture.width / (architecture.heads or 1),
-        code.mask.nnz / code.tokens**2,
-    )
+    head_width, density = architecture.width / architecture.heads, code.mask.nnz / code.tokens**2
     return "fused" if head_width * density > _SPARSE_BREAK_EVEN and not dropout else "sparse"
 
 
 def _bytes_per_word(code: Code, architecture: Architecture, attention: str, on_cpu: bool) -> int:
     """Estimate the memory that one word needs for a forward and a backward pass."""
-    heads, d = architecture.heads or 1, architecture.width
+    heads, d = architecture.heads, architecture.width
     if attention == "sparse":
         scores = code.mask.nnz * (2 * heads if on_cpu else 6 * d)
     else:

@@ -1,22 +1,25 @@
 """How a decoder is trained, and the record of how far its training got."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from dro_transformer._support import InputError, real_number, whole_number
+from dro_transformer._support import InputError, one_of, real_number, whole_number
 from dro_transformer.ecct.codes.channel import Decibels, decibels
 
 _DEFAULT_STEPS = 2000
+_TIED_SAMPLES = 10_000
 _FINAL_RATE = 0.01  # as a share of the peak
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """How to train a decoder: Adam on the cross-entropy of the flips, around the zero codeword.
+    """How to train a decoder: on the cross-entropy of the flips, around the zero codeword.
 
-    The defaults suit minutes on a CPU. Choukroun and Wolf's recipe, which takes days there, is
-    ``Recipe(steps=10**6, batch_size=128, learning_rate=1e-4, warmup=0, clip_norm=math.inf,
-    dropout=0.1)``.
+    What is left out follows the kind of decoder, or the checkpoint that is resumed, and suits
+    minutes on a CPU. Choukroun and Wolf's recipe, which takes days there, is ``Recipe(steps=10**6,
+    method="plain", batch_size=128, learning_rate=1e-4, warmup=0, clip_norm=math.inf, dropout=0.1,
+    ebn0=range(2, 8))``.
 
     Attributes
     ----------
@@ -27,8 +30,13 @@ class Recipe:
         further spent, so a run that the budget ends is not exactly repeatable.
     batch_size : int
         Words per update.
-    learning_rate : float
-        The peak rate. It falls on a cosine to a hundredth of that.
+    method : {"guided", "plain"}, optional
+        ``"plain"`` is Adam from a Xavier start. ``"guided"``, the default, starts close to hard
+        decision. For the practical decoder it also moves the weights of like tokens together, and
+        takes orthogonalized steps (Muon) on the layers' matrices.
+    learning_rate : float, optional
+        The peak rate. It falls on a cosine to a hundredth of that. By default 0.01, 0.1 for the
+        tied decoder, and 0.005 with the plain method.
     warmup : float
         The share of the run over which the rate rises to its peak.
     clip_norm : float
@@ -36,15 +44,22 @@ class Recipe:
     dropout : float
         Dropout on the attention probabilities.
     ebn0 : float or sequence of float
-        Each word draws its Eb/N0, in dB, uniformly from these.
+        Each word draws its Eb/N0, in dB, uniformly from these: 2 to 7 by default.
     samples : int, optional
-        The size m of a fixed training set. By default every step draws fresh noise.
+        The size m of a fixed training set. By default every step draws fresh noise, but the tied
+        decoder, whose bound needs a fixed set, gets 10,000 words.
+
+    Examples
+    --------
+    >>> Recipe(samples=10_000, ebn0=4).steps
+    2000
     """
 
     steps: int | None = None
     cpu_seconds: float = math.inf
     batch_size: int = 64
-    learning_rate: float = 5e-3
+    method: Literal["guided", "plain"] | None = None
+    learning_rate: float | None = None
     warmup: float = 0.03
     clip_norm: float = 1.0
     dropout: float = 0.0
@@ -64,7 +79,12 @@ class Recipe:
             fields[name] = real_number(fields[name], name)
             if fields[name] >= 1:
                 raise InputError(f"{name}={fields[name]} is not allowed. Give a share below 1.")
-        fields["learning_rate"] = real_number(self.learning_rate, "learning_rate", positive=True)
+        if self.learning_rate is not None:
+            fields["learning_rate"] = real_number(
+                self.learning_rate, "learning_rate", positive=True
+            )
+        if self.method is not None:
+            one_of(self.method, "method", ("guided", "plain"))
         fields["ebn0"] = decibels(self.ebn0)
 
 
@@ -108,9 +128,21 @@ class Training:
         return self.recipe.samples or self.steps * self.recipe.batch_size
 
 
+def completed(recipe: Recipe, kind: str, resumed: Recipe | None = None) -> Recipe:
+    """Fill in what a recipe leaves open, from the run that it resumes or else by the kind."""
+    method = recipe.method or (resumed.method if resumed else "guided")
+    if (kind, method) == ("tied", "plain"):
+        raise InputError("method='plain' cannot train the tied decoder. Leave method out.")
+    usual = 0.005 if method == "plain" else 0.1 if kind == "tied" else 0.01
+    rate = recipe.learning_rate or (resumed.learning_rate if resumed else usual)
+    samples = recipe.samples or (_TIED_SAMPLES if kind == "tied" else None)
+    return replace(recipe, method=method, learning_rate=rate, samples=samples)
+
+
 def learning_rate(training: Training) -> float:
     """Return the rate of the next update."""
     recipe, done = training.recipe, training.fraction
+    assert recipe.learning_rate is not None
     share = (1 + math.cos(math.pi * done)) / 2
     if done < recipe.warmup:
         share *= done / recipe.warmup

@@ -21,9 +21,10 @@ from dro_transformer._support import (
 from dro_transformer.ecct.codes.channel import decoder_input
 from dro_transformer.ecct.codes.code import Code, as_code
 from dro_transformer.ecct.codes.matrix import Matrix
-from dro_transformer.ecct.decoders.architecture import Architecture, initial_weights
+from dro_transformer.ecct.decoders.architecture import Architecture
 from dro_transformer.ecct.decoders.decoder import Decoder, read_checkpoint, write_checkpoint
-from dro_transformer.ecct.decoders.recipe import Recipe, Training
+from dro_transformer.ecct.decoders.recipe import Recipe, Training, completed
+from dro_transformer.ecct.decoders.starts import initial_weights
 from dro_transformer.ecct.decoders.words import Purpose, draw_words, stream
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
@@ -70,25 +71,39 @@ def train(
     ------
     KeyboardInterrupt
         With the partly trained decoder as its ``decoder`` attribute.
+
+    Examples
+    --------
+    >>> decoder = train([[1, 1, 0], [0, 1, 1]], Architecture(layers=1, width=8), Recipe(steps=5))
+    >>> decoder.decode([[0.9, 1.1, 0.7]]).shape
+    (1, 3)
     """
     code = as_code(code)
     instance_of(architecture, "architecture", Architecture)
     drawn = rng is None or isinstance(rng, np.random.Generator)
     seed = int(generator(rng).integers(2**62)) if drawn else whole_number(rng, "seed", least=0)
-    start = Decoder(
-        code=code,
-        architecture=architecture,
-        training=Training(recipe=instance_of(recipe, "recipe", Recipe), seed=seed),
-        weights=initial_weights(code, architecture, stream(seed, Purpose.WEIGHTS)),
-        largest_input=np.zeros(code.tokens, np.float32),
-        device=device,
-    )
-    require_extra("torch", "Training a decoder")
-    moments: dict[str, Array] = {}
+    instance_of(recipe, "recipe", Recipe)
     if resume and checkpoint is None:
         raise InputError("resume=True needs a file to go on from. Give checkpoint.")
+    moments: dict[str, Array] = {}
     if resume and checkpoint is not None and Path(checkpoint).exists():
-        start, moments = _resume(checkpoint, start)
+        start, moments = read_checkpoint(checkpoint, device)
+        recipe = completed(recipe, architecture.kind, start.training.recipe)
+        _require_same_run(checkpoint, start, code, architecture, Training(recipe=recipe, seed=seed))
+        _require_moments(checkpoint, start, moments)
+    else:
+        recipe = completed(recipe, architecture.kind)
+        start = Decoder(
+            code=code,
+            architecture=architecture,
+            training=Training(recipe=recipe, seed=seed),
+            weights=initial_weights(
+                code, architecture, recipe.method, stream(seed, Purpose.WEIGHTS)
+            ),
+            largest_input=np.zeros(code.tokens, np.float32),
+            device=device,
+        )
+    require_extra("torch", "Training a decoder")
     decoder = _descend(start, moments, attention, checkpoint, progress)
     if recipe.samples is not None:
         decoder = _with_training_errors(decoder)
@@ -126,27 +141,29 @@ def _descend(
     return run.snapshot()[0]
 
 
-def _resume(path: PathLike, wanted: Decoder) -> tuple[Decoder, dict[str, Array]]:
-    """Read a checkpoint, and make sure that it belongs to the run asked for."""
-    found, moments = read_checkpoint(path, wanted.device)
+def _require_same_run(
+    path: PathLike, found: Decoder, code: Code, architecture: Architecture, training: Training
+) -> None:
     saved, asked = (
-        {**asdict(d.architecture), **asdict(d.training.recipe), "seed": d.training.seed}
-        for d in (found, wanted)
+        {**asdict(shape), **asdict(run.recipe), "seed": run.seed}
+        for shape, run in ((found.architecture, found.training), (architecture, training))
     )
     faults = [f"{key}={saved[key]}, not {asked[key]}" for key in saved if saved[key] != asked[key]]
-    one, other = found.code.parity_check, wanted.code.parity_check
+    one, other = found.code.parity_check, code.parity_check
     if one.shape != other.shape or (one != other).nnz:
         faults.append(f"another parity-check matrix, {found.code.name}")
     if faults:
         raise InputError(
             f"{path} is from a run with {'; '.join(faults)}. Use its settings, or another file."
         )
+
+
+def _require_moments(path: PathLike, found: Decoder, moments: dict[str, Array]) -> None:
     shapes = sorted(array.shape for array in moments.values())
     if found.training.fraction < 1 and shapes != sorted(
         2 * [weight.shape for weight in found.weights.values()]
     ):
         raise InputError(f"{path} lacks the optimizer's state. Train afresh, into another file.")
-    return found, moments
 
 
 def _with_training_errors(decoder: Decoder) -> Decoder:

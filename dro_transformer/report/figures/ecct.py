@@ -18,7 +18,17 @@ _AXIS_LABELS = {"m": "training words m", "T": "layers T", "L": "tokens L, at fix
 
 
 def plot_mask(code: ecct.Code) -> "Figure":
-    """Draw the pairs of tokens that may attend to each other. Lines part the bits and checks."""
+    """Draw the pairs of tokens that may attend to each other. Lines part the bits and checks.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> plot_mask(ecct.load_code("Hamming(7,4)")).axes[0].get_title().splitlines()[1]
+    'L = 10, P = 10, 64% of pairs allowed'
+    """
     from matplotlib.colors import ListedColormap
 
     block = math.ceil(code.tokens / _MAX_PIXELS)
@@ -43,25 +53,37 @@ def plot_mask(code: ecct.Code) -> "Figure":
 
 
 def plot_error_rates(rates: Mapping[str, Sequence[ecct.ErrorRate]], title: str = "") -> "Figure":
-    """Draw each named decoder's bit error rates against Eb/N0, with their intervals.
+    """Draw each named decoder's bit and word error rates against Eb/N0, with their intervals.
 
     Where no error was seen, an arrow hangs from the upper end of the interval.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> decoder = ecct.HardDecision(ecct.load_code("Hamming(7,4)"))
+    >>> rates = [ecct.error_rate(decoder, ebn0, words=100, rng=0) for ebn0 in (2, 4)]
+    >>> [ax.get_ylabel() for ax in plot_error_rates({decoder.name: rates}).axes]
+    ['bit error rate', 'word error rate']
     """
-    figure, (ax,) = new_figure(panel=(6.0, 4.4))
-    styles = itertools.cycle(zip(COLOURS, MARKERS, strict=True))
-    for (name, points), (colour, marker) in zip(rates.items(), styles, strict=False):
-        ordered = sorted(points, key=lambda rate: float(np.mean(rate.ebn0)))
-        ebn0 = np.array([np.mean(rate.ebn0) for rate in ordered])
-        ber = np.array([rate.ber for rate in ordered])
-        low, high = np.transpose([rate.ber_interval for rate in ordered])
-        seen = ber > 0
-        ax.plot(ebn0[seen], ber[seen], label=name, color=colour, marker=marker, markersize=4)
-        style = {"fmt": "none", "color": colour, "capsize": 3}
-        ax.errorbar(ebn0[seen], ber[seen], np.array([ber - low, high - ber])[:, seen], **style)
-        ax.errorbar(ebn0[~seen], high[~seen], high[~seen] / 2, uplims=True, **style)
-    ax.set(xlabel="Eb/N0 (dB)", ylabel="bit error rate", yscale="log")
-    ax.set_title(title, parse_math=False)
-    ax.legend(fontsize="small")
+    figure, axes = new_figure(1, 2, panel=(4.8, 4.6))
+    for ax, (quantity, unit) in zip(axes, {"ber": "bit", "wer": "word"}.items(), strict=True):
+        styles = itertools.cycle(zip(COLOURS, MARKERS, strict=True))
+        for (name, points), (colour, marker) in zip(rates.items(), styles, strict=False):
+            ordered = sorted(points, key=lambda rate: float(np.mean(rate.ebn0)))
+            ebn0 = np.array([np.mean(rate.ebn0) for rate in ordered])
+            y = np.array([getattr(rate, quantity) for rate in ordered])
+            low, high = np.transpose([getattr(rate, f"{quantity}_interval") for rate in ordered])
+            seen = y > 0
+            ax.plot(ebn0[seen], y[seen], label=name, color=colour, marker=marker, markersize=4)
+            style = {"fmt": "none", "color": colour, "capsize": 3}
+            ax.errorbar(ebn0[seen], y[seen], np.array([y - low, high - y])[:, seen], **style)
+            ax.errorbar(ebn0[~seen], high[~seen], high[~seen] / 2, uplims=True, **style)
+        ax.set(xlabel="Eb/N0 (dB)", ylabel=f"{unit} error rate", yscale="log")
+    figure.suptitle(title, parse_math=False)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
 
 
@@ -69,6 +91,15 @@ def plot_bounds(**settings: Unpack[ecct.BoundSettings]) -> "Figure":
     """Draw each printed bound against m, T and L, around settings of `generalization_bound`.
 
     Theorem 4 is drawn if the settings give a noise level. A curve breaks where it is undefined.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> len(plot_bounds(L=10, P=10, d=2, m=1000).axes)
+    3
     """
     noisy = settings.get("rho") is not None or settings.get("ebn0") is not None
     centre = ecct.generalization_bound(4 if noisy else 3, **settings).settings
