@@ -160,7 +160,9 @@ def compare_with(
     try:
         baselines = {
             "mean": score(fit_mean(problem.data), setting, datasets),
-            "least squares": score(fit_least_squares(problem.data, problem.causal), setting, datasets),
+            "least squares": score(
+                fit_least_squares(problem.data, problem.causal), setting, datasets
+            ),
             **given,
         }
         limit = options.stage(1 / later).time_limit
