@@ -29,6 +29,7 @@ nav:
   - How to:
       - own-data.md
       - choosing.md
+      - filter.md
       - robust.md
       - floor.md
       - certificates.md

@@ -55,7 +55,7 @@ def by_default(train, scaling, seed, residual=False):
     """Return the problem that the commands make."""
     actions = partial(dt.ActionSet.sample, 100, rng=seed)
     given = {"scaling": scaling, "residual": residual}
-    return default_problem(train, actions, [], None, None, given, refined=True)
+    return default_problem(train, actions, None, None, given, refined=True)
 
 
 def forecasters(name, train, scaling, seeds, options):

@@ -16,7 +16,7 @@ from dro_transformer._support import (
     seen_by,
 )
 from dro_transformer.data import Dataset, sequences
-from dro_transformer.layers import Weights
+from dro_transformer.layers import Weights, stacked
 from dro_transformer.model.file import read_model, write_model
 from dro_transformer.model.network import Network
 from dro_transformer.model.provenance import Provenance, chosen_weights
@@ -94,6 +94,27 @@ class Transformer(HasSetting, FieldsOnly):
         """
         tokens = self._setting.inputs.to_box(sequences(x, "x"))
         return np.stack(list(network_of(self, quantized).flow(tokens)))
+
+    def attention(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
+        """Return the share of its attention that each token gives to each, in every layer.
+
+        Returns
+        -------
+        ndarray, shape (layers, samples, heads, tokens, tokens)
+            Each row, along the last axis, sums to 1.
+
+        Examples
+        --------
+        >>> from dro_transformer import ActionSet, Problem
+        >>> data = Dataset(*np.zeros((2, 1, 2, 1)))
+        >>> model = Problem(data, ActionSet(V=[[[1.0]]]), 1, causal=True).model([0])
+        >>> model.attention(data.x)[0, 0, 0].tolist()
+        [[1.0, 0.0], [0.5, 0.5]]
+        """
+        tokens, weights = self.flow(x, quantized=quantized)[:-1], stacked(self.weights)
+        each = [weight[:, None] for weight in (*weights[:3], *weights.by_head)]
+        shares: Floats = setting_of(self, quantized).layer.attention(tokens, each)
+        return shares / shares.sum(axis=-1, keepdims=True)
 
     def save(self, path: PathLike) -> None:
         """Write the model to an ``.npz`` file, which every later release can read."""

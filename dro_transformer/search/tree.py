@@ -172,7 +172,6 @@ class Tree:
         if not (
             self.backend.has_sieve
             and setting.matched
-            and not setting.layer.causal  # whose tokens have no mean in common
             and setting.tokens <= _SIEVE_TOKENS
             and fits
             and pays

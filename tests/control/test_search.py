@@ -63,7 +63,7 @@ def test_small_blocks_give_the_same_answer(seed, monkeypatch):
         scored=[True, seed % 4 > 0],
     )
     if seed >= 12:
-        problem = oracles.extended(problem, [1, 4, 8, 13][seed % 4])
+        problem = oracles.extended(problem, [1, 2, 12, 15][seed % 4])
     expected = dt.bellman(problem)
     assert_optimal(dt.solve(problem), expected.value, expected.policy)
 

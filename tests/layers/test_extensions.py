@@ -108,6 +108,18 @@ def test_a_later_token_never_changes_an_earlier_output(beta, quantized):
         assert not np.array_equal(after[:, kept], before[:, kept])
 
 
+def test_the_attention_that_is_shown_is_what_mixes_the_tokens():
+    x, two = (
+        np.random.default_rng(0).uniform(-1, 1, (5, 3, 2)),
+        dt.ActionSet.sample(2, 2, rng=0, heads=2),
+    )
+    actions = dt.ActionSet(Q=3 * two.Q, K=two.K, V=two.V / 4)
+    model = dt.Problem(dt.Dataset(x, x), actions, causal=True).model([0, 1])
+    flow, shares = model.flow(x, quantized=False), model.attention(x, quantized=False)
+    mixed = np.einsum("lshij,lsje,lhce->lsic", shares, flow[:-1], actions.V)
+    assert mixed == pytest.approx(flow[1:])
+
+
 def test_heads_in_every_kind_of_set(tmp_path):
     one, two = (dt.ActionSet.sample(2, 1, rng=heads, heads=heads) for heads in (1, 2))
     sets = [two[1:], dt.ActionSet.lattice(3, 1, heads=2)]

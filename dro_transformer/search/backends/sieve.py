@@ -2,6 +2,7 @@
 
 After a few layers the tokens of a sequence lie close together, so attention is near their mean.
 The last layer is then enclosed by its table, with no exponential. It covers the matched case.
+Tokens that see the same tokens form a group: all of them or, under a causal mask, each alone.
 """
 
 from typing import Any, NamedTuple
@@ -58,8 +59,10 @@ def sieve(
     limit = min(threshold / scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
     levels, sequences = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
     targets, prices, masses = scoring[:3]
-    # Tuples make the numbers of tokens and coordinates constants of the compiled code.
-    loss = targets, tuple(masses), tuple(prices)
+    # Tuples make the numbers of tokens, coordinates and groups constants of the compiled code.
+    groups = tokens if backend.setting.layer.causal else 1
+    seen = tuple((group + 1) / groups for group in range(groups))  # the mass that each sees
+    loss = targets, tuple(masses), tuple(prices), seen
     moves = _sieve(
         layers, last, levels, sequences, samples, weights, loss, limit, scratch, passed, lasts
     )
@@ -82,7 +85,7 @@ def _sieve(
     ids: Ids,
     samples: Ids,
     weights: Singles,
-    scoring: tuple[Singles, tuple[Any, ...], tuple[Any, ...]],
+    scoring: tuple[Singles, tuple[Any, ...], tuple[Any, ...], tuple[float, ...]],
     limit: float,
     scratch: _Scratch,
     passed: Bools,
@@ -90,10 +93,11 @@ def _sieve(
 ) -> int:
     x, moved, partial, is_open = scratch.x, scratch.moved, scratch.partial, scratch.open
     feed, V, tilt, margin, top = last.feed, last.V, last.tilt, last.margin, last.top
-    targets, masses, prices = scoring
+    targets, masses, prices, seen = scoring
+    groups, members = len(seen), len(masses) // len(seen)
     tokens, dim, strides, work = len(masses), len(prices), last.strides, 0
     alive, rows = np.empty(COLUMNS, np.uint32), np.empty(tokens, np.int64)
-    mean, span = np.empty(dim, np.float32), np.empty(dim, np.float32)
+    mean, span = np.empty((groups, dim), np.float32), np.empty((groups, dim), np.float32)
     for start in range(0, len(passed), COLUMNS):
         for action in range(passed.shape[1]):
             count = min(COLUMNS, len(passed) - start)
@@ -116,37 +120,45 @@ def _sieve(
                         rows[i] = 0
                     for c in range(dim):
                         least, most, total = moved[c, k], moved[c, k], 0.0
-                        for i in range(tokens):
-                            level = moved[i * dim + c, k]
-                            least, most = min(least, level), max(most, level)
-                            total += layers.exact.masses[i] * level
-                            rows[i] += np.int64(level) * strides[c] * dim
-                        mean[c], span[c] = total, most - least
+                        for g in range(groups):
+                            for i in range(g * members, (g + 1) * members):
+                                level = moved[i * dim + c, k]
+                                least, most = min(least, level), max(most, level)
+                                total += layers.exact.masses[i] * level
+                                rows[i] += np.int64(level) * strides[c] * dim
+                            mean[g, c] = total / seen[g] if groups > 1 else total
+                            span[g, c] = most - least
                     node, hopeful = alive[k], False
                     for vector in range(is_open.shape[1]):
                         if not is_open[node, vector]:
                             continue
-                        column, variation = vector * WIDTH, lanes.full(0.0)
-                        for e in range(dim):
-                            variation += load(tilt, e, column) * span[e]
-                        variation, loss = lanes.minimum(variation, 1.0), lanes.full(0.0)
-                        for c in range(dim):
-                            centre, sway = lanes.full(0.0), lanes.full(0.0)
+                        column, loss = vector * WIDTH, lanes.full(0.0)
+                        for g in range(groups):
+                            variation = lanes.full(0.0)
                             for e in range(dim):
-                                centre += load(V, c * dim + e, column) * mean[e]
-                                sway += load(last.sway, c * dim + e, column) * span[e]
-                            radius = sway * variation + load(margin, c, column)
-                            under, over, squares = centre - radius, centre + radius, lanes.full(0.0)
-                            for i in range(tokens):
-                                own, target = (
-                                    load(feed, rows[i] + c, column),
-                                    targets[sample, i * dim + c],
+                                variation += load(tilt, e, column) * span[g, e]
+                            variation = lanes.minimum(variation, 1.0)
+                            for c in range(dim):
+                                centre, sway = lanes.full(0.0), lanes.full(0.0)
+                                for e in range(dim):
+                                    centre += load(V, c * dim + e, column) * mean[g, e]
+                                    sway += load(last.sway, c * dim + e, column) * span[g, e]
+                                radius = sway * variation + load(margin, c, column)
+                                under, over, squares = (
+                                    centre - radius,
+                                    centre + radius,
+                                    lanes.full(0.0),
                                 )
-                                above = lanes.floor(lanes.minimum(own + under, top[c])) - target
-                                below = target - lanes.floor(lanes.maximum(own + over, 0.0))
-                                gap = lanes.maximum(lanes.maximum(above, below), 0.0)
-                                squares += gap * masses[i] * gap
-                            loss += squares * prices[c]
+                                for i in range(g * members, (g + 1) * members):
+                                    own, target = (
+                                        load(feed, rows[i] + c, column),
+                                        targets[sample, i * dim + c],
+                                    )
+                                    above = lanes.floor(lanes.minimum(own + under, top[c])) - target
+                                    below = target - lanes.floor(lanes.maximum(own + over, 0.0))
+                                    gap = lanes.maximum(lanes.maximum(above, below), 0.0)
+                                    squares += gap * masses[i] * gap
+                                loss += squares * prices[c]
                         so_far = load(partial, node, column) + loss * weights[entry]
                         store(partial, node, column, so_far)
                         is_open[node, vector] = lanes.any_at_most(so_far, limit)
