@@ -62,8 +62,6 @@ def test_small_blocks_give_the_same_answer(seed, monkeypatch):
         resolution=rng.choice([4, 7]),
         scored=[True, seed % 4 > 0],
     )
-    if seed >= 12:
-        problem = oracles.extended(problem, [1, 2, 12, 15][seed % 4])
     expected = dt.bellman(problem)
     assert_optimal(dt.solve(problem), expected.value, expected.policy)
 

@@ -15,7 +15,7 @@ from dro_transformer.search.objective import Objective
 from dro_transformer.search.tree import Tree
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(28))
 def test_it_keeps_every_policy_within_the_threshold(seed):
     rng = np.random.default_rng(seed)
     actions = dt.ActionSet.sample(18, 2, rng=rng, scale=rng.choice([0.5, 1, 3]))
@@ -31,12 +31,14 @@ def test_it_keeps_every_policy_within_the_threshold(seed):
         resolution=rng.choice([3, 7]),
         scored=[True, seed % 5 > 0],
     )
+    if seed >= 12:
+        problem = oracles.extended(problem, seed % 4 * 4 + seed // 4 % 4)
     risks = np.reshape(list(oracles.risks(problem).values()), (6, 18))
     setting = setting_of(problem)
     tree = Tree(Objective(setting, [empirical_law(problem)]), problem.actions, None, 2**24)
     backend = CompiledBackend(tree.objective)
-    first = backend.prepare(weights_at(actions, range(6)))
-    last = tabulate(setting.layer, weights_at(actions, range(18)))
+    first = backend.prepare(weights_at(problem.actions[0], range(6)))
+    last = tabulate(setting.layer, weights_at(problem.actions[1], range(18)))
     for threshold in np.unique(risks)[:20] + 1e-12:
         passed, lasts, _ = sieve(backend, first, last, tree.root(), threshold)
         assert passed[0, (risks <= threshold).any(axis=1)].all()
