@@ -9,8 +9,10 @@ import numpy as np
 
 from dro_transformer._support import Floats
 from dro_transformer.data import Dataset
-from dro_transformer.layers import Layers, Weights, pack, stacked
+from dro_transformer.layers import Layers, Weights, from_levels, pack, stacked, to_levels
 from dro_transformer.model.setting import Setting
+
+_KERNEL_NUMBERS = 2**20  # from here on the kernel, which gives the same levels, repays its loading
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,14 @@ class Network:
 
     def outputs(self, tokens: Floats) -> Floats:
         """Map samples in the box through all layers."""
+        layer = self.setting.layer
+        if layer.quantized and layer.has_kernels and tokens.size >= _KERNEL_NUMBERS:
+            from dro_transformer.layers.compiled import advance
+
+            levels = to_levels(layer.grid, tokens)
+            for weights in self.weights:
+                (levels,) = advance(pack(layer, stacked([weights])), levels)
+            return from_levels(layer.grid, levels)
         outputs = np.empty_like(tokens)
         for batch in self.setting.batches(len(tokens)):
             *_, outputs[batch] = self.flow(tokens[batch])

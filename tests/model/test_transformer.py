@@ -129,3 +129,13 @@ def test_a_bad_file_is_refused_by_name(tmp_path, spoil, message):
     spoil(path)
     with pytest.raises(dt.InputError, match=f"model.npz.*{message}"):
         dt.Transformer.load(path)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_much_data_goes_through_the_kernel_to_the_same_outputs(seed, monkeypatch):
+    problem = oracles.random_problem(seed)
+    model = problem.model([len(actions) - 1 for actions in problem.actions])
+    plain = model.predict(problem.data.x)
+    monkeypatch.setattr("dro_transformer.model.network._KERNEL_NUMBERS", 0)
+    monkeypatch.setattr("dro_transformer.model.network.Network.flow", None)
+    assert np.array_equal(model.predict(problem.data.x), plain)
