@@ -9,7 +9,7 @@ import pytest
 import dro_transformer as dt
 
 FILES = Path(__file__).with_name("user_files")
-CASES = json.loads((FILES / "cases.json").read_text())
+CASES = json.loads((FILES / "cases.json").read_text(encoding="utf-8"))
 
 
 def outcome(name, call):
