@@ -5,8 +5,8 @@ INSTALL := $(BIN)/python -m pip install --quiet
 TORCH ?= 2.13.0
 # Every lower bound in pyproject.toml, as an exact version.
 FLOORS := $(shell sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
-# Each file's tests stay together, since they share fixtures and compiled kernels.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# Neighbouring tests stay together, since they share fixtures, until a process runs out of work.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 .PHONY: demo test floors .floors docs reproduce
 
