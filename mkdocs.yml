@@ -54,6 +54,7 @@ nav:
       - results/search.md
       - results/robust.md
       - results/long-sequences.md
+      - results/floor.md
       - results/comparison.md
       - results/certificates.md
       - results/fit.md

@@ -23,7 +23,7 @@ from dro_transformer.layers.grid import (
     with_dim,
 )
 from dro_transformer.layers.intervals import image
-from dro_transformer.layers.jacobian import Trace, backward, forward
+from dro_transformer.layers.jacobian import Trace, backward, forward, summed_backward
 from dro_transformer.layers.layer import Layer
 from dro_transformer.layers.lipschitz import layer_constant, weight_constant
 from dro_transformer.layers.packing import FastLayers, Layers, pack

@@ -83,6 +83,24 @@ def backward(
     return np.concatenate([*d_feed_forward, *d_Q, *d_V]), d_tokens
 
 
+def summed_backward(
+    layer: Layer, weights: Sequence[Floats], trace: Trace, seeds: Floats
+) -> tuple[Floats, Floats]:
+    """Do `backward` for one seed, and sum over the samples. That takes far less work."""
+    (W, A, _, Q, V), (x, units, queries, attention, mean, _) = _by_head(weights), trace
+    d_units, d_mean = W.T @ seeds, V.mT @ seeds
+    d_units *= layer.sigma.slope(units)
+    d_scores = attention * np.einsum("hicn,jcn->hijn", d_mean, x)
+    d_scores -= attention * d_scores.sum(axis=2, keepdims=True)
+    d_queries = layer.beta * np.einsum("hijn,jcn->hicn", d_scores, x)
+    d_tokens = A.T @ d_units + (Q.mT @ d_queries).sum(axis=0) + layer.residual * seeds
+    d_tokens += np.einsum("hijn,hicn->jcn", attention, d_mean)
+    d_tokens += np.einsum("hijn,hicn->jcn", d_scores, queries)
+    d_bias = d_units.sum(axis=2, keepdims=True)
+    parts = seeds @ units.mT, d_units @ x.mT, d_bias, d_queries @ x.mT, seeds @ mean.mT
+    return np.concatenate([part.sum(axis=-3).ravel() for part in parts]), d_tokens
+
+
 def _by_head(weights: Sequence[Floats]) -> tuple[Floats, ...]:
     """Give ``Q`` and ``V`` an axis of heads, and one that broadcasts over the tokens."""
     W, A, b, Q, V = weights

@@ -71,6 +71,11 @@ class RobustTournament(Tournament):
         self._finalists: list[_Contender] = []
         self._attacked, self.work = 0, 0.0
 
+    @property
+    def closes(self) -> bool:
+        """Whether the incumbent's worst case can be expected to be proved exactly."""
+        return self._finalists[0].attack.closes
+
     def hard_samples(self, rng: np.random.Generator) -> Law:
         """Return a random mixture of the incumbent's worst-case law and the latest others."""
         laws = [self._finalists[0].law, *self._laws[-_MIXED_LAWS:]]
@@ -83,7 +88,7 @@ class RobustTournament(Tournament):
 
     def solution(self, stopped: Status | None) -> Solution:
         """Solve the robust problem over the layers of the best few models, with true bounds."""
-        if not self._finalists[0].attack.closes:
+        if not self.closes:
             return self._least_proved(stopped)
         most = int(self.room ** (1 / self._space.layers))
         finalists = self._finalists[:most]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, takewhile
 
 import numpy as np
 
@@ -30,8 +31,10 @@ from dro_transformer.refinement import (
     RobustTournament,
     Tournament,
     WeightSpace,
+    approach,
 )
 from dro_transformer.robust import WassersteinBall, kind_of
+from dro_transformer.robust.floor import TIME_SHARE, has_floor, robust_floor
 from dro_transformer.search import Run
 from dro_transformer.training.gradient import STEPS, train_by_gradient
 
@@ -40,6 +43,9 @@ _RACES = 16
 _LOCAL_ROUNDS = 3
 _ROBUST_ROUNDS = 12
 _ROBUST_WORK = 6 * ATTACK_WORK
+
+_NEAR_FLOOR = 1.03  # a worst case within this factor of the floor ends the refinement
+_MOST_FITTED = 400  # weights. Least squares costs their square, so larger ones only descend.
 
 
 def refine(
@@ -59,6 +65,9 @@ def refine(
     The first searches are over the problem's own actions and the structured ones. Later sets hold
     least-squares fits from many starts, fits to the adversary's worst-case laws, and neighbours of
     the best model. That model is always kept, so the objective never rises.
+
+    With a ball, gradient descents on the worst case start from the law of `robust_floor`, and the
+    rounds end early once the worst case is within 3% of that floor.
 
     Parameters
     ----------
@@ -140,7 +149,7 @@ def refine_with(
             RobustTournament(problem, space, run, ball),
             Tournament(problem, space, run, share=0.3),
         )
-        rounds = plan.robust(tournament, plain, first)
+        rounds = plan.robust(tournament, plain, first, ball)
 
     stopped: Status | None = "time_limit"
     # On matrices this small, more threads only slow BLAS down, and could change its roundings.
@@ -200,12 +209,37 @@ class _Plan:
             yield "refining", (races + turn + 1) / (races + local), tournament.value
 
     def robust(
-        self, tournament: RobustTournament, plain: Tournament, first: Floats | None
+        self,
+        tournament: RobustTournament,
+        plain: Tournament,
+        first: Floats | None,
+        ball: WassersteinBall,
     ) -> Rounds:
+        """Fit the data, descend toward the floor, and fit the worst laws, until it is near."""
+        problem, space = self._problem, self._space
+        large = space.layers * space.size > _MOST_FITTED and not self._use_torch
+        floored = has_floor(problem, ball)
+        rounds: Rounds = iter(())
         with suppress(OutOfTime):
-            yield from self.empirical(plain, first)
+            if floored and large:
+                self._search_without_data(plain, first)
+            else:
+                rounds = self._against_laws(tournament, plain)
+                yield from self.empirical(plain, first)
         tournament.search_models([plain.rows])
         self._search_without_data(tournament, first)
+        enough = -math.inf
+        if floored and (large or tournament.closes):
+            seconds = TIME_SHARE * tournament.seconds_left
+            floor = robust_floor(problem, ball, functions="transformers", time_limit=seconds)
+            descents = approach(problem, space, floor, tournament, self._effort, self._rng)
+            rounds = chain((("approaching the floor", done, None) for done in descents), rounds)
+            enough = _NEAR_FLOOR * floor.value
+        yield from takewhile(lambda _: tournament.value > enough, rounds)
+        # By now the incumbent and the known laws rule out most of these policies.
+        tournament.search_given(problem.actions, thorough=True)
+
+    def _against_laws(self, tournament: RobustTournament, plain: Tournament) -> Rounds:
         proposer, rounds = self._proposer(tournament), self._scaled(_ROBUST_ROUNDS)
         spent, done = tournament.work, 0.0
         for turn in range(rounds):
@@ -218,8 +252,6 @@ class _Plan:
             )
             if done >= 1:
                 break
-        # By now the incumbent and the known laws rule out most of these policies.
-        tournament.search_given(self._problem.actions, thorough=True)
 
     def _search_without_data(self, tournament: Tournament, first: Floats | None) -> None:
         problem, space = self._problem, self._space

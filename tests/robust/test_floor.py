@@ -17,7 +17,9 @@ def tiny(seed, samples=4, tokens=2, dim=1, levels=4, **options):
     rng = np.random.default_rng(seed)
     x, y = rng.uniform(-1, 1, (2, samples, tokens, dim))
     data = dt.Dataset(x, y, rng.uniform(0.5, 1, samples))
-    actions = dt.ActionSet.sample(4, dim=dim + options.get("position", False), rng=rng)
+    actions = dt.ActionSet.sample(
+        4, dim=options.get("width", dim + ("position" in options)), rng=rng
+    )
     return dt.Problem(data, actions, grid=dt.Grid(levels=levels), **options)
 
 
@@ -59,7 +61,10 @@ def rounded(problem):
     ],
 )
 def test_it_equals_the_best_tables_worst_case(functions, order, label_weight, position):
-    problem, ball = tiny(order, position=position), dt.WassersteinBall(0.25, label_weight, order)
+    problem, ball = (
+        tiny(order, **{"position": True} if position else {}),
+        dt.WassersteinBall(0.25, label_weight, order),
+    )
     floor = dt.robust_floor(problem, ball, functions=functions)
     levels = None if functions == "all" else 4
     symmetry = "permutations" if levels and not position else None
@@ -69,6 +74,43 @@ def test_it_equals_the_best_tables_worst_case(functions, order, label_weight, po
     assert 0.998 * best <= floor.value <= best + 1e-7
     assert floor.value == pytest.approx(least_risk(floor.law, symmetry, levels), abs=1e-12)
     assert ("permutations" in floor.description) == (symmetry is not None)
+
+
+@pytest.mark.parametrize(
+    ("options", "support", "least"),
+    [
+        ({}, "continuous", 0.998),
+        ({"scored_tokens": [False, True]}, "sequences", 0.9),
+        ({"causal": True}, "sequences", 0.9),
+        ({"causal": True, "scored_tokens": [True, False], "width": 2}, "continuous", 0.998),
+    ],
+)
+def test_other_layers_losses_and_balls_have_their_own_tables(options, support, least):
+    problem, ball = tiny(4, **options), dt.WassersteinBall(0.2, np.inf, support=support)
+    floor, marked = dt.robust_floor(problem, ball, functions="transformers"), problem.scored_tokens
+    symmetry = "causal" if problem.causal else "permutations"
+    listed, entries = all_moves(problem, ball, marked), cells(sequences(4, 2), symmetry)
+    best = best_table(listed, entries, problem.data.weights, ball, marked, 4)
+    # Meetings neither nest nor exchange scored with unscored tokens, which can lose a little.
+    assert least * best <= floor.value <= best + 1e-7
+    assert floor.value == pytest.approx(least_risk(floor.law, symmetry, 4, marked), abs=1e-12)
+    centre = problem.data if support == "continuous" else rounded(problem)
+    assert distance(centre, floor.law, ball) <= 0.2 + 1e-9
+    assert floor.value <= dt.solve(problem, ball).value + 1e-12
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_around_raw_data_two_samples_meet_at_a_real_point(order):
+    # At order 1 a quarter of each goes to the other, and at order 2 half of each goes halfway.
+    data = dt.Dataset([[[0.01]], [[0.03]]], [[[-1.0]], [[1.0]]])
+    problem = dt.Problem(data, dt.ActionSet.sample(1, dim=1))
+    ball = dt.WassersteinBall(0.01 * 0.5 ** (1 / order), np.inf, order, "continuous")
+    floor = dt.robust_floor(problem, ball)
+    assert floor.value == pytest.approx(least_risk(floor.law))
+    assert floor.value == pytest.approx(0.75 if order == 1 else 0.5, rel=1e-2)
+    assert 0.5 < floor.price * ball.radius**order / floor.value < 1.001  # the floor is concave
+    assert distance(data, floor.law, ball) <= ball.radius + 1e-12
+    assert dt.robust_floor(problem, ball, functions="transformers").value == pytest.approx(1)
 
 
 @pytest.mark.parametrize(
@@ -148,8 +190,8 @@ def test_a_solver_that_overspends_cannot_raise_it(monkeypatch):
     honest = floors.best_meetings
 
     def careless(*arguments):
-        meetings, masses = honest(*arguments)
-        return meetings, 50 * masses
+        found = honest(*arguments)
+        return found._replace(masses=50 * found.masses)
 
     monkeypatch.setattr(floors, "best_meetings", careless)
     problem, ball = tiny(1), dt.WassersteinBall(0.1)

@@ -26,7 +26,7 @@ from dro_transformer.data import Dataset
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting, setting_of
 from dro_transformer.robust.ball import WassersteinBall, budget_of, ground_cost
-from dro_transformer.robust.floor.functions import FUNCTIONS, FunctionClass, Functions, error_masses
+from dro_transformer.robust.floor.functions import FUNCTIONS, FunctionClass, Functions
 from dro_transformer.robust.floor.generation import best_meetings
 from dro_transformer.robust.floor.ground import Ground
 from dro_transformer.robust.floor.meetings import arrivals
@@ -61,12 +61,15 @@ class Floor:
     sources : ndarray, shape (len(law),)
         The training sample that each atom's mass came from.
     ball : WassersteinBall
+    price : float
+        About how fast the value grows with ``radius ** order``. It is a guide, and not proved.
     """
 
     value: float
     functions: Functions
     description: str
     ball: WassersteinBall
+    price: float
     law: Dataset = field(repr=False)
     predictions: Floats = field(repr=False)
     sources: Ints = field(repr=False)
@@ -138,16 +141,17 @@ def robust_floor(
         x, y = setting.inputs.from_box(rounded.x), setting.targets.from_box(rounded.y)
         centre = Dataset(x, y, centre.weights)
     with threadpool_limits(1, "blas"):  # more would be slower, and could round differently
-        moves = _moves(setting, ball, members, centre, effort, random, run)
+        moves, price = _moves(setting, ball, members, centre, effort, random, run)
     law, sources = _within_ball(setting, ball, centre, moves, problem.data)
     atoms = _in_box(setting, ball, law)
-    masses = np.outer(law.weights, error_masses(setting))
+    masses = np.outer(law.weights, setting.loss.masses)
     outputs = members.best_outputs(atoms.x, atoms.y, masses, setting.grid)
     return Floor(
         value=float(law.weights @ setting.loss(outputs, atoms.y)),
         functions=functions,
         description=members.description,
         ball=ball,
+        price=float(price),
         law=law,
         predictions=setting.targets.from_box(outputs),
         sources=sources,
@@ -162,7 +166,7 @@ def transformer_floor(
     It takes a share of a run's time limit, but long enough to be of use. Under a deadline it takes
     at most `of_rest` of the time that is left.
     """
-    if ball.radius == 0 or _obstacle(problem, ball):
+    if not has_floor(problem, ball):
         return None
     seconds = options.time_limit and max(TIME_SHARE * options.time_limit, _LEAST_SECONDS)
     if options.deadline is not None:
@@ -170,6 +174,10 @@ def transformer_floor(
         if not seconds:
             return None
     return robust_floor(problem, ball, functions="transformers", time_limit=seconds)
+
+
+def has_floor(problem: Problem, ball: WassersteinBall) -> bool:
+    return ball.radius > 0 and not _obstacle(problem, ball)
 
 
 def _obstacle(problem: Problem, ball: WassersteinBall) -> str | None:
@@ -191,20 +199,25 @@ def _moves(
     effort: float,
     rng: np.random.Generator,
     run: Run,
-) -> list[Moves]:
-    """Find meetings within each part of the samples. The parts share the budget by their mass."""
+) -> tuple[list[Moves], float]:
+    """Return the moves within each part of the samples, and the mean price of the budget.
+
+    The parts share the budget by their mass.
+    """
     rows = rng.permutation(np.flatnonzero(centre.weights))
     rows = rows[np.argsort(-centre.weights[rows], kind="stable")]
     rows = rng.permutation(rows[: PART_SAMPLES * math.ceil(MOST_PARTS * effort)])
     budget = budget_of(ball) / centre.weights[rows].sum()
     parts, moves = np.array_split(rows, math.ceil(len(rows) / PART_SAMPLES)), []
+    prices = []
     for done, part in enumerate(parts if budget > 0 else []):
         samples, mass = _in_box(setting, ball, centre[part]), centre.weights[part].sum()
         ground = Ground(setting, ball, members, samples)
         share = run.until(run.seconds + max(run.seconds_left, 0) / (len(parts) - done))
-        meetings, masses = best_meetings(
+        meetings, masses, price = best_meetings(
             ground, samples.weights, budget / setting.diameter**ball.order, effort, rng, share
         )
+        prices.append(price * setting.diameter ** (2 - ball.order))
         seats = np.nonzero(meetings.shares)
         views, inputs = meetings.views[seats], arrivals(ground, meetings, meetings.views)[seats]
         masses = mass * masses[seats[0]] * meetings.shares[seats]
@@ -215,7 +228,7 @@ def _moves(
                 *ground.sequences(views, inputs, meetings.targets[seats]),
             )
         )
-    return moves
+    return moves, sum(prices) / len(parts)
 
 
 def _within_ball(
@@ -232,7 +245,7 @@ def _within_ball(
         sources, masses, x, y = map(np.concatenate, zip(*moves, strict=True))
         if ball.support == "sequences":
             x, y = setting.grid.quantize(x), setting.grid.quantize(y)
-        free = np.outer(error_masses(setting) > 0, setting.scored[: setting.target_dim])
+        free = np.outer(setting.loss.masses > 0, setting.scored[: setting.target_dim])
         x = np.where(
             setting.movable[: setting.input_dim], setting.inputs.from_box(x), centre.x[sources]
         )

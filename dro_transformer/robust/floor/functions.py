@@ -38,7 +38,10 @@ class FunctionClass:
     def named(cls, functions: Functions, setting: Setting) -> "FunctionClass":
         if functions == "all":
             return cls()
-        return cls(True, setting.layer.permutable and not setting.position and setting.tokens > 1)
+        layer, several = setting.layer, setting.tokens > 1
+        return cls(
+            True, several and layer.permutable and not setting.position, several and layer.causal
+        )
 
     @property
     def description(self) -> str:
@@ -80,12 +83,6 @@ class FunctionClass:
             context = numbered(values)[:, None]
         pairs = np.stack(np.broadcast_arrays(context, own), axis=-1)
         return numbered(pairs.reshape(-1, 2)).reshape(atoms, tokens)
-
-
-def error_masses(setting: Setting) -> Floats:
-    """Return the weight of each token's squared error in the loss."""
-    errors = np.eye(setting.tokens)[..., None] * (np.arange(setting.dim) == setting.scored.argmax())
-    return setting.loss(errors, np.zeros(errors.shape[1:]))
 
 
 def numbered(rows: Array) -> Ints:

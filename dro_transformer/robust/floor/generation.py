@@ -36,6 +36,7 @@ class Allocation(NamedTuple):
 
     meetings: Meetings
     masses: Floats
+    price: float  # of a unit of the budget
 
 
 def best_meetings(
@@ -53,7 +54,7 @@ def best_meetings(
     count = min(_STARTS, 64 + 2 * ground.samples, max(_MOST_ENTRIES // width, 32))
     budget, prices = max(budget, _LEAST_BUDGET), Prices(at_home, 0.0)
     known = homes.take(np.arange(0))
-    found, values = Allocation(known, np.empty(0)), [0.0]
+    found, values = Allocation(known, np.empty(0), 0.0), [0.0]
     patience = math.ceil(_PATIENCE * math.sqrt(effort))
     for _ in range(math.ceil(_ROUNDS * effort)):
         if run.seconds_left <= 0:
@@ -68,7 +69,7 @@ def best_meetings(
         if solved is None:
             break
         masses, rents, price = solved
-        found = Allocation(known.take(np.flatnonzero(masses > 0)), masses[masses > 0])
+        found = Allocation(known.take(np.flatnonzero(masses > 0)), masses[masses > 0], price)
         prices = Prices(at_home + rents, price)
         values.append(float(worth @ masses))
         if len(values) > patience + 1 and values[-1] <= values[-1 - patience] * (

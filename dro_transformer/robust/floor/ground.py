@@ -10,7 +10,7 @@ from dro_transformer._support import Bools, Floats, Ints
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting
 from dro_transformer.robust.ball import WassersteinBall
-from dro_transformer.robust.floor.functions import FunctionClass, error_masses, numbered
+from dro_transformer.robust.floor.functions import FunctionClass, numbered
 
 _MOST_ORDERS = 24
 _INSIDE = 1 - 1e-5  # of the way from a cell's level to its boundary
@@ -72,7 +72,7 @@ class Ground:
         samples: Law,
     ):
         self.ball, self.functions, self.tokens = ball, functions, setting.tokens
-        x, y, scored_masses = samples.x, samples.y, error_masses(setting)
+        x, y, scored_masses = samples.x, samples.y, setting.loss.masses
         self.inputs = Side.of(setting, setting.metric.masses, setting.movable)
         self.targets = Side.of(setting, scored_masses, setting.scored)
         self.on_grid = ball.support == "sequences"
