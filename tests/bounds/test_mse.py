@@ -171,6 +171,12 @@ def test_a_function_a_module_and_an_estimator_get_the_same_certificate():
     assert f"changed {np.sum(abs(held.x) > 0.5)} of its 800" in first.caveats[-1]
 
 
+def test_one_target_for_a_sequence_is_read_from_the_last_token():
+    x = draw(50, 0).x
+    for subject in (lambda x: x, lambda x: x[:, -1, 0]):
+        assert dt.certify(subject, holdout=dt.Dataset(x, x[:, -1, 0])).measured_mse == 0
+
+
 def test_another_model_is_refused_what_it_cannot_have():
     train = draw(50, 0)
     for message, arguments in {

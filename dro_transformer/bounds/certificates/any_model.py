@@ -49,15 +49,17 @@ def certify_predictor(
             f"{holdout.y.shape}. Give data that the model was made for."
         )
     scored, ends, largest = np.ones(shapes[1], bool), None, math.inf
+    scored[:-1] = not holdout.one_target  # then only the last token counts, as in a `Problem`
     if target_range is not None:
         known = {"hold-out set": holdout, "training data": data}
         targets = TargetRange.stated(target_range, scored, known)
         ends, largest = targets.ends, targets.largest_error(targets.low, targets.high)
         clipped = np.clip(outputs, targets.low, targets.high)
+        changed = (clipped != outputs)[:, scored]
         caveats.append(
             "Every figure is about the model with its outputs clipped to the targets' range, which "
-            f"changed {np.count_nonzero(clipped != outputs):,} of its {outputs.size:,} values on "
-            "the hold-out set. Clip them when you use it."
+            f"changed {changed.sum():,} of its {changed.size:,} values on the hold-out set. "
+            "Clip them when you use it."
         )
         outputs = clipped
     errors, weighted = squared_errors(outputs, holdout.y, scored), holdout_obstacle(holdout)
