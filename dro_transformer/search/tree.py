@@ -164,9 +164,8 @@ class Tree:
         """The sieve's table of the last layer, where it applies, fits and pays for its making."""
         setting, last = self.objective.setting, self.widths[-1]
         cells = math.prod(setting.grid.levels.tolist())
-        fits = (
-            last <= _ACTIONS_AT_ONCE
-            and 4 * cells * setting.dim * (last + 16) <= self.memory_limit // 8
+        fits = last <= _ACTIONS_AT_ONCE and 4 * cells * setting.dim * (last + 16) <= min(
+            self.memory_limit // 8, 2**29
         )
         pays = self.size >= max(2 * cells * last, _SIEVE_POLICIES)
         if not (

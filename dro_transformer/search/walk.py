@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from dro_transformer._support import Bools, Floats, Ints, Levels
+from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Levels
 from dro_transformer.control import Policy
 from dro_transformer.layers import Weights, from_levels, weights_at
 from dro_transformer.search.block import Block
@@ -38,15 +38,21 @@ class Walk:
                 if alive:
                     self.explore(lower)
             return
-        wanted, lasts = self._sieved(block)
-        if not (hopeful := np.asarray(wanted.any(axis=1))).any():
-            return
-        block, wanted = block.rows(hopeful), wanted[hopeful].ravel()
+        if (passed := self._sieved(block)) is not None:
+            if not (hopeful := np.asarray(passed.any(axis=(1, 2)))).any():
+                return
+            block, passed = block.rows(hopeful), passed[hopeful].reshape(-1, passed.shape[2])
         for piece in block.pieces(self.tree.pairs_at_once(block.depth)):
-            own, wanted = np.split(wanted, [len(piece.ids) * len(piece.actions)])
-            own = own.reshape(len(piece.ids), -1)
-            if own.any() and (leaves := self.children(piece, wanted=own)):
-                self._finish(leaves, lasts)
+            if passed is None:
+                if leaves := self.children(piece):
+                    self._finish(leaves)
+                continue
+            own, passed = np.split(passed, [len(piece.ids) * len(piece.actions)])
+            wanted = np.asarray(own.any(axis=1)).reshape(len(piece.ids), -1)
+            if wanted.any() and (found := self._branch(piece, True, wanted)):
+                leaves, kept = found
+                lasts = np.unpackbits(own[kept], axis=1, count=len(leaves.actions))
+                self._finish(leaves, lasts.T.astype(bool, order="C"))
 
     def descend(
         self, block: Block, depth: int, *, done: Policy = (), merge: bool = True
@@ -67,26 +73,21 @@ class Walk:
             else:
                 yield piece, False
 
-    def children(
-        self, block: Block, merge: bool = True, wanted: Bools | None = None
-    ) -> Block | None:
+    def children(self, block: Block, merge: bool = True) -> Block | None:
         """Apply a block's actions to its nodes, and return the children that can matter."""
+        found = self._branch(block, merge, np.ones((len(block.ids), len(block.actions)), bool))
+        return found and found[0]
+
+    def _branch(self, block: Block, merge: bool, wanted: Bools) -> tuple[Block, Ints] | None:
+        """Return the `wanted` children that can matter, with each ``node * actions + action``."""
         tree, width, threshold = self.tree, len(block.actions), self._threshold(block)
         if threshold < 0:
             return None
-        moved = tree.backend.advance(tree.prepared(block.depth, block.actions), block.table)
-        moved = moved.reshape(-1, *moved.shape[2:])
-        first, transitions = tree.backend.distinct(moved)
-        if wanted is None:
-            wanted = np.ones((len(block.ids), width), bool)
-        ids, kept = tree.backend.branch(
-            block.ids, transitions.reshape(width, -1), wanted, threshold
-        )
-        self.work += wanted.size * len(tree.objective) * tree.cell_work
+        table, transitions = self._moved(block, wanted)
+        ids, kept = tree.backend.branch(block.ids, transitions, wanted, threshold)
         self.work += width * tree.building_work(block.depth)
         if len(kept) == 0:
             return None
-        table = moved.take(first, axis=0)
         if merge:
             new = tree.backend.distinct(ids)[0]
             if block.depth < tree.job_depth:
@@ -97,26 +98,47 @@ class Walk:
         node, action = np.divmod(kept, width)
         prefixes = np.column_stack([block.prefixes[node], block.actions.start + action])
         actions = range(tree.widths[block.depth + 1])
-        return Block(prefixes, table, ids, actions, block.start, block.share)
+        return Block(prefixes, table, ids, actions, block.start, block.share), kept
 
-    def screened(self, leaves: Block, only: Ints | None = None) -> Iterator[tuple[Ints, Floats]]:
-        """Yield batches of the last actions, or of those at `only`, with each node's bounds."""
-        tree = self.tree
-        width, actions = (
-            tree.actions_at_once(len(leaves.ids)),
-            leaves.actions if only is None else only,
+    def _moved(self, block: Block, wanted: Bools) -> tuple[Levels, Ids]:
+        """Return new sequences, and where each action takes each sequence that is wanted of it."""
+        tree, shape = self.tree, (len(block.actions), len(block.table))
+        prepared, cells = (
+            tree.prepared(block.depth, block.actions),
+            wanted.size * block.ids.shape[1],
         )
-        for start in range(0, len(actions), width):
+        if wanted.all() or wanted.mean() * cells > math.prod(shape) / 2:
+            moved = tree.backend.advance(prepared, block.table).reshape(-1, *block.table.shape[1:])
+            first, kinds = tree.backend.distinct(moved)
+            self.work += cells * tree.cell_work
+            return moved.take(first, axis=0), kinds.reshape(shape)
+        from dro_transformer.search.backends.sieve import advance_pairs  # only it leaves few
+
+        actions, nodes = np.nonzero(wanted.T)
+        pairs = np.repeat(actions, block.ids.shape[1]), block.ids[nodes].ravel().astype(np.int64)
+        moved, transitions = (
+            advance_pairs(prepared, block.table, *pairs),
+            np.zeros(shape, np.uint32),
+        )
+        first, transitions[pairs] = tree.backend.distinct(moved)
+        self.work += 2 * len(moved) * tree.cell_work
+        return moved.take(first, axis=0), transitions
+
+    def screened(self, leaves: Block, wanted: Bools | None = None) -> Iterator[tuple[Ints, Floats]]:
+        """Yield batches of last actions with each node's bounds, where they are `wanted`."""
+        tree, width = self.tree, self.tree.actions_at_once(len(leaves.ids))
+        for start in range(0, len(leaves.actions), width):
             if (threshold := self._threshold(leaves)) < 0:
                 return
-            batch = actions[start : start + width]
-            if isinstance(batch, range):
-                places, prepared = np.arange(batch.start, batch.stop), tree.prepared(-1, batch)
-            else:
-                places, prepared = batch, tree.backend.prepare(tree.weights(-1, batch))
-            bounds, work = tree.backend.screen(prepared, leaves.table, leaves.ids, threshold)
+            batch = leaves.actions[start : start + width]
+            if wanted is None:
+                own = np.ones((len(batch), len(leaves.ids)), bool)
+            elif not (own := wanted[start : start + width]).any():
+                continue
+            prepared = tree.prepared(-1, batch)
+            bounds, work = tree.backend.screen(prepared, leaves.table, leaves.ids, own, threshold)
             self.work += work * tree.cell_work + len(batch) * tree.building_work(-1)
-            yield tree.indices(-1, places), bounds
+            yield tree.indices(-1, np.arange(batch.start, batch.stop)), bounds
 
     def evaluated(self, leaves: Block, nodes: Ints, actions: Ints) -> list[Candidate]:
         """Return the policies made of some nodes and a last action for each, with exact values."""
@@ -128,19 +150,19 @@ class Walk:
         policies = np.column_stack([self.tree.policies(leaves.prefixes[nodes]), actions]).tolist()
         return list(zip(map(tuple, policies), values.tolist(), strict=True))
 
-    def _sieved(self, block: Block) -> tuple[Bools, Ints | None]:
-        """Return the pairs of a node and an action that can matter, and which last actions can."""
+    def _sieved(self, block: Block) -> Array | None:
+        """Return the sieve's bits for the policies below a block, if it applies."""
         tree, threshold = self.tree, self._threshold(block)
         if tree.last_layer is None or not 0 <= threshold < math.inf:
-            return np.full((len(block.ids), len(block.actions)), threshold >= 0), None
+            return None
         from dro_transformer.search.backends.sieve import sieve
 
         layers = tree.prepared(block.depth, block.actions)
-        passed, lasts, moves = sieve(tree.backend, layers, tree.last_layer, block, threshold)
+        passed, moves = sieve(tree.backend, layers, tree.last_layer, block, threshold)
         self.work += moves * (1 + tree.widths[-1] / 16) * tree.cell_work
-        return passed, None if lasts.all() else np.flatnonzero(lasts)
+        return passed
 
-    def _finish(self, leaves: Block, only: Ints | None = None) -> None:
+    def _finish(self, leaves: Block, wanted: Bools | None = None) -> None:
         """Evaluate exactly the policies whose bounds leave them a chance, the likeliest first."""
         if (tiling := self.tree.tiling) is not None:
             for part, nodes, actions, work in tiling.search(
@@ -150,7 +172,7 @@ class Walk:
                 if len(nodes):
                     self.incumbent = self.incumbent.offered(self.evaluated(part, nodes, actions))
             return
-        for indices, bounds in self.screened(leaves, only):
+        for indices, bounds in self.screened(leaves, wanted):
             places, nodes = np.nonzero(bounds < np.inf)
             order = np.lexsort((places, nodes, least := bounds[places, nodes]))
             batch = 1

@@ -21,15 +21,16 @@ def test_it_keeps_every_policy_within_the_threshold(seed):
     actions = dt.ActionSet.sample(18, 2, rng=rng, scale=rng.choice([0.5, 1, 3]))
     if seed % 3 == 0:
         actions = dt.ActionSet(*(np.round(getattr(actions, name)) for name in "WAbQKV"))
+    averages = dt.ActionSet(V=rng.uniform(-2, 2, (3, 2, 2)))  # which leave equal tokens
     low = rng.choice([-1.0, -0.25])
     problem = dt.Problem(
         dt.Dataset(*rng.uniform(low, low + 2, (2, 2, 3, 2)), [1, 2]),
-        [actions[:6], actions],
-        grid=dt.Grid(low, low + 2, [9, 7]),
-        beta=[0.0, 0.5, 5.0, 1e9][seed % 4],
+        [actions[:3] + averages, actions],
+        grid=dt.Grid(low, low + 2, [9, 7] if seed % 2 else 150),
+        beta=[0.0, 0.5, 5.0, 1e9, 2.0][seed % 5],
         activation=str(rng.choice(["relu", "tanh"])),
         resolution=rng.choice([3, 7]),
-        scored=[True, seed % 5 > 0],
+        scored=[True, seed % 7 > 0],
     )
     if seed >= 12:
         problem = oracles.extended(problem, seed % 4 * 4 + seed // 4 % 4)
@@ -39,9 +40,12 @@ def test_it_keeps_every_policy_within_the_threshold(seed):
     backend = CompiledBackend(tree.objective)
     first = backend.prepare(weights_at(problem.actions[0], range(6)))
     last = tabulate(setting.layer, weights_at(problem.actions[1], range(18)))
-    for threshold in np.unique(risks)[:20] + 1e-12:
-        passed, lasts, _ = sieve(backend, first, last, tree.root(), threshold)
-        assert passed[0, (risks <= threshold).any(axis=1)].all()
-        assert lasts[(risks <= threshold).any(axis=0)].all()
+
+    def passed(threshold):
+        bits, _ = sieve(backend, first, last, tree.root(), threshold)
+        return np.unpackbits(bits[0], axis=1, count=18)
+
+    for threshold in np.unique(risks) + 1e-12:
+        assert passed(threshold)[risks <= threshold].all()
     if problem.beta == 0:  # attention is then the plain mean, which the sieve knows exactly
-        assert not sieve(backend, first, last, tree.root(), 0.5 * risks.min())[1].all()
+        assert not passed(0.5 * risks.min()).any()

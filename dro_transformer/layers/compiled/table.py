@@ -1,7 +1,9 @@
 """A layer as a table of its feed-forward part over the grid, plus ``V`` times the plain mean.
 
-Scores that span a range ``Δ`` move attention away from that mean by at most ``Δ/4`` in total
-variation.
+Tilting the masses by ``t`` times the scores ``s`` moves the mean of a coordinate ``z`` at the speed
+of their covariance. Let ``σ`` be standard deviations, and ``d`` and ``δ`` the largest deviations of
+``z`` and ``s`` from their means. No mass grows by more than ``e^(tδ)``, so attention is within
+``σ_z σ_s (e^δ - 1)/δ`` of the plain mean, and within ``d min(δ, 1)``.
 """
 
 from typing import NamedTuple
@@ -23,15 +25,17 @@ class LastLayer(NamedTuple):
     """The last layer's actions in levels, one in each column.
 
     Coordinate ``c`` of a token in grid cell ``g`` goes to the floor of ``feed[g dim + c] + Σ_e
-    V[c dim + e] m_e``, to within ``margin[c]``. One level of difference between two tokens in
-    coordinate ``e`` changes a score by at most ``4 tilt[e]``. `V` is the sum over the heads, and
-    `sway` the sum of their absolute values.
+    V[c dim + e] m_e``, to within ``margin[c]``. `V` is the sum over the heads, and `sway` the sum
+    of their absolute values. For a query at the levels ``z``, one level of a key's coordinate ``e``
+    changes a score by at most ``tilt[e] + |query[e] + Σ_c scores[e dim + c] z_c|``.
     """
 
     feed: Singles
     V: Singles
     sway: Singles
     tilt: Singles
+    query: Singles
+    scores: Singles
     margin: Singles
     strides: Ints
     top: Singles
@@ -44,15 +48,20 @@ def tabulate(layer: Layer, weights: Weights) -> LastLayer:
     V, sway = V.sum(axis=1), abs(V).sum(axis=1)
     step, reach = grid.step, np.maximum(abs(grid.low), abs(grid.high))
     with np.errstate(over="ignore", invalid="ignore"):
-        tilt = layer.beta * (reach @ abs(Q.mT @ K)).max(axis=1) * step / 4
+        keys = layer.beta * (K.mT @ Q) * step[:, None]
+        tilt = (abs(keys) @ reach).max(axis=1)
         extent = (
             np.einsum("ach,ah->ac", abs(W), abs(A) @ reach + abs(b)) + sway @ reach + 2 * reach
         ) / step
         # An action that float32 cannot hold gets a margin so wide that it is never dismissed.
         safe = (extent.max(axis=1) < _SAFE) & (tilt @ (reach / step) < _SAFE)
-    margin = np.where(safe[:, None], (4 * dim + 16) * 2.0**-23 * (extent + 1), _SAFE)
+    roundings = (4 * dim + 2 * len(layer.masses) + 16) * 2.0**-23
+    margin = np.where(safe[:, None], roundings * (extent + 1), _SAFE)
     W, V, sway = (array * safe[:, None, None] for array in (W, V, sway))
-    tilt = np.where(safe[:, None], tilt, 0.0)
+    # Several heads share the largest tilt. One has its own scores, and a tilt for their round-off.
+    single = keys.shape[1] == 1
+    tilt = np.where(safe[:, None], tilt, 0.0) * (4 * roundings if single else 1.0)
+    keys = np.where((safe & single)[:, None, None], keys[:, 0], 0.0)
 
     def columns(array: Floats) -> Singles:
         table = new_table(array[0].size, -(-size // WIDTH) * WIDTH)
@@ -67,7 +76,8 @@ def tabulate(layer: Layer, weights: Weights) -> LastLayer:
     _feed_forward(cells.copy(), kept, W, A, b, offset, layer.sigma.kernel or 0, feed)
     strides = np.append(np.cumprod(grid.levels[:0:-1])[::-1], 1)
     top = (grid.levels - 1).astype(np.float32)
-    arrays = V * step / step[:, None], sway * step / step[:, None], tilt, margin
+    V, sway = (array * step / step[:, None] for array in (V, sway))
+    arrays = V, sway, tilt, keys @ grid.low, keys * step, margin
     return LastLayer._make([feed, *map(columns, arrays), strides, top, size])
 
 

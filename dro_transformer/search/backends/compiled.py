@@ -28,7 +28,7 @@ class CompiledBackend(Backend):
         return advance(actions, table)
 
     def screen(
-        self, actions: Layers, table: Levels, ids: Ids, threshold: float
+        self, actions: Layers, table: Levels, ids: Ids, wanted: Bools, threshold: float
     ) -> tuple[Floats, int]:
         (_, tokens, dim), room = table.shape, len(ids) + 2 * COLUMNS
         queue = Queue(
@@ -44,7 +44,7 @@ class CompiledBackend(Backend):
         bounds = np.full((len(actions.fast.V), len(ids)), np.inf)
         schedule = self.objective.schedule
         return bounds, screen(
-            actions.fast, *nodes, schedule, self.scoring, threshold, queue, bounds
+            actions.fast, *nodes, schedule, self.scoring, threshold, queue, wanted, bounds
         )
 
     def branch(

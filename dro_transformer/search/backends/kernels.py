@@ -191,12 +191,13 @@ def screen(
     scoring: Scoring,
     threshold: float,
     queue: Queue,
+    wanted: Bools,
     bounds: Floats,
 ) -> int:
     """Bound the objective of each last action from each node, and return the number of losses used.
 
     `ids` (samples, nodes) indexes the sequences in `table`. `bounds` (actions, nodes) gets a lower
-    bound, or keeps its infinity where a partial sum passed the threshold.
+    bound, or keeps its infinity where it is not `wanted` or a partial sum passed the threshold.
     """
     order, weights, starts = schedule.samples, schedule.weights, schedule.starts
     sequences, samples, losses = queue.sequences, queue.samples, queue.losses
@@ -206,17 +207,18 @@ def screen(
     tickets, places = np.full(len(table), -1), np.empty(len(sequences), np.uint32)
     issued = work = 0
     for action in range(len(bounds)):
-        count = nodes
+        count = 0
         for node in range(nodes):
-            alive[node], bound[node] = node, 0.0
+            alive[count], bound[node] = node, 0.0
+            count += wanted[action, node]
         for law in range(len(starts) - 1):
             for k in range(count):
                 partial[k] = 0.0
             entry = starts[law]
             while count > 0 and entry < starts[law + 1]:
                 # Take more samples at once as few nodes are left, so that the lanes stay full.
-                wanted = min(WIDTH + (entry - starts[law]) // 4, COLUMNS)
-                span = min(max(wanted // count, 1), starts[law + 1] - entry)
+                columns = min(WIDTH + (entry - starts[law]) // 4, COLUMNS)
+                span = min(max(columns // count, 1), starts[law + 1] - entry)
                 # Queue each pair of a sequence and a sample once, however many nodes share it.
                 size = 0
                 for step in range(span):

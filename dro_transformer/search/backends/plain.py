@@ -38,11 +38,13 @@ class Backend:
         parts = np.split(np.arange(count), range(width, count, width))
         return np.concatenate([self.move(actions, part, table) for part in parts])
 
-    def screen(self, actions: Any, table: Levels, ids: Ids, threshold: float) -> tuple[Floats, int]:
+    def screen(
+        self, actions: Any, table: Levels, ids: Ids, wanted: Bools, threshold: float
+    ) -> tuple[Floats, int]:
         """Bound from below the objective of each last action from each node, a row of `ids`.
 
         Return the bounds, of shape (actions, nodes), and how many losses they took. A bound may be
-        infinite if the objective is above the threshold.
+        infinite if it is not `wanted`, or the objective is above the threshold.
         """
         samples, weights, starts = self.objective.schedule
         # Where nodes share few sequences, it is quicker to move them all once.
@@ -52,9 +54,8 @@ class Backend:
             and len(table) * len(actions[0]) <= 8 * self.batch
         )
         moved = from_levels(self.setting.grid, self.advance(actions, table)) if shared else None
-        size, work = len(actions[0]) * len(ids), 0
-        bounds = np.full(size, np.inf)
-        for alive in np.split(np.arange(size), range(self.batch, size, self.batch)):
+        bounds, pairs, work = np.full(wanted.size, np.inf), np.flatnonzero(wanted), 0
+        for alive in np.split(pairs, range(self.batch, len(pairs), self.batch)):
             bound = np.zeros(len(alive))
             for start, end in itertools.pairwise(starts.tolist()):
                 partial = np.zeros(len(alive))

@@ -9,8 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Bools, Ids, Singles
-from dro_transformer._support.compiler import WIDTH, kernel, lanes, load, store
+from dro_transformer._support import Array, Ids, Ints, Levels, Singles
+from dro_transformer._support.compiler import (
+    WIDTH,
+    Lanes,
+    helper,
+    inlined,
+    inner,
+    lanes,
+    load,
+    store,
+)
 from dro_transformer.layers import Layers
 from dro_transformer.layers.compiled import (
     COLUMNS,
@@ -25,59 +34,196 @@ from dro_transformer.search.backends.plain import Backend
 from dro_transformer.search.block import Block
 
 _MAX_SAMPLES = 1024  # so that float32 sums stay accurate
+_UP = 1 + 2.0**-14  # more than the round-off of a few dozen float32 operations
+
+_Sized = tuple[Any, ...]  # its length is a constant of the compiled code
 
 
 def sieve(
     backend: Backend, layers: Layers, last: LastLayer, block: Block, threshold: float
-) -> tuple[Bools, Bools, int]:
-    """Mark the pairs of a node and an action that some last action may keep within the threshold.
+) -> tuple[Array, int]:
+    """Mark the policies below a block that may be within the threshold.
 
-    Also mark those last actions, and return the number of sequences that were moved.
+    Return bits, as `numpy.packbits` makes them of the shape (nodes, actions, last actions), and
+    the number of sequences that were moved.
     """
     assert isinstance(backend, CompiledBackend)
-    schedule, scoring, table, ids = (
-        backend.objective.schedule,
-        backend.scoring,
-        block.table,
-        block.ids,
-    )
+    schedule, scoring = backend.objective.schedule, backend.scoring
+    table, ids = block.table, block.ids
     _, tokens, dim = table.shape
     count = min(schedule.starts[1], _MAX_SAMPLES)
     samples = schedule.samples[:count]
     weights = (schedule.weights[:count] * (1 - (count + tokens + 8) * 2.0**-23)).astype(np.float32)
     weights[weights < 1e-8 / count] = 0.0
+    groups = tokens if backend.setting.layer.causal else 1
+    steps, shares = backend.objective.steps[samples], backend.setting.loss.masses
+    means = shares @ steps
     scratch = _Scratch(
         x=new_table(tokens * dim),
         moved=new_table(tokens * dim),
         partial=new_table(min(len(ids), COLUMNS), last.feed.shape[1]),
-        open=np.empty((COLUMNS, last.feed.shape[1] // WIDTH), np.bool_),
+        open=np.empty((COLUMNS, last.feed.shape[1] // WIDTH + 1), np.uint32),
+        moments=new_table(3 * dim * groups + tokens),
+        gaps=new_table(dim, WIDTH),
+        aims=new_table(2, tokens * dim),
+        means=means.astype(np.float32),
+        variances=(shares @ (steps - means[:, None]) ** 2 / _UP).astype(np.float32),
+        alive=np.empty(COLUMNS, np.uint32),
+        rows=np.empty(tokens, np.int64),
         work=new_workspace(layers),
     )
-    passed = np.zeros((len(ids), len(layers.fast.V)), np.bool_)
-    lasts = np.zeros(last.size, np.bool_)
+    passed = np.zeros((len(ids), len(layers.fast.V), -(-last.size // 8)), np.uint8)
     # Rounded up to float32, and clear of its denormal numbers.
     limit = min(threshold / scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
     levels, sequences = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
     targets, prices, masses = scoring[:3]
-    # Tuples make the numbers of tokens, coordinates and groups constants of the compiled code.
-    groups = tokens if backend.setting.layer.causal else 1
-    seen = tuple((group + 1) / groups for group in range(groups))  # the mass that each sees
-    loss = targets, tuple(masses), tuple(prices), seen
-    moves = _sieve(
-        layers, last, levels, sequences, samples, weights, loss, limit, scratch, passed, lasts
-    )
-    return passed, lasts, moves
+    loss = targets, tuple(masses), tuple(prices), tuple(range(groups))
+    moves = _sieve(layers, last, levels, sequences, samples, weights, loss, limit, scratch, passed)
+    return passed, moves
+
+
+def advance_pairs(layers: Layers, table: Levels, actions: Ints, sequences: Ints) -> Levels:
+    """Apply to each of some sequences its own action. Equal actions should come in runs."""
+    states = table.reshape(len(table), -1)[sequences]
+    x, out = new_table(states.shape[1]), new_table(states.shape[1])
+    _advance_pairs(layers, actions, states, x, out, new_workspace(layers))
+    return states.reshape(-1, *table.shape[1:])
 
 
 class _Scratch(NamedTuple):
     x: Singles
     moved: Singles
     partial: Singles  # the loss so far of each node and last action
-    open: Bools  # whether any of a node's vector of last actions is still within the limit
+    open: Ids  # for each node a count, and that many vectors that are partly within the limit
+    moments: Singles
+    gaps: Singles
+    aims: Singles  # a target, and its nearest levels
+    means: Singles  # of each sample's targets
+    variances: Singles
+    alive: Ids
+    rows: Ints
     work: Workspace
 
 
-@kernel
+@inner
+def _advance_pairs(
+    layers: Layers, actions: Ints, states: Levels, x: Singles, out: Singles, work: Workspace
+) -> None:
+    start = 0
+    while start < len(states):
+        count = 0
+        while (
+            count < min(COLUMNS, len(states) - start) and actions[start + count] == actions[start]
+        ):
+            for row in range(len(x)):
+                x[row, count] = states[start + count, row]
+            count += 1
+        move_columns(layers, actions[start], x, count, out, work)
+        for column in range(count):
+            for row in range(len(x)):
+                states[start + column, row] = np.int32(out[row, column])
+        start += count
+
+
+@helper
+def _describe(moved: Singles, count: int, masses: Singles, last: LastLayer, out: Singles) -> None:
+    """Describe each column: its tokens' rows of `feed`, then what each group sees.
+
+    That is the means, the largest deviations and the standard deviations. Those two are rounded up.
+    """
+    tokens, dim = len(masses), len(last.top)
+    groups = (len(out) - tokens) // (3 * dim)
+    for column in range(0, count, WIDTH):
+        for i in range(tokens):
+            row = lanes.full(0.0)
+            for c in range(dim):
+                row += load(moved, i * dim + c, column) * (last.strides[c] * dim)
+            store(out, i, column, row)
+    for group in range(groups):
+        seen, at = (group + 1) * tokens // groups, tokens + 3 * dim * group
+        scale = tokens / seen  # there are several groups only if masses are equal
+        for c in range(dim):
+            slack = last.top[c] * (tokens + 4) * 2.0**-23  # the mean's round-off
+            for column in range(0, count, WIDTH):
+                first, mean = load(moved, c, column), lanes.full(0.0)
+                for i in range(seen):
+                    mean += (load(moved, i * dim + c, column) - first) * masses[i]
+                mean, largest, squares = mean * scale + first, lanes.full(0.0), lanes.full(0.0)
+                for i in range(seen):
+                    offset = load(moved, i * dim + c, column) - mean
+                    largest = lanes.maximum(largest, lanes.absolute(offset))
+                    squares += offset * masses[i] * offset
+                store(out, at + c, column, mean)
+                store(out, at + dim + c, column, largest * _UP + slack)
+                store(out, at + 2 * dim + c, column, squares * (scale * _UP))
+            for column in range(np.uint64(count)):
+                out[at + 2 * dim + c, column] = np.sqrt(out[at + 2 * dim + c, column])
+
+
+@inlined
+def _loss(
+    last: LastLayer, column: int, scratch: _Scratch, k: int, group: int, sizes: tuple[_Sized, ...]
+) -> Lanes:
+    """Bound from below a group's losses under a vector of last actions, in the `k`-th sequence."""
+    masses, prices, groups = sizes
+    members, at = len(masses) // len(groups), len(masses) + 3 * len(prices) * group
+    feed, V, sway, margin, top = last.feed, last.V, last.sway, last.margin, last.top
+    tilt, query, scores, dim = last.tilt, last.query, last.scores, len(prices)
+    moments, gaps, aims, rows = scratch.moments, scratch.gaps, scratch.aims, scratch.rows
+    widest, deviation = lanes.full(0.0), lanes.full(0.0)  # of the scores
+    for e in range(dim):
+        central, slope = load(query, e, column), load(tilt, e, column)
+        for c in range(dim):
+            score = load(scores, e * dim + c, column)
+            central += score * moments[at + c, k]
+            slope += lanes.absolute(score) * moments[at + dim + c, k]
+        slope += lanes.absolute(central)
+        widest += slope * moments[at + dim + e, k]
+        deviation += slope * moments[at + 2 * dim + e, k]
+    # This is above (e^δ - 1)/δ up to δ = 2, and later leaves the other bound.
+    growth = (widest * 0.3 + 0.5) * widest + _UP
+    deviation *= growth + lanes.maximum(widest - 1.9, 0.0) * 1e4
+    widest, loss = lanes.minimum(widest, 1.0), lanes.full(0.0)
+    for e in range(dim):
+        by_range = widest * moments[at + dim + e, k]
+        by_spread = deviation * moments[at + 2 * dim + e, k]
+        store(gaps, e, 0, lanes.minimum(by_range, by_spread))
+    for c in range(dim):
+        centre, radius = lanes.full(0.0), load(margin, c, column)
+        for e in range(dim):
+            centre += load(V, c * dim + e, column) * moments[at + e, k]
+            radius += load(sway, c * dim + e, column) * load(gaps, e, 0)
+        under, over, squares = centre - radius, centre + radius, lanes.full(0.0)
+        for i in range(group * members, (group + 1) * members):
+            own, row = load(feed, rows[i] + c, column), i * dim + c
+            # Of the levels in reach, take the nearest to the target.
+            near = lanes.maximum(own + under, aims[1, row])
+            near = lanes.minimum(lanes.minimum(near, own + over), top[c])
+            gap = lanes.floor(lanes.maximum(near, 0.0)) - aims[0, row]
+            squares += gap * masses[i] * gap
+        loss += squares * prices[c]
+    return loss
+
+
+@inlined
+def _level_loss(
+    last: LastLayer, column: int, scratch: _Scratch, k: int, entry: int, prices: _Sized
+) -> Lanes:
+    """Do the same for equal tokens. Their one output is scored against the targets' mean."""
+    dim, loss, means = len(prices), lanes.full(0.0), scratch.means
+    for c in range(dim):
+        centre, margin = load(last.feed, scratch.rows[0] + c, column), load(last.margin, c, column)
+        for e in range(dim):
+            centre += load(last.V, c * dim + e, column) * scratch.moments[len(scratch.rows) + e, k]
+        near = lanes.maximum(centre - margin, np.rint(means[entry, c]))
+        near = lanes.minimum(lanes.minimum(near, centre + margin), last.top[c])
+        gap = lanes.absolute(lanes.floor(lanes.maximum(near, 0.0)) - means[entry, c])
+        gap = lanes.maximum(gap - last.top[c] * np.float32(2.0**-23), 0.0)  # the mean's round-off
+        loss += (gap * gap + scratch.variances[entry, c]) * prices[c]
+    return loss
+
+
+@inner
 def _sieve(
     layers: Layers,
     last: LastLayer,
@@ -85,28 +231,25 @@ def _sieve(
     ids: Ids,
     samples: Ids,
     weights: Singles,
-    scoring: tuple[Singles, tuple[Any, ...], tuple[Any, ...], tuple[float, ...]],
+    scoring: tuple[Singles, _Sized, _Sized, _Sized],
     limit: float,
     scratch: _Scratch,
-    passed: Bools,
-    lasts: Bools,
+    passed: Array,
 ) -> int:
-    x, moved, partial, is_open = scratch.x, scratch.moved, scratch.partial, scratch.open
-    feed, V, tilt, margin, top = last.feed, last.V, last.tilt, last.margin, last.top
-    targets, masses, prices, seen = scoring
-    groups, members = len(seen), len(masses) // len(seen)
-    tokens, dim, strides, work = len(masses), len(prices), last.strides, 0
-    alive, rows = np.empty(COLUMNS, np.uint32), np.empty(tokens, np.int64)
-    mean, span = np.empty((groups, dim), np.float32), np.empty((groups, dim), np.float32)
+    x, moved, partial, opened = scratch.x, scratch.moved, scratch.partial, scratch.open
+    moments, alive, aims, rows = scratch.moments, scratch.alive, scratch.aims, scratch.rows
+    targets, masses, prices, groups = scoring
+    tokens, dim, vectors, work = len(masses), len(prices), opened.shape[1] - 1, 0
     for start in range(0, len(passed), COLUMNS):
         for action in range(passed.shape[1]):
             count = min(COLUMNS, len(passed) - start)
             for node in range(count):
-                alive[node] = node
-                for column in range(partial.shape[1]):
-                    partial[node, column] = 0.0 if column < last.size else np.inf
-                for vector in range(is_open.shape[1]):
-                    is_open[node, vector] = True
+                alive[node], opened[node, 0] = node, vectors
+                for vector in range(vectors):
+                    opened[node, vector + 1] = vector * WIDTH
+                    store(partial, node, vector * WIDTH, lanes.full(0.0))
+                for column in range(last.size, vectors * WIDTH):
+                    partial[node, column] = np.inf
             for entry in range(len(samples)):
                 # A sample goes through the layer before last only from the nodes still alive.
                 for k in range(count):
@@ -114,62 +257,36 @@ def _sieve(
                     for row in range(tokens * dim):
                         x[row, k] = table[sequence, row]
                 move_columns(layers, action, x, count, moved, scratch.work)
-                sample, left = samples[entry], 0
+                _describe(moved, count, layers.fast.masses, last, moments)
+                for row in range(tokens * dim):
+                    aims[0, row] = targets[samples[entry], row]
+                    aims[1, row] = np.rint(aims[0, row])
+                left = 0
                 for k in range(count):
                     for i in range(tokens):
-                        rows[i] = 0
+                        rows[i] = np.int32(moments[i, k])
+                    node, kept, level = alive[k], 0, True
                     for c in range(dim):
-                        least, most, total = moved[c, k], moved[c, k], 0.0
-                        for g in range(groups):
-                            for i in range(g * members, (g + 1) * members):
-                                level = moved[i * dim + c, k]
-                                least, most = min(least, level), max(most, level)
-                                total += layers.exact.masses[i] * level
-                                rows[i] += np.int64(level) * strides[c] * dim
-                            mean[g, c] = total / seen[g] if groups > 1 else total
-                            span[g, c] = most - least
-                    node, hopeful = alive[k], False
-                    for vector in range(is_open.shape[1]):
-                        if not is_open[node, vector]:
-                            continue
-                        column, loss = vector * WIDTH, lanes.full(0.0)
-                        for g in range(groups):
-                            variation = lanes.full(0.0)
-                            for e in range(dim):
-                                variation += load(tilt, e, column) * span[g, e]
-                            variation = lanes.minimum(variation, 1.0)
-                            for c in range(dim):
-                                centre, sway = lanes.full(0.0), lanes.full(0.0)
-                                for e in range(dim):
-                                    centre += load(V, c * dim + e, column) * mean[g, e]
-                                    sway += load(last.sway, c * dim + e, column) * span[g, e]
-                                radius = sway * variation + load(margin, c, column)
-                                under, over, squares = (
-                                    centre - radius,
-                                    centre + radius,
-                                    lanes.full(0.0),
-                                )
-                                for i in range(g * members, (g + 1) * members):
-                                    own, target = (
-                                        load(feed, rows[i] + c, column),
-                                        targets[sample, i * dim + c],
-                                    )
-                                    above = lanes.floor(lanes.minimum(own + under, top[c])) - target
-                                    below = target - lanes.floor(lanes.maximum(own + over, 0.0))
-                                    gap = lanes.maximum(lanes.maximum(above, below), 0.0)
-                                    squares += gap * masses[i] * gap
-                                loss += squares * prices[c]
+                        level &= moments[len(moments) - 1 - c, k] == 0
+                    for place in range(opened[node, 0]):
+                        column = opened[node, place + 1]
+                        if level:
+                            loss = _level_loss(last, column, scratch, k, entry, prices)
+                        else:
+                            loss, sizes = lanes.full(0.0), (masses, prices, groups)
+                            for group in range(len(groups)):
+                                loss += _loss(last, column, scratch, k, group, sizes)
                         so_far = load(partial, node, column) + loss * weights[entry]
                         store(partial, node, column, so_far)
-                        is_open[node, vector] = lanes.any_at_most(so_far, limit)
-                        hopeful |= is_open[node, vector]
-                    alive[left] = node
-                    left += hopeful
+                        opened[node, kept + 1] = column
+                        kept += lanes.any_at_most(so_far, limit)
+                    opened[node, 0], alive[left] = kept, node
+                    left += kept > 0
                 work, count = work + count, left
                 if count == 0:
                     break
             for k in range(count):
-                passed[start + alive[k], action] = True
                 for column in range(last.size):
-                    lasts[column] |= partial[alive[k], column] <= np.float32(limit)
+                    hopeful = partial[alive[k], column] <= np.float32(limit)
+                    passed[start + alive[k], action, column >> 3] |= hopeful << (7 - column % 8)
     return work
