@@ -212,3 +212,17 @@ def test_refinement_on_long_sequences_returns_a_proved_value(monkeypatch, short_
     own, others = (dt.worst_case(one, data, ball, gap=0.1) for one in (solution.model, plain))
     assert own.lower <= solution.value
     assert own.lower < others.lower
+
+
+def test_the_base_models_shift_certificate_needs_no_quantization_term():
+    def draw(samples, seed):
+        x = np.random.default_rng(seed).uniform(-1, 1, (samples, 2, 1))
+        return dt.Dataset(x, np.broadcast_to(x.mean(axis=1, keepdims=True), x.shape))
+
+    problem = dt.Problem(draw(5, 0), dt.ActionSet(V=[[[1.0]]]), 1, grid=dt.Grid(levels=5))
+    ball = dt.WassersteinBall(0.2, math.inf, support="continuous")
+    certificate = dt.certify(dt.solve(problem), holdout=draw(120, 1), ball=ball)
+    route = certificate.routes["raw_shift_base"]
+    # Moving both tokens of a sample to the far wall gains its distance, up to 2, per unit of cost.
+    assert 0.2 * 1.5 < route.bound < 1.2
+    assert "quantization" not in route.terms

@@ -25,7 +25,12 @@ from dro_transformer.bounds.certificates.assumptions import (
 )
 from dro_transformer.bounds.certificates.certificate import Certificate, Route
 from dro_transformer.bounds.certificates.hypotheses import SAMPLED, Hypotheses
-from dro_transformer.bounds.certificates.shift import SHIFT_ROUTES, shift_routes, shifted_mse_route
+from dro_transformer.bounds.certificates.shift import (
+    SHIFT_ROUTES,
+    base_shift_route,
+    shift_routes,
+    shifted_mse_route,
+)
 from dro_transformer.bounds.certificates.targets import TargetRange
 from dro_transformer.bounds.constants.loss_range import largest_model_loss
 from dro_transformer.bounds.constants.paper import (
@@ -247,7 +252,14 @@ def _shift_routes(known: Hypotheses, shares: dict[str, float], run: Run) -> dict
         }
     model, ball, delta = known.model, known.shift_ball, shares["shift"]
     assert ball is not None
-    shifts = shift_routes(model, ball, known.shift_evidence(delta), delta, run)
+    evidence, base_delta = known.shift_evidence(delta), shares.get("shift_base")
+    halved = (
+        run.until(run.seconds + run.seconds_left / 2) if run.options.time_limit else replace(run)
+    )
+    shifts = shift_routes(model, ball, evidence, delta, halved if base_delta else run)
+    if base_delta:
+        routes = shifts["raw_shift_base"], base_shift_route(model, ball, evidence, base_delta, run)
+        shifts["raw_shift_base"] = min(routes, key=lambda route: route.bound or 0.0)
     if known.refutation:
         error = Route(quantity="shifted_mse", quantized=True, withheld=known.refutation)
     else:

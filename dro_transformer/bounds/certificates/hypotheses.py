@@ -39,7 +39,7 @@ SAMPLED: dict[str, tuple[str, Literal["mse", "risk"], bool]] = {
 _WEIGHTS = {
     "finite_class_mse": 12, "finite_class": 8, "finite_class_mse_base": 1, "finite_class_base": 1,
     "holdout_mse": 12, "holdout": 8, "holdout_mse_base": 1, "holdout_base": 1,
-    "shift": 4, "best_policy": 2, "concentration": 1,
+    "shift": 4, "shift_base": 1, "best_policy": 2, "concentration": 1,
 }  # fmt: skip
 _GIVE_DATA = "Give the training samples as data=."
 
@@ -85,12 +85,14 @@ class Hypotheses:
         else:
             unsolved = ball_obstacle(asdict(training))
         holdout, missing = holdout_obstacle(self.holdout), {"risk": unmeasured, "mse": unrecorded}
+        unshifted = self._ball_obstacle or (holdout and (unfixed or self._shift_data_obstacle))
         return {
             name: holdout if kind == "holdout" else unfixed or missing[quantity]
             for name, (kind, quantity, _) in SAMPLED.items()
         } | {
             "best_policy": unfixed or unsearched,
-            "shift": self._ball_obstacle or (holdout and (unfixed or self._shift_data_obstacle)),
+            "shift": unshifted,
+            "shift_base": unshifted or (None if self._raw else "The base model has no grid."),
             "concentration": unfixed or unsolved,
         }
 
@@ -102,7 +104,7 @@ class Hypotheses:
         """
         events = [event for event, obstacle in self.obstacles.items() if not obstacle]
         if (provenance := self.model.provenance).radius != "fixed":
-            events += ["shift"] if self.ball is None else []
+            events += ["shift", *["shift_base"] * self._raw] if self.ball is None else []
             if not class_obstacle(provenance, self.assume_fixed):
                 events += ["best_policy", "concentration"]
         total = sum(_WEIGHTS[event] for event in set(events))
@@ -167,6 +169,10 @@ class Hypotheses:
         if not self.obstacles["holdout"]:
             usable.append(self.on_holdout)
         return min(usable, key=lambda evidence: evidence.price(delta))
+
+    @property
+    def _raw(self) -> bool:
+        return self.shift_ball is not None and kind_of(self.shift_ball).raw
 
     @property
     def _ball_obstacle(self) -> str | None:

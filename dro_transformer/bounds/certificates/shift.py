@@ -87,6 +87,38 @@ def shift_routes(
     }
 
 
+def base_shift_route(
+    model: Transformer, ball: WassersteinBall, evidence: Evidence, delta: float, run: Run
+) -> Route:
+    """Bound the same for the base model, from its own ``φ_γ`` over the continuous ball."""
+    assert evidence.data is not None
+    setting, largest = setting_of(model), largest_model_loss(model, quantized=False)
+    gammas, data = _multipliers(Geometry(setting), ball, _FINER), _clipped(evidence.data, setting)
+    duals = np.minimum(dual_upper_bounds(model, data, ball, gammas, run, quantized=False), largest)
+    bounds = [
+        product(gamma, *[ball.radius] * ball.order)
+        + evidence.upper_limit(row, largest, delta / len(gammas))
+        for gamma, row in zip(gammas, duals, strict=True)
+    ]
+    best = int(np.argmin(bounds))
+    return Route(
+        quantity="shifted_risk",
+        quantized=False,
+        bound=bounds[best],
+        vacuous=bounds[best] >= largest,
+        terms={
+            "radius": ball.radius,
+            "label_weight": ball.label_weight,
+            "order": ball.order,
+            "multiplier": float(gammas[best]),
+            "multipliers": len(gammas),
+            "empirical_dual": float(duals[best].mean()),
+            "largest_loss": largest,
+            **evidence.terms(delta),
+        },
+    )
+
+
 def shifted_mse_route(
     model: Transformer, ball: WassersteinBall, shifts: dict[str, Route], targets: TargetRange
 ) -> Route:

@@ -24,6 +24,7 @@ from dro_transformer.search import Run, results_in_time
 _LEAST_ROUND, _MOST_ROUND = 48, 2048  # shells
 _CLIMBING = 0.15  # of the work
 _LEAST_CLIMB, _JOB_WORK = 1e6, 4e6
+_CLOSE_ENOUGH = 1.25  # for a certificate, whose sampling error comes on top
 _PROBES = 3  # rounds
 _HASTE = 32  # how much sooner a run without a time limit ends
 _DISCOUNT = 0.8  # work aims at a price this far from the lower bound's towards the upper's
@@ -74,7 +75,12 @@ class TokenwiseAttack(Attack):
         run.work += self.work - before
 
     def tighten_duals(self, prices: Floats, budget: float, run: Run, work: float) -> None:
-        self.tighten([budget], run, work)
+        limit = self.work + work
+        while self.work < limit and not run.stop_reason():
+            if self.upper(budget) <= _CLOSE_ENOUGH * self.plan(budget).value:
+                return
+            self.advance(budget, run)
+            run.report("attacking")
 
     def steepest(self, run: Run) -> tuple[float, bool]:
         return math.inf, False
