@@ -13,10 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 import dro_transformer as dt
-from dro_transformer._support import Options
 from dro_transformer._support.files import to_json, write_text
 from dro_transformer.layers import Layer
-from dro_transformer.training.refining import refine_with
 from experiments._harness import peak_gigabytes, start
 
 SECONDS = 120  # a minute on two cores
@@ -68,12 +66,20 @@ def problem_of(case, samples, seed):
     return dt.Problem(dt.Dataset(x, y), actions, 2, grid=dt.Grid(levels=case.levels), beta=0.5)
 
 
+def no_proof(progress):
+    """Stop `refine` once it has chosen its model: the bracket is measured apart."""
+    if progress.stage == "attacking":
+        raise KeyboardInterrupt
+
+
 def trained(case, problem, seed, folder, effort):
     name = f"{case.task}-{case.tokens}-{case.levels}{'-robust' * case.robust}-{seed}.npz"
     if not (folder / name).exists():
         ball = case.ball if case.robust else None
-        # A wide gap skips the bounding that `refine` does last: the bracket is measured apart.
-        solution = refine_with(problem, ball, Options(threads=1, gap=8), effort, seed)
+        try:
+            solution = dt.refine(problem, ball, effort=effort, rng=seed, threads=1, progress=no_proof)
+        except dt.Interrupted as stop:
+            solution = stop.solution
         solution.model.save(folder / name)
     return dt.Transformer.load(folder / name)
 
