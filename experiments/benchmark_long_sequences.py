@@ -72,16 +72,22 @@ def no_proof(progress):
         raise KeyboardInterrupt
 
 
-def trained(case, problem, seed, folder, effort):
-    name = f"{case.task}-{case.tokens}-{case.levels}{'-robust' * case.robust}-{seed}.npz"
-    if not (folder / name).exists():
-        ball = case.ball if case.robust else None
+def refined(problem, ball, seed, effort, path):
+    """Return the refined model, which is trained only if `path` does not hold it yet."""
+    if not path.exists():
         try:
-            solution = dt.refine(problem, ball, effort=effort, rng=seed, threads=1, progress=no_proof)
+            solution = dt.refine(
+                problem, ball, effort=effort, rng=seed, threads=1, progress=no_proof
+            )
         except dt.Interrupted as stop:
             solution = stop.solution
-        solution.model.save(folder / name)
-    return dt.Transformer.load(folder / name)
+        solution.model.save(path)
+    return dt.Transformer.load(path)
+
+
+def trained(case, problem, seed, folder, effort):
+    name = f"{case.task}-{case.tokens}-{case.levels}{'-robust' * case.robust}-{seed}.npz"
+    return refined(problem, case.ball if case.robust else None, seed, effort, folder / name)
 
 
 def bracket(model, data, case, seconds):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dro_transformer._support import Floats
+from dro_transformer._support import Floats, at_most
 from dro_transformer.layers import to_levels
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.adversaries.territory import Territory
@@ -61,7 +61,8 @@ class Combined(Attack):
             return bound
         price, found = self._tokenwise.ceiling.spend(self.weights, budget).price, self.plan(budget)
         bound = min(bound, price * budget + float(self.weights @ self.dual(price)))
-        met = not budget or bound - found.value <= self._territory.network.setting.tolerance
+        tolerance = self._territory.network.setting.tolerance
+        met = bound - at_most(found.value, bound, 1e3 * tolerance) <= tolerance or not budget
         return found.value if met else bound
 
     def tighten(self, budgets: Sequence[float], run: Run, work: float = math.inf) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints
+from dro_transformer._support import Floats, Ints, at_most
 from dro_transformer.layers.reach import SHIFTS
 from dro_transformer.robust.adversaries.ascent import Starts, climb, start_work
 from dro_transformer.robust.adversaries.attack import Attack
@@ -27,7 +27,7 @@ _LEAST_CLIMB, _JOB_WORK = 1e6, 4e6
 _CLOSE_ENOUGH = 1.25  # for a certificate, whose sampling error comes on top
 _PROBES = 3  # rounds
 _HASTE = 32  # how much sooner a run without a time limit ends
-_DISCOUNT = 0.8  # work aims at a price this far from the lower bound's towards the upper's
+_DISCOUNT, _SLACK = 0.85, 0.25
 
 
 class TokenwiseAttack(Attack):
@@ -54,7 +54,9 @@ class TokenwiseAttack(Attack):
         return self._shells.envelopes
 
     def upper(self, budget: float) -> float:
-        return (self.ceiling if budget else self.envelopes).spend(self.weights, budget).value
+        found, tolerance = self.plan(budget).value, self._territory.network.setting.tolerance
+        bound = self.ceiling.spend(self.weights, budget).value if budget else found
+        return found if bound - at_most(found, bound, 1e3 * tolerance) <= tolerance else bound
 
     def dual(self, price: float) -> Floats:
         return self.ceiling.dual(price)
@@ -89,7 +91,11 @@ class TokenwiseAttack(Attack):
         """Do one round."""
         shells, before = self._shells, self.work
         found, proved = self.plan(budget).price, self.ceiling.spend(self.weights, budget).price
-        price = max(found, found + _DISCOUNT * (proved - found))
+        # The gap is a difference of prices, which long moves decide, and a slack at the higher
+        # price, which short ones do. Those are fewer, so the slack is kept the smaller part.
+        rise = max(proved - found, 0.0)
+        slack = self.gap(budget) - rise * budget
+        price = found + rise * (1 / _DISCOUNT if slack > _SLACK * rise * budget else _DISCOUNT)
         count = min(max(len(shells.leaves.samples) // 12, _LEAST_ROUND), _MOST_ROUND)
         rows, by_length = shells.choose(price, self.envelopes.dual(price), count)
         owed = _CLIMBING * self.work - self._climbing
