@@ -18,7 +18,7 @@ from dro_transformer.layers import Layer
 from experiments._harness import peak_gigabytes, start
 
 SECONDS = 120  # a minute on two cores
-EFFORT = 0.5
+EFFORT = 0.25
 
 
 class Case(NamedTuple):

@@ -13,10 +13,9 @@ from scipy import stats
 
 import dro_transformer as dt
 from experiments._harness import start
-from experiments.benchmark_long_sequences import refined
+from experiments.benchmark_long_sequences import EFFORT, refined
 
 BALL = dt.WassersteinBall(0.03, label_weight=math.inf)
-EFFORT = 0.25
 
 
 def filtering(seed, samples):

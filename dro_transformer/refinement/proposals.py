@@ -58,6 +58,11 @@ class Proposer:
         between = [self._padded(own + share * (fitted - own)) for share in (0.5, 0.25, 0.1)]
         return self._variants(batch, fitted) + between
 
+    def fitted(self, rows: Floats | None, steps: int) -> Floats:
+        """Return a model after further steps of fitting, or one fitted layer if there is none."""
+        start = self._start(1, 0) if rows is None else self._fitted(rows)
+        return self._padded(self._descend(self._large, Fit(start), steps).rows)
+
     def nearby(self, rows: Floats, policies: int) -> dict[int, Floats]:
         """Return random neighbours of one or two layers, enough to make about so many policies.
 

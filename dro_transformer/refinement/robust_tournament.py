@@ -7,6 +7,7 @@ case of any later proposal from below. A search over those laws discards most pr
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,8 +17,9 @@ from dro_transformer.control import Outcome, Policy, Problem, Solution, samples_
 from dro_transformer.layers import ActionSet
 from dro_transformer.measures import Law
 from dro_transformer.model import Status, network_of, setting_of
+from dro_transformer.refinement.proposals import Proposer
 from dro_transformer.refinement.space import WeightSpace
-from dro_transformer.refinement.tournament import LEAST_ROOM, Tournament
+from dro_transformer.refinement.tournament import LEAST_ROOM, OutOfTime, Tournament
 from dro_transformer.robust import (
     Attacks,
     WassersteinBall,
@@ -32,7 +34,9 @@ from dro_transformer.search import Run, search
 ATTACK_WORK = 5e7  # at most, on one proposal
 _LEAST_WORK = 2e6  # charged for an attack and its search, however small the grid
 _PROBE_WORK = 6e6  # on one proposal, where only its lower bound is sought
-_TRIAL_WORK, _TRIAL_SAMPLES = 3e7, 8  # on one finalist, to see how tight its bound is
+_TRIAL_WORK, _TRIAL_SAMPLES = 3e7, 8  # on one model, to see how tight its bound is
+_TAME, _TAMEST = 0.03, 1e-3  # how small fits keep attention, where the bound is not `_TIGHT`
+_TIGHT, _TAMING_ROUNDS, _TAMING_STEPS = 1.5, 3, 12
 _SHARE = 0.7  # of a time limit. The rest is for bounding the winner's worst case.
 _ATTEMPTS = 3  # attacks in one search
 _THOROUGH_WORK = 4 * ATTACK_WORK
@@ -102,11 +106,11 @@ class RobustTournament(Tournament):
         return finish(problem, self._ball, outcome, self._run, self._attacked + attacked)
 
     def _least_proved(self, stopped: Status | None) -> Solution:
-        """Choose the finalist whose bound promises to be least, and prove that bound."""
+        """Prove a bound for the model whose bound promises to be least."""
         run, budget, best = self._run, budget_of(self._ball), self._finalists[0]
         with catching_interrupt() as interruption:
             if stopped != "interrupted":
-                best = min(self._finalists, key=lambda one: one.value + self._looseness(one))
+                best = best if stopped else self._tightest()
                 best.attack.tighten([budget], run)
         lower, upper = best.attack.plan(budget).value, best.attack.upper(budget)
         status: Status = "gap_reached" if upper - lower <= run.options.gap else "bracketed"
@@ -117,6 +121,26 @@ class RobustTournament(Tournament):
         outcome = Outcome((0,) * problem.layers, upper, lower, status)
         return finish(problem, self._ball, outcome, run, self._attacked)
 
+    def _tightest(self) -> _Contender:
+        """Return the incumbent, or a fit with less attention, which is what loosens the bound."""
+        best, rng = self._finalists[0], np.random.default_rng(0)
+        with suppress(OutOfTime):
+            least = best.value + self._looseness(best)
+            for attention, start in ((_TAME, best.rows), (_TAMEST, None)):
+                if least <= _TIGHT * self.value:
+                    break
+                space, fits, rows = replace(self._space, attention=attention), [], start
+                for _ in range(_TAMING_ROUNDS):
+                    proposer = Proposer(space, self.hard_samples(rng), rng, self.check_clock)
+                    rows = proposer.fitted(rows, _TAMING_STEPS)
+                    self._attack(self._over(self._sets([rows])), (0,) * space.layers)
+                    self.check_clock()
+                    fits.append(self._latest)
+                tame = min(fits, key=lambda one: one.value)
+                if tame.value < least and (promise := tame.value + self._looseness(tame)) < least:
+                    best, least = tame, promise
+        return best
+
     def _looseness(self, contender: _Contender) -> float:
         """Return the width of a quick bracket around the samples that the adversary likes best."""
         leader, problem = self._finalists[0].attack, self._over(self._sets([contender.rows]))
@@ -125,9 +149,8 @@ class RobustTournament(Tournament):
         samples = Law(self._law.x[rows], self._law.y[rows], np.full(len(rows), 1 / len(rows)))
         network = network_of(problem.model((0,) * problem.layers))
         attack = support_around(samples, network.setting, self._ball).attack(network)
-        limit = self._run.seconds_left / (3 * _FINALISTS)
-        part = Run(replace(self._part().options, time_limit=max(limit, 0.0)))
-        attack.tighten([budget_of(self._ball)], part, _TRIAL_WORK)
+        attack.tighten([budget_of(self._ball)], self._part(), _TRIAL_WORK)
+        self.check_clock()
         return attack.gap(budget_of(self._ball))
 
     def _compete(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
@@ -169,6 +192,7 @@ class RobustTournament(Tournament):
             law = self._support.law(plan)
             self._laws.append(law)
         value = plan.value if attack.closes else max(plan.value, known)
-        self._finalists.append(_Contender(rows, attack, value, law))
-        self._finalists = sorted(self._finalists, key=lambda one: one.value)[:_FINALISTS]
+        self._latest = _Contender(rows, attack, value, law)
+        ranked = sorted([*self._finalists, self._latest], key=lambda one: one.value)
+        self._finalists = ranked[:_FINALISTS]
         self.rows, self.value = self._finalists[0].rows, self._finalists[0].value

@@ -32,6 +32,7 @@ class WeightSpace:
     layers: int
     seen: Seen  # the data that steers the rows
     heads: int = 1
+    attention: float = 1.0  # scales the `units` of Q and V, so that fits keep them smaller
 
     @classmethod
     def of(cls, problem: Problem) -> "WeightSpace":
@@ -101,7 +102,8 @@ class WeightSpace:
         W *= half[:, None]
         A /= half
         Q /= np.outer(half, half) * max(self.setting.beta, 1e-6)
-        V *= half[:, None] / half
+        V *= half[:, None] / half * self.attention
+        Q *= self.attention**0.5
         return units
 
     @cached_property
