@@ -87,6 +87,7 @@ def refined(problem, ball, seed, effort, path):
 
 def trained(case, problem, seed, folder, effort):
     name = f"{case.task}-{case.tokens}-{case.levels}{'-robust' * case.robust}-{seed}.npz"
+    effort *= 0.4 if case.task == "attention" else 1  # whose first fit is as good as any
     return refined(problem, case.ball if case.robust else None, seed, effort, folder / name)
 
 

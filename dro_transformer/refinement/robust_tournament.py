@@ -33,7 +33,7 @@ from dro_transformer.search import Run, search
 
 ATTACK_WORK = 5e7  # at most, on one proposal
 _LEAST_WORK = 2e6  # charged for an attack and its search, however small the grid
-_PROBE_WORK = 6e6  # on one proposal, where only its lower bound is sought
+_PROBE_WORK = 3e6  # on one proposal, where only its lower bound is sought
 _TRIAL_WORK, _TRIAL_SAMPLES = 3e7, 8  # on one model, to see how tight its bound is
 _TAME, _TAMEST = 0.03, 1e-3  # how small fits keep attention, where the bound is not `_TIGHT`
 _TIGHT, _TAMING_ROUNDS, _TAMING_STEPS = 1.5, 3, 12
@@ -176,12 +176,12 @@ class RobustTournament(Tournament):
     def _attack(self, problem: Problem, policy: Policy, known: float = 0.0) -> None:
         """Attack a model whose worst case is `known` to be at least so much, and enter it."""
         attack, part = self._support.attack(network_of(problem.model(policy))), self._part()
-        whole = False
+        whole, least = False, _LEAST_WORK if attack.closes else ATTACK_WORK / 3
         try:
             attack.probe(budget_of(self._ball), part, ATTACK_WORK if attack.closes else _PROBE_WORK)
             whole = part.seconds_left > 0
         finally:
-            self._attacked, self.work = self._attacked + 1, self.work + max(part.work, _LEAST_WORK)
+            self._attacked, self.work = self._attacked + 1, self.work + max(part.work, least)
             # An attack cut short flatters its model, so it counts only for want of another.
             if whole or not self._finalists:
                 self._enter(self._rows_of(problem, policy), attack, known)
