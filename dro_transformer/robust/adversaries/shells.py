@@ -27,11 +27,11 @@ _MOST_AXES = 5
 _LEAST_CUTS, _MOST_CUTS, _MOST_QUERIES = 6, 32, 400
 _MOST_SHELLS = 500_000
 _JOB_TOKENS = 256
-_ASPECT = 5.0  # a shell's box is kept this much wider than its range of lengths
+_ASPECT = 7.0  # a shell's box is kept this much wider than its range of lengths
 _HIGHEST = 0.7  # a sample's shells are split together down to this share of its greatest excess
 _FINER = 1.5  # how much finer the work must be for the same moves to be bounded again
-_TOLERANCE = 0.12  # of attention terms, in grains
-_CUTS, _QUERIES = 3.0, 1.3  # times the root of a shell's length in grains, and per squared cut
+_TOLERANCE = 0.14  # of attention terms, in grains
+_CUTS, _QUERIES = 3.7, 1.3  # times the root of a shell's length in grains, and per squared cut
 
 Bounded = tuple[Floats, Floats, float]  # a job's shells, their heights, and its work
 
