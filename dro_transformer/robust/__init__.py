@@ -9,6 +9,7 @@ from dro_transformer.robust.ball import (
     ground_cost,
     kind_of,
     shape_of,
+    stays_open,
     support_around,
 )
 from dro_transformer.robust.bracket import AttackInterrupted, WorstCase, worst_case, worst_case_path

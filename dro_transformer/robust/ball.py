@@ -12,6 +12,7 @@ from dro_transformer.robust.adversaries.measures import Measures
 from dro_transformer.robust.adversaries.scenarios import Scenarios
 from dro_transformer.robust.adversaries.sequences import Continuous, Sequences
 from dro_transformer.robust.adversaries.support import Support
+from dro_transformer.robust.limits import CLOSABLE_DIGITS, input_digits
 
 SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Continuous, Measures)}
 
@@ -100,6 +101,12 @@ def ball_record(ball: WassersteinBall) -> dict[str, Any]:
 
 def kind_of(ball: WassersteinBall) -> type[Support]:
     return Scenarios if isinstance(ball.support, Dataset) else SUPPORTS[ball.support]
+
+
+def stays_open(setting: Setting, ball: WassersteinBall) -> bool:
+    """Whether the token-wise bound leads, so that the bounds on a worst case will not meet."""
+    many = setting.matched and input_digits(setting) > CLOSABLE_DIGITS
+    return ball.radius > 0 and issubclass(kind_of(ball), Sequences) and many
 
 
 def support_around(samples: Law, setting: Setting, ball: WassersteinBall) -> Support:

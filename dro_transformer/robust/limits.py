@@ -1,11 +1,20 @@
 """How large a robust problem may be."""
 
+import numpy as np
+
 from dro_transformer._support import LimitError, format_count
+from dro_transformer.model import Setting
 
 QUICK_INPUTS = 6 * 10**6  # grid sequences among which the exact worst case takes under a second
+CLOSABLE_DIGITS = 11  # of the number of inputs, up to which branch and bound can be expected to end
 MAX_TABLE = 2**25  # distances that are tabulated, from each sample to each place its mass may go
 MAX_MEASURE_WORK = 10**7  # distances between measures, times the square of their resolution
 MAX_LP_VARIABLES = 10**6
+
+
+def input_digits(setting: Setting) -> float:
+    """Return the decimal logarithm of the number of grid inputs that a sample can reach."""
+    return float(setting.tokens * np.log10(setting.grid.levels[setting.movable]).sum())
 
 
 def require_table(samples: int, places: int, what: str, remedy: str) -> None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from numpy.random import Generator
 
 from dro_transformer._support import InputError, Options, Progress, real_number
-from dro_transformer.control import Interrupted, Problem, Solution, keeping
+from dro_transformer.control import Interrupted, Outcome, Problem, Solution, keeping
 from dro_transformer.data import Dataset, split
-from dro_transformer.robust import WassersteinBall, kind_of, shape_of
+from dro_transformer.model import Status, Transformer, setting_of
+from dro_transformer.robust import WassersteinBall, kind_of, shape_of, solution_for, stays_open
 from dro_transformer.training.path import path_with
 from dro_transformer.training.radius_choice import choose_with, mark_chosen
 from dro_transformer.training.refining import refine_with
@@ -18,6 +19,7 @@ from dro_transformer.training.solving import solve_with
 
 # Shares of the time. The last search has the rest.
 _REFINING, _CHOOSING = 0.75, 0.6
+_FOLLOWING = 0.25  # of the effort, for long sequences that start from the first radius's model
 _FOLDS = 5
 _VALIDATION_SHARE = 0.25
 
@@ -63,13 +65,23 @@ class Trainer:
             raise Interrupted(mark_chosen(interrupt.solution, balls, validation)) from None
 
     def path(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
-        """Return the best model for each ball, all from one set of policies."""
+        """Return the best model for each ball, by rising radius, all from one set of policies."""
         if not self.effort:
             return self._exact_path(problem, balls, self.options)
         refined = self._refine_each(problem, balls)
+        pooled = _pooled(refined)
+        # A bracket that stays open is the tightest that refinement found, and a search over the
+        # pool could only trade it for a model with a lower attack and a higher bound.
+        exact = [ball for ball in balls if not stays_open(setting_of(problem), ball)]
         with keeping(refined):
             options = self.options.stage(of_limit=1 - _REFINING)
-            final = self._exact_path(_pooled(refined), balls, options)
+            final = self._exact_path(pooled, exact, options) if exact else []
+        least = max((last.lower_bound for last in final), default=0.0)
+        for place, (ball, first) in list(enumerate(zip(balls, refined, strict=True)))[len(exact) :]:
+            policy = (place,) * problem.layers
+            status: Status = "time_limit" if first.status == "time_limit" else "bracketed"
+            outcome = Outcome(policy, first.value, min(least, first.value), status)
+            final.append(solution_for(pooled, ball, outcome, 0.0, first.attacked))
         return [
             replace(last, seconds=last.seconds + first.seconds)
             for first, last in zip(refined, final, strict=True)
@@ -98,16 +110,25 @@ class Trainer:
         with keeping(refined):
             for ball in balls:
                 own = options.stage(1 / (len(balls) - len(refined)))
-                refined.append(self._refine(problem, ball, own))
+                follows = refined and stays_open(setting_of(problem), ball)
+                start = refined[0].model if follows else None
+                refined.append(self._refine(problem, ball, own, start))
         return refined
 
-    def _refine(self, problem: Problem, ball: WassersteinBall, options: Options) -> Solution:
+    def _refine(
+        self,
+        problem: Problem,
+        ball: WassersteinBall,
+        options: Options,
+        start: Transformer | None = None,
+    ) -> Solution:
         def report(progress: Progress) -> None:
             if (callback := self.options.progress) is not None:
                 callback(replace(progress, stage=f"radius {ball.radius:g}: {progress.stage}"))
 
         options = replace(options, device=None, client=None, progress=report)
-        return refine_with(problem, _robust(ball), options, self.effort, self.rng)
+        effort = self.effort * (1 if start is None else _FOLLOWING)
+        return refine_with(problem, _robust(ball), options, effort, self.rng, start)
 
     def _exact_path(
         self, problem: Problem, balls: Sequence[WassersteinBall], options: Options

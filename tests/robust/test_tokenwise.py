@@ -22,6 +22,7 @@ from dro_transformer.robust.adversaries.shells import rules_of
 from dro_transformer.robust.adversaries.territory import Territory
 from dro_transformer.search import run as runs
 from dro_transformer.search.run import Run
+from dro_transformer.training.trainer import Trainer
 
 KINDS = ("grid", "continuous", "base")
 
@@ -201,16 +202,18 @@ def test_neither_threads_nor_a_cluster_change_the_bracket(short_rounds):
     assert len({(worst.lower, worst.upper) for worst in found}) == 1
 
 
-def test_refinement_on_long_sequences_returns_a_proved_value(monkeypatch, short_rounds):
-    monkeypatch.setattr(runs, "WORK_LIMIT", 3e8)
+def test_training_on_long_sequences_returns_a_proved_value(monkeypatch, short_rounds):
+    monkeypatch.setattr(runs, "WORK_LIMIT", 2e8)
     monkeypatch.setattr(robust_tournament, "_PROBE_WORK", 2e5)
     monkeypatch.setattr(robust_tournament, "_TRIAL_WORK", 1e6)
-    (plain, data), ball = averaging(10, samples=6), dt.WassersteinBall(0.05, math.inf)
-    solution = dt.refine(dt.Problem(data, dt.ActionSet(V=[np.eye(2)]), 1), ball, effort=0.1)
-    assert (solution.status, solution.lower_bound < solution.value) == ("bracketed", True)
+    (_, data), ball = averaging(6, samples=4), dt.WassersteinBall(0.05, math.inf)
+    trainer = Trainer(0.1, np.random.default_rng(0), Options(threads=1))
+    problem = dt.Problem(data, dt.ActionSet(V=[np.eye(2)]), 1)
+    plain, robust = trainer.path(problem, [replace(ball, radius=0.0), ball])
+    assert robust.status == "bracketed"
     monkeypatch.setattr(runs, "WORK_LIMIT", 1e12)
-    own, others = (dt.worst_case(one, data, ball, gap=0.1) for one in (solution.model, plain))
-    assert own.lower <= solution.value
+    own, others = (dt.worst_case(one.model, data, ball, gap=0.2) for one in (robust, plain))
+    assert robust.lower_bound <= own.lower <= robust.value
     assert own.lower < others.lower
 
 

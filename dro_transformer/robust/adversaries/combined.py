@@ -12,11 +12,12 @@ from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.adversaries.territory import Territory
 from dro_transformer.robust.adversaries.tokenwise import TokenwiseAttack
 from dro_transformer.robust.envelopes import Envelopes, join
+from dro_transformer.robust.limits import CLOSABLE_DIGITS, input_digits
 from dro_transformer.search import Run
 
 # Branch and bound can end, and the token-wise bound cannot. So the first leads where there are few
 # enough inputs, after a head start, and is left out where there are far too many.
-_CLOSABLE_DIGITS, _HOPELESS_DIGITS = 11, 20
+_HOPELESS_DIGITS = 20
 _HEAD_START = 4e8
 _MINOR_SHARE = 1 / 8
 _TURN = 2e7
@@ -27,9 +28,8 @@ class Combined(Attack):
 
     def __init__(self, exact: Attack, territory: Territory):
         super().__init__(exact.envelopes, exact.weights)
-        setting = territory.network.setting
-        digits = setting.tokens * np.log10(setting.grid.levels[setting.movable]).sum()
-        self.closes = bool(digits <= _CLOSABLE_DIGITS)
+        digits = input_digits(territory.network.setting)
+        self.closes = digits <= CLOSABLE_DIGITS
         self._share = (
             _MINOR_SHARE if self.closes else 1 - _MINOR_SHARE * (digits <= _HOPELESS_DIGITS)
         )
