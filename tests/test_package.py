@@ -1,6 +1,7 @@
 """Rules that hold for the package as a whole."""
 
 import ast
+import inspect
 import re
 import subprocess
 import sys
@@ -90,3 +91,12 @@ def test_no_file_reads_the_private_parts_of_another():
         own |= {node.attr for node in attributes if ast.unparse(node.value) in ("self", "super()")}
         read = {node.attr for node in attributes if re.fullmatch(r"_[a-z]\w*", node.attr)}
         assert read <= own | of_libraries, path
+
+
+def test_every_public_function_says_what_it_returns_and_has_an_example():
+    for module in (dt, dt.ecct, dt.report):
+        for function in filter(inspect.isfunction, (getattr(module, n) for n in module.__all__)):
+            signature = inspect.signature(function)
+            assert ">>>" in function.__doc__, function
+            assert "Returns\n" in function.__doc__ or signature.return_annotation is None, function
+            assert not re.search(r"\*\*\w+: Any", str(signature)), function

@@ -39,7 +39,7 @@ def upper_mean_of_sample(values: Floats, log_delta: float) -> float:
     """
     count = len(values)
     least = min(math.sqrt(-log_delta / count), 0.5)  # about half the best stake on a fair coin
-    counts = np.ones(count)
+    counts: Floats | Ints = np.ones(count)
     if count > _BINS:
         # Splitting a value between its bin's ends keeps its mean, so it only lowers the fortune.
         bins = np.minimum(values * _BINS, _BINS - 1).astype(np.intp)

@@ -9,11 +9,17 @@ from dro_transformer._support import Fingerprints, Floats, Ints, Singles
 # A stretch of a series is so many steps, and so varied, that no other period repeats it by chance.
 STRETCH = 32
 _VARIED = 8
+_BLOCK = 4096  # samples
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def sample_prints(x: Floats, y: Floats) -> tuple[Fingerprints, Fingerprints]:
     """Return two hashes of each sample: of its values rounded to float32, and of all digits."""
+    if len(x) > _BLOCK:  # which keeps the temporary arrays in the processor's cache
+        cuts = range(_BLOCK, len(x), _BLOCK)
+        parts = map(sample_prints, np.split(x, cuts), np.split(y, cuts))
+        rounded, exact = map(np.concatenate, zip(*parts, strict=True))
+        return rounded, exact
     values = np.concatenate([x, y], axis=2)
     rows = _singles(values)
     digests = b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
@@ -50,7 +56,7 @@ def stretch_prints(windows: Floats, starts: Ints | None) -> Fingerprints:
 def lone(prints: Fingerprints) -> Fingerprints:
     """Return the hashes that occur only once."""
     values, counts = np.unique(prints, return_counts=True)
-    return values[counts == 1]
+    return np.asarray(values[counts == 1])
 
 
 def run_prints(prints: Fingerprints, length: int) -> Fingerprints:

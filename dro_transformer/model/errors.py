@@ -1,11 +1,18 @@
 """Squared errors as a user measures them: in their own units, against the targets as given."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
-from dro_transformer._support import Bools, Floats
+from dro_transformer._support import Bools, Floats, read_only
 from dro_transformer.data import Dataset
 from dro_transformer.model.network import Network
 from dro_transformer.model.setting import Setting
+
+# The last pass of a quantized and of a base model over each dataset: certificates repeat them.
+_latest: WeakKeyDictionary[Dataset, dict[bool, tuple[Network, Floats, Floats]]] = (
+    WeakKeyDictionary()
+)
 
 
 def scored_entries(setting: Setting) -> Bools:
@@ -21,11 +28,15 @@ def squared_errors(outputs: Floats, targets: Floats, scored: Bools) -> Floats:
 
 def losses_and_errors(network: Network, data: Dataset) -> tuple[Floats, Floats]:
     """Return each sample's loss in the box and its squared error, from one silent forward pass."""
-    setting = network.setting
-    law = setting.to_box(data, quiet=True)
-    outputs = network.outputs(law.x)
-    errors = squared_errors(setting.targets.from_box(outputs), data.y, scored_entries(setting))
-    return setting.loss(outputs, setting.layer.settle(law.y)), errors
+    setting, latest = network.setting, _latest.setdefault(data, {})
+    known = latest.get(setting.quantized)
+    if known is None or known[0].setting is not setting or known[0].weights is not network.weights:
+        law = setting.to_box(data, quiet=True)
+        outputs = network.outputs(law.x)
+        errors = squared_errors(setting.targets.from_box(outputs), data.y, scored_entries(setting))
+        losses = setting.loss(outputs, setting.layer.settle(law.y))
+        known = latest[setting.quantized] = network, read_only(losses), read_only(errors)
+    return known[1:]
 
 
 def error_of_mean(data: Dataset, scored: Bools) -> float:

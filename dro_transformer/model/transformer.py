@@ -114,7 +114,7 @@ class Transformer(HasSetting, FieldsOnly):
         tokens, weights = self.flow(x, quantized=quantized)[:-1], stacked(self.weights)
         each = [weight[:, None] for weight in (*weights[:3], *weights.by_head)]
         shares: Floats = setting_of(self, quantized).layer.attention(tokens, each)
-        return shares / shares.sum(axis=-1, keepdims=True)
+        return np.asarray(shares / shares.sum(axis=-1, keepdims=True))
 
     def save(self, path: PathLike) -> None:
         """Write the model to an ``.npz`` file, which every later release can read."""

@@ -68,7 +68,8 @@ def test_a_finished_checkpoint_is_still_a_proof():
 def test_a_pickled_estimator_predicts_certifies_saves_clones_and_pickles(name):
     data, fresh = released.samples(12, 5), released.samples(30, 9, 0.8)
     estimator = pickle.loads((FILES / f"estimator_{name}.pickle").read_bytes())
-    assert repr(estimator) == repr(released.estimators()[name])
+    made = released.estimators()[name]  # the release's default was position=False
+    assert repr(estimator) == repr(made.set_params(position=bool(made.position)))
     if name == "unfitted":
         estimator.fit(data.x, data.y)
     predictions = pytest.approx(SAID[f"estimator_{name}"]["predictions"])

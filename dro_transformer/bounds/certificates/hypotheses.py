@@ -1,7 +1,7 @@
 """A model and all that is known about it, from which it follows which routes are open."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -64,7 +64,6 @@ class Hypotheses:
     empirical: Training | None
     targets: TargetRange
     assume_fixed: bool
-    _measured: dict[object, tuple[Floats, Floats]] = field(default_factory=dict)
 
     @cached_property
     def obstacles(self) -> dict[str, str | None]:
@@ -137,9 +136,7 @@ class Hypotheses:
         if data is None:
             name = f"{'' if quantized else 'base_'}train_{quantity}"
             return float(getattr(self.model.provenance.training, name))
-        if (key := (data, quantized)) not in self._measured:
-            self._measured[key] = losses_and_errors(network_of(self.model, quantized), data)
-        return self._measured[key][quantity == "mse"]
+        return losses_and_errors(network_of(self.model, quantized), data)[quantity == "mse"]
 
     def measurements(self) -> dict[str, Any]:
         """Return a certificate's fields for the errors of the model and of the mean."""

@@ -53,7 +53,8 @@ def check_is_new(holdout: Dataset, trained: Seen, steered: Seen) -> list[str]:
 
 def are_same(data: Dataset, seen: Seen) -> bool:
     """Return whether a dataset holds just the samples that were seen, in any order."""
-    return np.array_equal(*map(np.sort, _comparable(data, seen)))
+    own, known = _comparable(data, seen)
+    return np.array_equal(np.sort(own), np.sort(known))
 
 
 def _comparable(data: Dataset, seen: Seen) -> tuple[Fingerprints, Fingerprints]:
@@ -146,7 +147,7 @@ def _share_a_run(first: Fingerprints, second: Fingerprints, length: int) -> bool
 
 def _changes(prints: Fingerprints) -> Fingerprints:
     """Take equal samples that stand together once."""
-    return prints[np.append(True, prints[1:] != prints[:-1])]
+    return np.asarray(prints[np.append(True, prints[1:] != prints[:-1])])
 
 
 def _is_grouped(prints: Fingerprints) -> bool:

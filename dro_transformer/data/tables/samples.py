@@ -51,7 +51,7 @@ def read_samples(table: Table, *, targeted: bool) -> Reading:
     order = sorted_rows(table, owners, time)
     steps, horizon = _steps(table, columns, layout.horizon if targeted else 0)
     rows, later, noun = order[steps], order[steps + horizon], "windows" if cut else "sequences"
-    absent = np.isnan(np.hstack([x, masses])).any(axis=1), np.isnan(y).any(axis=1)
+    absent = [np.isnan(side).sum(axis=1) > 0 for side in (np.hstack([x, masses]), y)]
     whole = (absent[0][rows] | absent[1][later]).sum(axis=1) == 0
     count = f"{(~whole).sum():,} of the {len(whole):,} {noun} touch a missing value"
     if not whole.any():

@@ -27,6 +27,8 @@ def certificate_summary(certificate: Certificate) -> list[str]:
             f"Measured on {_SAMPLES[certificate.measured_on]}: {certificate.measured_mse:.4g}. "
             f"Predicting the mean: {certificate.mean_mse:.4g}."
         )
+    if (certificate.measured_mse or 0.0) > certificate.mse_bound:
+        lines[-1] += " The bound is lower, since it rests on the more numerous training samples."
     if (limit := certificate.mse_limit) is not None:
         if not certificate.informative:
             lines[-1] += " The bound does not beat the mean, so it is uninformative."

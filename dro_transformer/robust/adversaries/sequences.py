@@ -88,7 +88,7 @@ class Continuous(Sequences):
 
     @property
     def reach(self) -> float:
-        return 0.5 + self._blur
+        return 0.5 + float(self._blur)
 
     def placed(self, points: Points) -> Points:
         grid, (origins, _, _, atoms) = self.setting.grid, points
