@@ -75,9 +75,18 @@ class Measure:
         return cls(positional_encodings(len(points)), points)
 
     def push_forward(
-        self, weights: Weights, grid: Grid, *, beta: float = 0.5, activation: str = "relu"
+        self,
+        weights: Weights,
+        grid: Grid,
+        *,
+        beta: float = 0.5,
+        activation: str = "relu",
+        residual: bool = False,
+        causal: bool = False,
     ) -> "Measure":
         """Move every atom by one layer, clipped to the grid's box but not quantized.
+
+        The options are those of `Problem`. `causal` needs one atom at each position.
 
         Returns
         -------
@@ -91,7 +100,9 @@ class Measure:
         array([0.5, 0.5])
         """
         beta, activation = real_number(beta, "beta"), one_of(activation, "activation", ACTIVATIONS)
-        layer = Layer(grid, self.masses, beta, activation, quantized=False)
+        if causal and len(np.unique(self.positions)) < len(self.positions):
+            raise InputError("causal=True needs one atom at each position. Lift a sequence.")
+        layer = Layer(grid, self.masses, beta, activation, False, bool(residual), bool(causal))
         return Measure(self.positions, layer(self.points, weights), self.masses)
 
     def quantize(self, grid: Grid, resolution: int) -> "Measure":

@@ -120,6 +120,16 @@ def test_the_attention_that_is_shown_is_what_mixes_the_tokens():
     assert mixed == pytest.approx(flow[1:])
 
 
+def test_the_flow_is_still_the_push_forward_of_a_measure():
+    x, actions = np.linspace(-1, 1, 8).reshape(1, 4, 2), dt.ActionSet.sample(1, 2, rng=0, heads=2)
+    options = {"residual": True, "causal": True}
+    problem = dt.Problem(dt.Dataset(x, x), actions, **options)
+    moved = dt.Measure.from_sequence(x[0]).push_forward(actions[0], problem.grid, **options)
+    assert moved.points == pytest.approx(oracles.layer(problem, actions[0], x[0], [1] * 4))
+    with pytest.raises(dt.InputError, match="one atom at each position"):
+        dt.Measure([1, 1], x[0, :2]).push_forward(actions[0], problem.grid, **options)
+
+
 def test_heads_in_every_kind_of_set(tmp_path):
     one, two = (dt.ActionSet.sample(2, 1, rng=heads, heads=heads) for heads in (1, 2))
     sets = [two[1:], dt.ActionSet.lattice(3, 1, heads=2)]

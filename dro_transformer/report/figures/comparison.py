@@ -75,7 +75,7 @@ def plot_differences(repeats: Repeats) -> "Figure":
 
 
 def plot_flow(models: Mapping[str, Transformer], data: Dataset) -> "Figure":
-    """Draw each token of a few samples from the input to the last layer, and its target."""
+    """Draw each scored token of a few samples from the input to the last layer, and its target."""
     first = next(iter(models.values()))
     setting, depth = setting_of(first), len(first.weights)
     shown = min(setting.dim, _COORDINATES_DRAWN)
@@ -87,7 +87,7 @@ def plot_flow(models: Mapping[str, Transformer], data: Dataset) -> "Figure":
     labels = names_or_numbers(data.labels, "sample ", len(data))
     ticks = ["input", *(f"layer {t + 1}" if depth < 5 else str(t + 1) for t in range(depth))]
     for row, (title, model) in enumerate(models.items()):
-        flow = model.flow(data.x[samples])
+        flow = model.flow(data.x[samples])[:, :, first.scored_tokens]
         for coordinate, ax in enumerate(axes[row * shown : (row + 1) * shown]):
             for index, (sample, colour) in enumerate(zip(samples, COLOURS, strict=False)):
                 style = {"color": colour, "marker": "osD^"[index], "markersize": 4}
@@ -95,7 +95,7 @@ def plot_flow(models: Mapping[str, Transformer], data: Dataset) -> "Figure":
                 if row == coordinate == 0:
                     lines[0].set_label(f" {literal(labels[sample])}")
                 if setting.scored[coordinate]:
-                    ends = targets[index, :, coordinate]
+                    ends = targets[index, first.scored_tokens, coordinate]
                     ax.plot(np.full(len(ends), depth + 0.6), ends, linestyle="", **style)
             ax.set_xticks([*range(depth + 1), depth + 0.6], [*ticks, "target"])
             low, high = setting.grid.low[coordinate], setting.grid.high[coordinate]
