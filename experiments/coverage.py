@@ -14,6 +14,7 @@ import numpy as np
 from scipy.special import ndtri
 
 import dro_transformer as dt
+from dro_transformer.bounds.certificates.kl import upper_limit
 from experiments._harness import start
 
 DELTAS = (0.05, 0.5)
@@ -124,12 +125,10 @@ def rare_losses(rng: np.random.Generator) -> Population:
 POPULATIONS = (coin_flips, odd_setting, tiny_grid, coarse_grid, rare_losses)
 
 
-def without_union(solution: dt.Solution, delta: float) -> dt.Certificate:
-    """Certify a trained policy as if it had been the only one in its class."""
-    problem, policy = solution.problem, solution.policy
-    own = [actions[i : i + 1] for actions, i in zip(problem.actions, policy, strict=True)]
-    model = problem.replace(actions=own).model([0] * len(own))
-    return dt.certify(model, data=problem.data, delta=delta)
+def without_union(solution: dt.Solution, largest: float, delta: float) -> dt.Route:
+    """Apply Chernoff's bound to a trained policy as if it had been the only one in its class."""
+    bound = upper_limit(solution.value, largest, -np.log(delta) / len(solution.problem.data))
+    return dt.Route(quantity="risk", quantized=True, bound=bound)
 
 
 def coverage(population: Population, draws: int, rng, deltas=DELTAS, shift_every=1) -> list[dict]:
@@ -166,7 +165,7 @@ def coverage(population: Population, draws: int, rng, deltas=DELTAS, shift_every
             covered = law.weights @ (errors(solution.model.predict(law.x), law) <= quantile)
             found[QUANTILE] = covered < SHARE - 1e-12, quantile == np.inf
             if population.overfits:
-                wrong = without_union(solution, delta).routes["finite_class"]
+                wrong = without_union(solution, certificate.largest_loss, delta)
                 found[WRONG] = check(WRONG, wrong, solution.policy)
             for name, outcome in found.items():
                 outcomes[delta, kind, name].append(outcome)
