@@ -10,9 +10,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 -
 
 .PHONY: demo test floors .floors docs reproduce
 
-# Compare robust and empirical training, and write the report to demo/.
+# Learn empirical and robust models, and write the report to demo/. The third coordinate is spare.
 demo: $(VENV)/.base
-	$(BIN)/dro-transformer compare --out demo --overwrite
+	$(BIN)/dro-transformer compare --brief --out demo --overwrite \
+		--effort 0.5 --residual --width 3 --levels 11,11,101 --hidden 8 --actions 1
 
 test: $(VENV)/.full docs
 	$(BIN)/ruff check .

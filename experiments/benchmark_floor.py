@@ -11,11 +11,11 @@ from experiments._harness import start
 LEVELS = {"fragile-feature": 11, "sunspots": 21, "attention": 7}
 EFFORT = {
     ("fragile-feature", 0.1): 2,
-    ("fragile-feature", 0.03): 0.5,
+    ("fragile-feature", 0.03): 2,
     ("sunspots", 0.1): 3,
     ("sunspots", 0.03): 0.5,
     ("attention", 0.1): 0.5,
-    ("attention", 0.03): 0.5,
+    ("attention", 0.03): 1,
 }
 SPARE, FINE, HIDDEN, HEADS = 2, 201, 48, 2
 

@@ -66,12 +66,18 @@ def test_a_pages_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch,
             check_shown(shown, capsys.readouterr().out)
 
 
-def test_the_readmes_table_is_the_tutorials():
-    readme, tutorial = (
-        (ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/tutorial.md")
-    )
+def test_the_demo_prints_one_table_with_the_readmes_columns_and_floor(capsys):
+    readme, recipes = ((ROOT / n).read_text(encoding="utf-8") for n in ("README.md", "Makefile"))
     (table,) = re.findall(r"```text\n(.*?)```", readme, re.DOTALL)
-    assert table in tutorial
+    (command,) = re.findall(r"/dro-transformer (.*)", recipes.replace("\\\n", ""))
+    # Learning the weights takes a minute, and changes neither.
+    quick = command.replace("--out demo", "--radius 0.1") + " --effort 0 --layers 1"
+    assert exit_status(shlex.split(quick)) == 0
+    printed, lines = capsys.readouterr().out, table.splitlines()
+    (floor,) = (line.split()[7] for line in lines if line.startswith("radius 0.1"))
+    check_shown(f"{lines[0]} {lines[1]} ... radius 0.1 ... {floor}", printed)
+    assert len(re.findall("─+", printed)) == 1
+    assert max(map(len, [*lines, *printed.splitlines()])) <= 100
 
 
 @pytest.mark.parametrize("name", experiment_names())

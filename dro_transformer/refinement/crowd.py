@@ -6,7 +6,7 @@ times cost. The inputs that attract most mass survive and breed. Nothing here is
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints
+from dro_transformer._support import Array, Floats, Ints
 from dro_transformer.layers import to_levels
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting
@@ -60,7 +60,7 @@ class Crowd:
             rows, weights = self._rng.choice(rows, MOST_SAMPLES, p=weights), np.ones(MOST_SAMPLES)
         self._x, self._homes = centre.x[rows].astype(np.float32), self._levels(centre.x[rows])
         self._weights = (weights / weights.sum()).astype(np.float32)
-        own = centre.y[rows][:, *self._scored].astype(np.float32)
+        own = centre.y[rows][:, self._scored[0], self._scored[1]].astype(np.float32)
         self._targets = np.tile(own, (_TARGETS if self._cost.moves_targets else 1, 1, 1))
 
     def remember(self, inputs: Floats) -> None:
@@ -91,7 +91,7 @@ class Crowd:
             ]
         )
         self._inputs = levels[np.unique(levels.reshape(len(levels), -1) @ self._hash, True)[1]]
-        self._tokens = np.array(
+        self._tokens: Array = np.array(
             (grid.low + self._inputs * grid.step).transpose(1, 2, 0), np.float32, order="C"
         )
         return self._tokens

@@ -6,13 +6,13 @@ through the rounding.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dro_transformer._support import Floats
-from dro_transformer.layers import forward, summed_backward
+from dro_transformer.layers import Trace, forward, summed_backward
 from dro_transformer.refinement.crowd import Crowd
 from dro_transformer.refinement.space import WeightSpace
 
@@ -99,7 +99,8 @@ class Descent:
         low, high, step = (
             side.astype(np.float32)[:, None] for side in (grid.low, grid.high, grid.step)
         )
-        tokens, passes = self._crowd.propose(), []
+        tokens = self._crowd.propose()
+        passes: list[tuple[Sequence[Floats], Trace, Floats]] = []
         for weights in zip(*space.split(rows), strict=True):
             trace = forward(layer, weights, tokens)
             moved, last = trace.output, len(passes) == len(rows) - 1

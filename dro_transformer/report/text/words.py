@@ -82,8 +82,8 @@ def describe_status(model: Transformer) -> str:
     """Say what a table's word for a finished search means."""
     if model.provenance.actions == "chosen":
         return (
-            f"'best tried' is the best of {describe_class(model)}. Nothing is proved of other "
-            "weights, and another seed finds others."
+            f"'best tried' is the best of {describe_class(model)}. Other weights may do "
+            "better, and another seed finds others."
         )
     return f"'optimal' is proved among {describe_class(model)}. Other weights may do better."
 
