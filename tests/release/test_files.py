@@ -20,8 +20,9 @@ def check(model, fresh, name):
     model.save("again.npz")
     for copy in (model, dt.Transformer.load("again.npz")):
         old, new = dict(SAID[name]), released.answers(copy, fresh)
-        # A later release may prove more, or spread its confidence over more claims.
-        assert new["risk"] < new["risk_bound"] <= 1.05 * old.pop("risk_bound")
+        # A later release may prove more, or spread its confidence over more claims. With no loss
+        # in 30 samples, the shares for the raw error and for other stakes cost a fifth.
+        assert new["risk"] < new["risk_bound"] <= 1.2 * old.pop("risk_bound")
         for key, value in old.items():
             assert new[key] == pytest.approx(value), key
 
