@@ -6,6 +6,7 @@ pairs with one seed. On the real series only the training varies with the seed, 
 
 import math
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +24,11 @@ def filtering(seed, samples):
     return task.problem, task.test, task.shifted
 
 
-def el_nino(seed, samples):
+def el_nino(seed, samples, window=12):
     """A year of sea temperatures gives the next. The strong events come in the shifted era."""
     file = Path(__file__).parent / "data" / "el_nino.csv"
     eras = np.split(np.loadtxt(file, delimiter=",", skiprows=2, usecols=1), [12 * 24, 12 * 32])
-    train, test, shifted = (dt.cut_windows(era, 12, stride=3) for era in eras)
+    train, test, shifted = (dt.cut_windows(era, window, stride=3) for era in eras)
     options = {"scaling": dt.Scaling(18, 30), "position": True, "grid": dt.Grid(levels=61)}
     return dt.Problem(train[:samples], dt.ActionSet.structured(2), **options), test, shifted
 
@@ -50,7 +51,7 @@ def main():
     samples, seeds, effort = (3, 2, 0.01) if tiny else (100, 10, EFFORT)
     warnings.simplefilter("ignore", dt.DROWarning)
     rows, tasks = [], [("filter", filtering), ("el-nino", el_nino)]
-    for name, make in tasks[tiny:]:
+    for name, make in [("el-nino", partial(el_nino, window=1))] if tiny else tasks:
         table = [errors(name, make, first + k, samples, effort, folder) for k in range(seeds)]
         for data, (plain, robust) in zip(
             ("clean", "shifted"), np.moveaxis(table, 0, 2), strict=True

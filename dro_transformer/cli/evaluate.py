@@ -60,6 +60,9 @@ def evaluate(
     radius: Annotated[
         list[str] | None, radius_option("Find the worst case within it. Repeatable.", "none")
     ] = None,
+    base: Annotated[
+        bool, Option("--base", help="Attack the base model. It needs --support continuous.")
+    ] = False,
     time_limit: TimeLimit = None,
     threads: Threads = None,
     out: Annotated[
@@ -113,6 +116,7 @@ def evaluate(
                     centre,
                     balls,
                     options.stage().time_limit,
+                    quantized=not base,
                     threads=threads,
                     progress=progress,
                 )
@@ -123,6 +127,7 @@ def evaluate(
     record = stamp("evaluation") | {"risk": scores.risk[first], "rmse": scores.rmse[first]}
     record |= scores.to_dict() if data is None else {}
     record["worst_cases"] = [ball_record(ball) | describe_worst_case(worst) for ball, worst in rows]
+    record |= {"worst_cases_of": "base model"} if base else {}
     if json:
         print_json(record)
     else:

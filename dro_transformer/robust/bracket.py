@@ -66,6 +66,8 @@ class WorstCase:
         Radii from 0 to the ball's, and a lower and a proved upper bound at each. The attack aims
         at the last, so it may leave the others wider.
     ball : WassersteinBall
+    quantized : bool
+        False if the bounds are about the base model.
     """
 
     lower: float
@@ -75,6 +77,7 @@ class WorstCase:
     law: Dataset | MeasureLaw = field(repr=False)
     origins: Ints = field(repr=False)
     distances: Floats = field(repr=False)
+    quantized: bool = True
     curve: Floats = field(default_factory=lambda: np.empty((3, 0)), repr=False)
 
     @property
@@ -270,8 +273,8 @@ def _checked(
         gridded = [ball for ball in balls if not (kind_of(ball).raw or kind_of(ball).listed)]
         if gridded and not quantized:
             raise InputError(
-                f"quantized=False asks for the base model, which has no grid, but the ball has "
-                f"support={gridded[0].support!r}. Give support='continuous'."
+                f"The base model has no grid, but the ball has support={gridded[0].support!r}. "
+                "Give support='continuous'."
             )
     else:
         network = ForeignNetwork.around(model, [data, *lists])
@@ -292,6 +295,7 @@ def _result(
         upper=upper,
         status=status,
         ball=ball,
+        quantized=support.setting.quantized,
         law=support.in_units(plan, data),
         origins=read_only(origins),
         distances=read_only(np.asarray(costs ** (1 / ball.order))),

@@ -213,3 +213,11 @@ def test_a_lattice_takes_the_place_of_sampled_actions(run):
     assert dt.Transformer.load("model.npz").provenance.policy == dt.solve(problem).policy
     for wrong in ("1", "3 --actions 5", "5000"):
         assert "--lattice" in run(f"train --task denoise --dry-run --lattice {wrong}", status=2)
+
+
+def test_evaluate_attacks_the_base_model_and_says_so(run):
+    dt.make_task("fragile-feature", layers=1).problem.model([20]).save("model.npz")
+    line = "evaluate model.npz --task fragile-feature --radius 0.1 --base"
+    assert "--support" in run(line, status=2)
+    assert "base model's worst" in run(f"{line} --support continuous --time-limit 0.5 --out attack")
+    assert Path("attack/worst-case-0.1.png").exists()

@@ -23,11 +23,11 @@ def plot_worst_case(model: Transformer, data: Dataset, worst: WorstCase) -> "Fig
 
     The last panel has the bounds on the worst case against the radius.
     """
-    law, setting = worst.law, setting_of(model)
+    law, setting = worst.law, setting_of(model, worst.quantized)
     assert isinstance(law, Dataset)
     centre = kind_of(worst.ball).centred(setting.to_box(data, quiet=True), setting)
     grid_data = Dataset(setting.inputs.from_box(centre.x), setting.targets.from_box(centre.y))
-    losses = network_of(model).losses
+    losses = network_of(model, worst.quantized).losses
     before, after = losses(data, quiet=True)[worst.origins], losses(law, quiet=True)
     moved = np.flatnonzero(worst.distances > 0)
     gains = (law.weights * (after - before))[moved]

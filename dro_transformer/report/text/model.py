@@ -68,4 +68,5 @@ def worst_case_table(centre: str, attacks: list[tuple[WassersteinBall, WorstCase
         ]
         for ball, worst in attacks
     ]
-    return ["radius", f"worst case around '{centre}'", "status", "samples moved"], rows
+    whose = "" if all(worst.quantized for _, worst in attacks) else "base model's "
+    return ["radius", f"{whose}worst case around '{centre}'", "status", "samples moved"], rows

@@ -96,10 +96,11 @@ class Shells:
         A sample's bound falls only with all its highest shells, so those are taken together.
         Also tells which would lose that rise if they were charged for their longest move.
         """
-        (costs, losses), (samples, shells, _, _) = self._points, self.leaves
+        (costs, losses), (samples, shells, _, grains) = self._points, self.leaves
         floors = np.maximum(floors, Envelopes.of(self._unmoved).dual(price))
         excess = (losses - price * costs).max(axis=1) - floors[samples]
-        excess[_widths(shells).max(axis=1) < 1e-5 * self._territory.network.setting.diameter] = 0
+        narrow = _widths(shells).max(axis=1) < 1e-5 * self._territory.network.setting.diameter
+        excess[narrow & (grains < np.inf)] = 0
         highest = np.zeros(len(floors))
         np.maximum.at(highest, samples, excess)
         rows = np.flatnonzero((excess > 0) & (excess >= _HIGHEST * highest[samples]))
@@ -194,6 +195,7 @@ class Shells:
         lines[:, steep] = fixed * (_PRICES[steep] / (_PRICES[steep] - 1))
         solved = lines[:, 1 - len(_SOLVED_PRICES) :]
         solved[:] = np.minimum(solved, leaves.heights[:, 1:])
+        lines = np.minimum.accumulate(lines[:, ::-1], axis=1)[:, ::-1]  # a lower price's holds too
         # Each line serves from where it meets the one before to where it meets the next.
         meetings = np.column_stack([0 * near, np.diff(lines) / -np.diff(_PRICES)])
         squares = np.maximum.accumulate(meetings, axis=1)

@@ -25,6 +25,7 @@ _LEAST_ROUND, _MOST_ROUND = 48, 2048  # shells
 _CLIMBING = 0.15  # of the work
 _LEAST_CLIMB, _JOB_WORK = 1e6, 4e6
 _CLOSE_ENOUGH = 1.25  # for a certificate, whose sampling error comes on top
+_MOST_STARTS, _PYTHON_WORK = 16, 1e5  # in a round, for each sample; of a job, however small
 _PROBES = 3  # rounds
 _HASTE = 32  # how much sooner a run without a time limit ends
 _DISCOUNT, _SLACK = 0.85, 0.25
@@ -119,10 +120,11 @@ class TokenwiseAttack(Attack):
         if work < max(_LEAST_CLIMB, each) and self._rounds >= 2 and len(rows):
             return []
         rng, jobs = np.random.default_rng(self._rounds), []
+        work = min(work, each * _MOST_STARTS * (len(self.weights) + 2))
         for _ in range(shares := math.ceil(work / max(_JOB_WORK, each))):
             starts = self._starts(rows, price, math.ceil(work / shares / each), rng)
             jobs.append(partial(climb, self._territory, starts, price, int(rng.integers(2**62))))
-            self._climbing += each * len(starts.samples)
+            self._climbing += max(each * len(starts.samples), _PYTHON_WORK)
         return list(jobs)
 
     def _starts(self, rows: Ints, price: float, count: int, rng: np.random.Generator) -> Starts:
