@@ -41,6 +41,7 @@ nav:
       - reference.md
       - glossary.md
       - limits.md
+      - upgrading.md
       - architecture.md
   - Theory:
       - theory/control.md

@@ -81,7 +81,7 @@ class Problem(HasSetting, FieldsOnly):
         The input coordinates that an adversary may change. By default all.
     position : bool
         Give each token its position as a last coordinate, neither scored nor movable. Without it
-        the model cannot tell tokens apart by their order.
+        or `causal`, the model cannot tell tokens apart by their order.
     residual : bool
         Add each token to what a layer makes of it, so that the zero action is the identity.
     causal : bool

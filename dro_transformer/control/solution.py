@@ -35,7 +35,7 @@ class Solution:
     """A trained model, with bounds on the optimum: ``lower_bound <= optimum <= value``.
 
     The optimum is that of the quantized model on the training data, over the policies of
-    ``problem.actions``. After `refine` those are a last few thousand proposals, so the status and
+    ``problem.actions``. After `refine` those are only its last proposals, so the status and
     the lower bound say nothing about other weights; `robust_floor` does.
 
     Attributes

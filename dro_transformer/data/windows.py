@@ -38,7 +38,7 @@ def cut_windows(
         The series to predict. By default `series` itself.
     horizon : int, optional
         How many steps the target window lies after the input window. By default `window`. With
-        fewer, the inputs show some of the targets, since attention looks both ways.
+        fewer, the inputs show some of the targets, unless the model is causal.
     stride : int, optional
         The steps from one sample to the next. By default `window`, so that windows are disjoint.
     times : sequence, optional

@@ -165,8 +165,8 @@ def having_seen(model: Transformer, seen: Seen) -> Transformer:
 def risk(model: Transformer, data: Dataset, *, quantized: bool = True) -> float:
     """Return the weighted mean of the loss ``W_λ(output, target)²``, in the units of the box.
 
-    Values outside the model's range are clipped, with a warning. With ``quantized=False`` this is
-    the risk of the base model, on data that is not quantized either.
+    Inputs and targets are rounded to the grid, and clipped with a warning if they lie outside the
+    model's range. With ``quantized=False`` this is the risk of the base model, on unrounded data.
 
     Returns
     -------

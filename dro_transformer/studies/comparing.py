@@ -78,7 +78,8 @@ def compare(
         ``"test"`` is also the certificates' hold-out, so it should come from the training law.
     effort : float
         Above 0, `refine` proposes actions for each radius, and all radii are then solved over the
-        pooled proposals. At 0 they are solved over ``problem.actions``.
+        pooled proposals. Where the worst case can only be bracketed, each keeps its refined model.
+        At 0 they are solved over ``problem.actions``.
     baseline : bool
         Add a row for `train_by_gradient`, which needs the ``torch`` extra.
     references : mapping of str to callable, optional

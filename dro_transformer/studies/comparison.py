@@ -29,7 +29,8 @@ class Result:
     ----------
     ball : WassersteinBall
     solution : Solution
-        The minimizer of the worst-case risk in the ball. That risk is its ``value``.
+        The policy of least worst-case risk in the ball, if its status is ``"optimal"``. Its
+        ``value`` is that risk, or a proved bound on it.
     scores : Scores
         Its errors: ``scores.risk["test"]``, ``scores.rmse["train"]`` and so on.
     empirical_worst : WorstCase

@@ -19,7 +19,7 @@ class Scores:
     Attributes
     ----------
     risk : dict of str to float
-        The quantized risk, in the units of the box.
+        The quantized risk, in the units of the box, against targets rounded to the grid.
     rmse : dict of str to tuple of float
         The root mean squared error of each scored coordinate, in the user's units, against targets
         that are neither clipped nor rounded.

@@ -67,7 +67,9 @@ def refine(
     the best model. That model is always kept, so the objective never rises.
 
     With a ball, gradient descents on the worst case start from the law of `robust_floor`, and the
-    rounds end early once the worst case is within 3% of that floor.
+    rounds end early once the worst case is within 3% of that floor. Where the worst case can only
+    be bracketed, only models of over 400 weights descend, and the result may be a model with less
+    attention, whose bound is tighter.
 
     Parameters
     ----------
