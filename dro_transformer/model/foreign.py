@@ -92,6 +92,7 @@ class ForeignNetwork(Network):
             scaling=None,
             scored=np.arange(dim) < target_dim,
             movable=np.arange(dim) < input_dim,
+            scored_tokens=np.arange(tokens) == tokens - 1 if datasets[0].one_target else None,
         )
         return cls(setting.base, (), as_predictor(subject))
 

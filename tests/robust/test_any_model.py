@@ -39,6 +39,15 @@ def test_the_worst_case_is_in_the_datas_own_units(make, solver):
     assert np.isin(worst.law.x, X).all()
 
 
+def test_one_target_is_compared_with_the_last_token_alone():
+    data, others = dt.Dataset(X[:5], Y[:5, -1, 0]), dt.Dataset(X[5:], Y[5:, -1, 0])
+    ball = dt.WassersteinBall(40, 0.5, support=others)
+    squares = (((side[:5, None] - side) ** 2).sum(-1).mean(-1) for side in (X, Y[:, -1:]))
+    losses = (function(X) - Y)[:, -1, 0] ** 2
+    truth = oracle.value(oracle.costs(ball, *squares), losses, data.weights, ball)
+    assert dt.worst_case(function, data, ball).upper == pytest.approx(truth)
+
+
 @pytest.mark.parametrize(
     ("model", "support", "words"),
     [
