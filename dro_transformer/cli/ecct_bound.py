@@ -82,6 +82,7 @@ def bound(
         result["given_matrix"] = {name: before.settings[name] for name in "LP"} | _describe(before)
     if trained is not None and (found := training_bound(trained, delta)):
         result["training_bound"], result["description_bits"] = found
+        result["training_ebn0"] = trained.training.recipe.ebn0
     if json:
         shared.print_result("bound", result)
     else:
@@ -171,7 +172,7 @@ def _print(result: dict[str, Any], constants: bool) -> None:
         )
     if "training_bound" in result:
         found = result["training_bound"], result["description_bits"], result["bounds"][2]["value"]
-        print(shared.training_bound_text(*found))
+        print(shared.training_bound_text(*found, result["training_ebn0"], settings["delta"]))
     if constants:
         listed = result["lipschitz_constants"].items()
         rows = [[name, number(each["printed"]), number(each["repaired"])] for name, each in listed]

@@ -11,6 +11,7 @@ from dro_transformer.cli import ecct_options as shared
 from dro_transformer.cli.console import Json, Overwrite, print_table, progress_bar
 from dro_transformer.cli.ecct_options import interval, number
 from dro_transformer.report.figures import plot_error_rates
+from dro_transformer.report.text import format_bound
 
 _DEFAULT_EBN0 = (4.0, 5.0, 6.0)
 _DEFAULT_ITERATIONS = (5, 50)
@@ -134,7 +135,8 @@ def _print_certificate(certificate: ecct.Certificate, theorem_3: float | None) -
     levels = ", ".join(map(number, holdout.ebn0))
     print(f"\nCertificate on the training channel ({levels} dB), delta {holdout.delta:g}")
     print(f"  hold-out: {holdout.bit_errors:,} wrong bits in {holdout.words:,} fresh words")
-    print(f"  true BER: at most {number(certificate.ber_bound)} (measured {number(holdout.ber)})")
+    most = format_bound(certificate.ber_bound)
+    print(f"  true BER: at most {most} (measured {number(holdout.ber)})")
     if certificate.gap_interval is None:
         print("  true gap: none, as there is no finished training on a fixed set (--samples)")
     else:
@@ -143,4 +145,5 @@ def _print_certificate(certificate: ecct.Certificate, theorem_3: float | None) -
         print(f"  true gap: in {interval(certificate.gap_interval)} ({measured}, {training})")
     if certificate.training_bound is not None and certificate.description_bits:
         bound, bits = certificate.training_bound, certificate.description_bits
-        print(f"\n{shared.training_bound_text(bound, bits, theorem_3)}")
+        text = shared.training_bound_text(bound, bits, theorem_3, holdout.ebn0, holdout.delta)
+        print(f"\n{text}")

@@ -1,6 +1,6 @@
 """The options and the output that the `ecct` commands share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +11,7 @@ from dro_transformer._support import InputError, one_of
 from dro_transformer.cli.console import note, print_json
 from dro_transformer.cli.output import check_files
 from dro_transformer.report.figures import save_figure
+from dro_transformer.report.text import format_bound
 from dro_transformer.studies import stamp
 
 if TYPE_CHECKING:
@@ -84,9 +85,12 @@ def interval(ends: tuple[float, float]) -> str:
     return f"[{ends[0]:.3g}, {ends[1]:.3g}]"
 
 
-def training_bound_text(bound: float, bits: int, theorem_3: float | None) -> str:
+def training_bound_text(
+    bound: float, bits: int, theorem_3: float | None, ebn0: Iterable[float], delta: float
+) -> str:
     return (
-        f"From the training words alone, as {bits} bits name the decoder: true BER at most "
-        f"{number(bound)}.\nTheorem 3 on the same decoder bounds only its gap, by "
+        f"From the training words alone, as {bits} bits name the decoder, with delta {delta:g}:\n"
+        f"on the training channel ({', '.join(map(number, ebn0))} dB), true BER at most "
+        f"{format_bound(bound)}.\nTheorem 3 on the same decoder bounds only its gap, by "
         f"{number(theorem_3)}."
     )

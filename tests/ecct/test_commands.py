@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,7 +72,12 @@ def test_each_command_takes_the_matrix_and_shows_the_training_bound(torch, run):
     theorem = ecct.generalization_bound(3, **decoder.bound_settings()).value
     assert decoder.code.checks == 7
     for line in ("bound --decoder decoder.npz", "evaluate --decoder decoder.npz --words 9"):
-        assert f"at most {bound:.4g}.\nTheorem 3 on the same decoder" in (text := run(line))
+        channel, shown = re.search(
+            r"\((.*) dB\), true BER at most (.*)\.", text := run(line)
+        ).groups()
+        assert tuple(map(float, channel.split(","))) == decoder.training.recipe.ebn0
+        assert bound <= float(shown) <= 1.01 * bound
+        assert "with delta 0.05" in text
         assert f"its gap, by {theorem:.4g}." in text
 
 

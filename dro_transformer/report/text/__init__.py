@@ -1,6 +1,6 @@
 """Results as sentences and tables."""
 
-from dro_transformer.report.text.certificate import certificate_summary
+from dro_transformer.report.text.certificate import certificate_summary, format_bound
 from dro_transformer.report.text.model import (
     describe_adversary,
     describe_distance_to_floor,
