@@ -19,7 +19,7 @@ def write_dataset(path: PathLike, data: Dataset) -> None:
 
     Numbers keep every digit. A table takes the data's own column names if they are distinct, and
     its labels if those are; otherwise they are numbered. Only ``.npz`` records that the samples are
-    windows of a series.
+    windows of a series, or that each has one target: a table repeats it for every token.
 
     Examples
     --------
