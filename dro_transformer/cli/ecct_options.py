@@ -82,7 +82,7 @@ def number(value: float | None) -> str:
 
 
 def interval(ends: tuple[float, float]) -> str:
-    return f"[{ends[0]:.3g}, {ends[1]:.3g}]"
+    return f"[{format_bound(ends[0], upper=False)}, {format_bound(ends[1])}]"
 
 
 def training_bound_text(

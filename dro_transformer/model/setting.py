@@ -196,6 +196,12 @@ class Setting(FieldsOnly):
         x, y = self.inputs.to_box(data.x, quiet=quiet), self.targets.to_box(data.y, quiet=quiet)
         return Law(x, y, data.weights)
 
+    def shaped_like(self, data: Dataset, x: Floats, y: Floats, weights: Floats) -> Dataset:
+        """Return samples that were moved from `data`, with its names and its form of target."""
+        if data.one_target and not self.loss.scored_tokens[:-1].any():
+            y = y[:, -1:]
+        return Dataset(x, y, weights, input_names=data.input_names, target_names=data.target_names)
+
     def batches(self, samples: int) -> Iterator[slice]:
         """Cut samples into batches whose attention scores stay in the processor's cache."""
         size = max(_SCORES_AT_ONCE // self.tokens**2, 1)

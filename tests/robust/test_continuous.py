@@ -166,3 +166,15 @@ def test_what_it_cannot_prove_is_refused():
             dt.solve(problem.replace(**changes), ball)
     with pytest.raises(dt.InputError, match="raw data"):
         dt.stable_radius(problem, ball)
+
+
+@pytest.mark.parametrize("support", ["sequences", "continuous"])
+def test_a_law_keeps_one_target_for_each_sample(support):
+    x = np.random.default_rng(0).uniform(-1, 1, (4, 2, 1))
+    problem = dt.Problem(dt.Dataset(x, x.mean(axis=(1, 2))), dt.ActionSet(V=[[[1.0]]]), 1)
+    ball, model = dt.WassersteinBall(0.1, math.inf, support=support), problem.model([0])
+    worst = dt.worst_case(model, problem.data, ball)
+    assert worst.law.one_target
+    assert dt.robust_floor(problem, ball).law.one_target
+    again = dt.solve(problem.replace(data=worst.law), replace(ball, radius=0))
+    assert again.value == pytest.approx(worst.lower)

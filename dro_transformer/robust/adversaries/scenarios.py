@@ -16,7 +16,7 @@ class Scenarios(Table):
     """Mass may go to any scenario or sample that has the same unmovable coordinates."""
 
     name, listed = "scenarios", True
-    words = "around the data rounded to the grid, over the listed scenarios only"
+    words = "over the data and the listed scenarios only, as the model rounds them"
 
     def __init__(self, setting: Setting, samples: Law, cost: GroundCost, scenarios: Dataset):
         super().__init__(setting, samples, cost)

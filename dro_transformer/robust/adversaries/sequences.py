@@ -115,6 +115,4 @@ class Continuous(Sequences):
 
         x = side(setting.inputs, law.x, self.centre.x, like.x)
         y = side(setting.targets, law.y, self.centre.y, like.y)
-        return Dataset(
-            x, y, law.weights, input_names=like.input_names, target_names=like.target_names
-        )
+        return setting.shaped_like(like, x, y, law.weights)

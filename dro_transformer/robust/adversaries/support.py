@@ -49,6 +49,4 @@ class Support(ABC):
         """Return that law in the user's units, with the names of another dataset."""
         law, setting = self.law(plan), self.setting
         x, y = setting.inputs.from_box(law.x), setting.targets.from_box(law.y)
-        return Dataset(
-            x, y, law.weights, input_names=like.input_names, target_names=like.target_names
-        )
+        return setting.shaped_like(like, x, y, law.weights)

@@ -258,13 +258,8 @@ def _within_ball(
             masses *= budget / spent
     weights = np.concatenate([centre.weights - np.bincount(sources, masses, len(centre)), masses])
     kept = weights > 0
-    law = Dataset(
-        np.concatenate([centre.x, x])[kept],
-        np.concatenate([centre.y, y])[kept],
-        weights[kept],
-        input_names=names.input_names,
-        target_names=names.target_names,
-    )
+    x, y = np.concatenate([centre.x, x])[kept], np.concatenate([centre.y, y])[kept]
+    law = setting.shaped_like(names, x, y, weights[kept])
     return law, np.concatenate([samples, sources])[kept]
 
 
