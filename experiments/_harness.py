@@ -15,7 +15,7 @@ import dro_transformer as dt
 from dro_transformer._support.files import to_json, write_text
 from dro_transformer.report.figures.style import COLOURS, new_figure, save_figure
 
-__all__ = ["COLOURS", "Experiment", "new_figure", "peak_gigabytes", "start", "timed"]
+__all__ = ["COLOURS", "Experiment", "clocked", "new_figure", "peak_gigabytes", "start", "timed"]
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,12 @@ def timed(function, *arguments, **options):
     """Return a call's result and its wall time in seconds."""
     started = time.perf_counter()
     return function(*arguments, **options), time.perf_counter() - started
+
+
+def clocked(function, *arguments, **options):
+    """Return a call's result, its wall time, and the CPU time of all its threads."""
+    started = time.process_time()
+    return *timed(function, *arguments, **options), time.process_time() - started
 
 
 def peak_gigabytes() -> float:

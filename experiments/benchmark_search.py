@@ -1,12 +1,16 @@
 """The speed of the exact search, as a ratio to a NumPy enumeration timed in the same run.
 
 Each case runs in a fresh process, so that its peak memory is its own. Times are warm: the case's
-kernels are loaded first. Run this on an idle machine.
+kernels are loaded first. Wall times need an idle machine. Ratios of CPU times do not,
+and leave out the gain from a second thread.
 """
 
 import math
 import multiprocessing
-import statistics
+import os
+import subprocess
+import sys
+import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
@@ -14,7 +18,7 @@ import numpy as np
 
 import dro_transformer as dt
 from experiments._baseline import enumerate_policies
-from experiments._harness import peak_gigabytes, start, timed
+from experiments._harness import clocked, peak_gigabytes, start, timed
 
 # name: (variant, layers, actions, threads)
 CASES = {
@@ -51,37 +55,40 @@ def make_problem(variant, layers, actions, seed):
 
 
 def baseline_seconds(problem, policies):
-    """Time the baseline per policy, on about that many of them."""
+    """Return the baseline's wall and CPU time per policy, on about that many of them."""
     if problem.layers == 1:
         problem = problem.replace(actions=problem.actions[0][:1000])
     prefixes = max(policies // len(problem.actions[-1]), 1)
-    runs = [timed(enumerate_policies, problem, prefixes) for _ in range(3)]
-    return statistics.median(seconds / tried for (_, tried), seconds in runs)
+    runs = [clocked(enumerate_policies, problem, prefixes) for _ in range(3)]
+    return np.median([np.array(times) / tried for (_, tried), *times in runs], axis=0)
 
 
 def measure(variant, layers, actions, threads, seed, tiny):
     problem = make_problem(
         variant, min(layers, 3) if tiny else layers, 6 if tiny else actions, seed
     )
-    for _ in range(2):
-        dt.solve(problem, time_limit=0.3, threads=threads)
+    for _ in range(1 if tiny else 2):
+        dt.solve(problem, time_limit=0.5, threads=threads)
     # The two take turns, so that a machine whose speed drifts slows both alike.
-    rounds = 1 if tiny else 3 if problem.policy_count > 10**8 else 7
+    rounds = 1 if tiny or problem.policy_count > 10**8 else 3 if layers > 2 else 7
     searches, baselines = [], []
     for _ in range(rounds):
-        solution, seconds = timed(dt.solve, problem, time_limit=math.inf, threads=threads)
-        searches.append(seconds)
+        solution, *times = clocked(dt.solve, problem, time_limit=math.inf, threads=threads)
+        searches.append(times)
         baselines.append(baseline_seconds(problem, 100 if tiny else 10_000))
-    speedups = np.array(baselines) * problem.policy_count / searches
+    speedups, cpu_speedups = (np.array(baselines) * problem.policy_count / searches).T
+    seconds, cpu_seconds = np.median(searches, axis=0).tolist()
     return {
         "policies": problem.policy_count,
         "status": solution.status,
         "value": solution.value,
-        "seconds": statistics.median(searches),
-        "baseline_microseconds": statistics.median(baselines) * 1e6,
+        "seconds": seconds,
+        "cpu_seconds": cpu_seconds,
+        "baseline_microseconds": float(np.median(baselines, axis=0)[0] * 1e6),
         "speedup": float(np.median(speedups)),
         "least_speedup": float(speedups.min()),
         "greatest_speedup": float(speedups.max()),
+        "cpu_speedup": float(np.median(cpu_speedups)),
         "peak_gigabytes": peak_gigabytes(),
     }
 
@@ -131,6 +138,33 @@ def against_quantecon(seed, tiny):
     }
 
 
+def first_run(tiny):
+    """Time `compare` with nothing compiled, beside importing the libraries that it loads."""
+
+    def seconds(*arguments):
+        with tempfile.TemporaryDirectory() as empty:
+            command, before = [sys.executable, *arguments], os.times()
+            environment = os.environ | {"NUMBA_CACHE_DIR": empty}
+            subprocess.run(command, env=environment, check=True, capture_output=True)
+            *_, user, system, wall = np.subtract(os.times(), before)
+            return wall, user + system
+
+    def both():
+        demo = ["--help"] if tiny else ["compare"]
+        libraries = "typer" if tiny else "cvxpy, numpy, rich.table, scipy.optimize, typer"
+        return *seconds("-m", "dro_transformer", *demo), *seconds("-c", f"import {libraries}")
+
+    wall, cpu, import_wall, import_cpu = np.median([both() for _ in range(1 if tiny else 3)], 0)
+    return {
+        "seconds": wall,
+        "cpu_seconds": cpu,
+        "import_seconds": import_wall,
+        "import_cpu_seconds": import_cpu,
+        "ratio": wall / import_wall,
+        "cpu_ratio": cpu / max(import_cpu, 1e-3),
+    }
+
+
 def isolated(function, *arguments):
     """Call a function in a fresh process, unless its last argument says that the run is tiny."""
     if arguments[-1]:
@@ -144,5 +178,6 @@ if __name__ == "__main__":
     size = run.options.seed, run.options.tiny
     run.finish(
         search=[{"case": name, **isolated(measure, *case, *size)} for name, case in CASES.items()],
+        first_run=[first_run(run.options.tiny)],
         quantecon=[isolated(against_quantecon, *size)],
     )

@@ -64,6 +64,7 @@ class Tree:
         device: str | None,
         memory_limit: int,
         reduced: bool = True,
+        factors: list[Factors | None] | None = None,  # if they are known
     ):
         self.objective, self.sets = objective, tuple(sets)
         self.device, self.memory_limit, self.reduced = device, memory_limit, reduced
@@ -75,7 +76,7 @@ class Tree:
         # The work of one cell, which is 1 at 4 tokens, 2 coordinates and 4 hidden units.
         pairs = max(actions.heads for actions in sets) * int(objective.setting.layer.visible.sum())
         self.cell_work = max((pairs * (dim + 6) + tokens * dim * (hidden + dim + 6)) / 224, 0.25)
-        self.factors = self._factors() if reduced else [None] * len(sets)
+        self.factors = factors or (self._factors() if reduced else [None] * len(sets))
         self.widths = [len(one or whole) for one, whole in zip(self.factors, sets, strict=True)]
         policies = min(math.prod(self.widths), 2**200)
         self.cells = policies * len(objective.schedule.samples) * self.cell_work  # with no pruning
@@ -89,7 +90,7 @@ class Tree:
         return Tree, (self.objective, self.sets, self.device, self.memory_limit, self.reduced)
 
     def on(self, device: str | None) -> "Tree":
-        return Tree(self.objective, self.sets, device, self.memory_limit, self.reduced)
+        return Tree(self.objective, self.sets, device, self.memory_limit, self.reduced, self.factors)
 
     @cached_property
     def backend(self) -> Backend:
