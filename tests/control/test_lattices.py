@@ -13,7 +13,7 @@ from dro_transformer.model import setting_of
 from dro_transformer.search import Run, exact, local_search, relaxation, search, tiling, tree
 
 # levels, dim, hidden, key_dim, layers
-SHAPES = [(3, 1, 2, 1, 1), (2, 2, 2, 1, 1), (3, 2, 1, 1, 1), (3, 1, 1, 1, 2), (4, 1, 2, 1, 1)]
+SHAPES = [(3, 1, 2, 1, 1), (2, 2, 2, 1, 1), (2, 2, 1, 1, 1), (3, 1, 1, 1, 2), (4, 1, 2, 1, 1)]
 SHAPES += [(2, 1, 4, 2, 1), (2, 2, 2, 1, 1), (2, 1, 1, 1, 3)]
 
 
@@ -77,7 +77,7 @@ def odd_problem(seed, actions, layers):
         grid=grid,
         beta=rng.choice([0.0, 0.5, 3.0]),
         activation=str(rng.choice(["relu", "relu", "tanh"])),
-        scored=np.roll([True, seed % 7 > 1][:dim], seed),
+        scored=np.roll([True, seed % 7 > 1, True][:dim], seed),
     )
 
 
@@ -112,6 +112,44 @@ def test_a_lattice_gives_the_first_optimum_of_enumeration(seed, monkeypatch):
     # With no list of feed-forward parts, even one coordinate is searched by its hidden units.
     monkeypatch.setattr(tree, "factors_of", lambda *_: None)
     assert_solves(problem, values, threads=3)
+
+
+def first_best_by_rows(problem, levels, dim, hidden):
+    """Try every row of ``(W, V)`` under every ``A``, ``b``, ``Q`` and ``K``, with no symmetry."""
+    grid, data = problem.grid, problem.data
+
+    def every(size):
+        return np.array(list(itertools.product(np.linspace(-1, 1, levels), repeat=size)))
+
+    rows, units, pairs, mixers = map(every, (hidden, hidden * (dim + 1), 2 * dim, dim))
+    A, b = units[:, :-hidden].reshape(-1, hidden, dim), units[:, -hidden:]
+    W, V = (np.repeat(one[:, None], dim, axis=1) for one in (rows, mixers))
+    feed = np.repeat(W, len(A), axis=0), np.tile(A, (len(W), 1, 1)), np.tile(b, (len(W), 1))
+    parts, losses = (*feed, pairs[:, None, :dim], pairs[:, None, dim:], V), 0.0
+    for x, y, weight in zip(grid.quantize(data.x), data.y, data.weights, strict=True):
+        moved = np.clip(outputs(problem, parts, x[None, None])[:, 0], grid.low, grid.high)
+        snapped = grid.low + grid.step * np.floor((moved - grid.low) / grid.step + 0.5 + 1e-9)
+        losses = losses + weight * ((snapped - y) ** 2).mean(axis=1) * problem.scored
+    losses = losses.T.reshape(dim, len(rows), len(units), len(pairs), len(mixers))
+    least = losses.min(axis=(1, 4), keepdims=True)
+    total, tied, digits = least.sum(axis=(0, 1, 4)), losses <= least + 1e-12, []
+    best = total <= total.min() + 1e-12
+    for own in tied.any(axis=4):  # the least row of W that leaves an optimum, row by row
+        digits.append(np.argmax((own & best).any(axis=(1, 2))))
+        best &= own[digits[-1]]
+    shared = np.unravel_index(np.argmax(best), best.shape)
+    values = [np.argmax(own[row][shared]) for own, row in zip(tied, digits, strict=True)]
+    shape = [len(rows)] * dim + [*best.shape] + [len(mixers)] * dim
+    return total.min(), np.ravel_multi_index((*digits, *shared, *values), shape)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_wider_lattices_give_the_first_optimum_of_their_rows(seed, monkeypatch):
+    monkeypatch.setattr(tiling, "_CALL_STEPS", 2**22)
+    levels, dim, hidden = [(2, 2, 3), (2, 3, 2), (3, 2, 1)][seed % 3]
+    problem = odd_problem(seed, dt.ActionSet.lattice(levels, dim, hidden=hidden, key_dim=1), 1)
+    (value, index), solution = first_best_by_rows(problem, levels, dim, hidden), dt.solve(problem)
+    assert (solution.value, solution.policy) == (pytest.approx(value, abs=1e-12), (index,))
 
 
 @pytest.mark.parametrize("seed", [2, 9, 17, 25, 30])
