@@ -5,6 +5,7 @@ kernels are loaded first. Wall times need an idle machine. Ratios of CPU times d
 and leave out the gain from a second thread.
 """
 
+import compileall
 import math
 import multiprocessing
 import os
@@ -154,6 +155,8 @@ def first_run(tiny):
         libraries = "typer" if tiny else "cvxpy, numpy, rich.table, scipy.optimize, typer"
         return *seconds("-m", "dro_transformer", *demo), *seconds("-c", f"import {libraries}")
 
+    if not tiny:  # as installing does
+        compileall.compile_dir(dt.__path__[0], quiet=1)
     wall, cpu, import_wall, import_cpu = np.median([both() for _ in range(1 if tiny else 3)], 0)
     return {
         "seconds": wall,

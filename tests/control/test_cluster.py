@@ -11,7 +11,7 @@ from distributed.comm import CommClosedError
 
 import dro_transformer as dt
 from dro_transformer._support import cluster as connecting
-from dro_transformer.search import exact
+from dro_transformer.search import exact, relaxation
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,13 @@ def test_a_cluster_breaks_ties_as_one_machine_does(client):
         problem = oracles.random_problem(seed, whole=True)
         solution = dt.solve(problem, client=client.scheduler.address)
         assert solution.policy == oracles.brute_force(problem)[1]
+
+
+def test_a_cluster_shares_out_a_lattice_and_its_rows(client, monkeypatch):
+    monkeypatch.setattr(relaxation, "_pays", lambda *_: True)
+    lattice = dt.ActionSet.lattice(3, 2, hidden=2, key_dim=1)
+    problem = dt.make_task("teacher", samples=6, layers=1).problem.replace(actions=lattice)
+    assert dt.solve(problem, client=client).policy == dt.solve(problem).policy
 
 
 def test_losing_a_worker_changes_nothing(client, monkeypatch):

@@ -1,12 +1,12 @@
 """A small attack on inputs alone, in NumPy: every input is tried, and nothing is compiled."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints
-from dro_transformer.layers import TIE_NUDGE, from_levels, in_steps
+from dro_transformer._support import Floats, Ids, Ints, Levels
+from dro_transformer.layers import TIE_NUDGE, Weights, from_levels, in_steps
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
 from dro_transformer.robust.adversaries.attack import Attack
@@ -15,6 +15,7 @@ from dro_transformer.search import distinct_rows
 
 _MOST_INPUTS = 2**14  # with these an attack takes some hundredths of a second
 _MOST_PAIRS = 2**19  # of a sample and an input
+_KEPT = 32  # first layers
 
 
 class Inputs:
@@ -25,6 +26,7 @@ class Inputs:
 
     def __init__(self, setting: Setting, centre: Law, cost: GroundCost, reach: float):
         grid, self.centre, self.reach = setting.grid, centre, reach
+        self._layer, self._firsts = setting.layer, dict[object, tuple[Levels, Ids]]()
         self.own = centre.levels(grid)[:, 0]
         counts = np.tile(np.where(setting.movable, grid.levels, 1), setting.tokens).tolist()
         every = np.column_stack(np.unravel_index(np.arange(math.prod(counts)), counts))
@@ -39,6 +41,23 @@ class Inputs:
         )
         self.order = np.argsort(moves, axis=1, kind="stable")
         self.costs = cost(np.take_along_axis(moves, self.order, axis=1), np.zeros(1))
+
+    def after(self, layers: Sequence[Weights]) -> tuple[Levels, Ids]:
+        """Return the distinct outputs, and which one each input has. Models share first layers."""
+        key = tuple((weight.shape, weight.tobytes()) for weight in layers[0])
+        if (known := self._firsts.get(key)) is None:
+            known = self._moved(self.levels, layers[0])
+            if len(self._firsts) < _KEPT:
+                self._firsts[key] = known
+        states, kinds = known
+        for weights in layers[1:]:
+            states, merged = self._moved(states, weights)
+            kinds = merged[kinds]
+        return states, kinds
+
+    def _moved(self, states: Levels, weights: Weights) -> tuple[Levels, Ids]:
+        first, kinds = distinct_rows(moved := self._layer.advance(states, weights))
+        return moved[first], kinds
 
     @staticmethod
     def are_few(setting: Setting, centre: Law, cost: GroundCost) -> bool:
@@ -58,9 +77,9 @@ class PlainAttack(Attack):
     def __init__(self, network: Network, inputs: Inputs, placed: Callable[[Points], Points]):
         setting, centre, count = network.setting, inputs.centre, len(inputs.own)
         grid, everyone = setting.grid, np.arange(count)
-        outputs = network.outputs(from_levels(grid, inputs.levels))
-        first, kinds = distinct_rows(outputs)
-        table = np.stack([setting.loss(outputs[first], target) for target in centre.y])
+        states, kinds = inputs.after(network.weights)
+        outputs = from_levels(grid, states)
+        table = np.stack([setting.loss(outputs, target) for target in centre.y])
         losses = np.take_along_axis(table, kinds[inputs.order], axis=1)
         records = np.diff(np.maximum.accumulate(losses, axis=1), prepend=-1.0) > 0
         samples, places = np.nonzero(records)
