@@ -90,7 +90,9 @@ class Tree:
         return Tree, (self.objective, self.sets, self.device, self.memory_limit, self.reduced)
 
     def on(self, device: str | None) -> "Tree":
-        return Tree(self.objective, self.sets, device, self.memory_limit, self.reduced, self.factors)
+        return Tree(
+            self.objective, self.sets, device, self.memory_limit, self.reduced, self.factors
+        )
 
     @cached_property
     def backend(self) -> Backend:

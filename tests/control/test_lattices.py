@@ -225,7 +225,7 @@ def test_residual_paths_heads_masks_and_scored_tokens_give_the_answer_of_the_lis
 
 @pytest.mark.parametrize("options", [{"position_weight": 0.0}, {"beta": 1e12}, {"resolution": 6}])
 def test_other_losses_and_layers_give_the_answer_of_the_list(options):
-    lattice = dt.ActionSet.lattice(3, 1)
+    lattice = dt.ActionSet.lattice(3, 1, hidden=1)
     problem = dt.make_task("denoise", samples=4, layers=1).problem.replace(**options)
     x = problem.data.x
     problem = problem.replace(data=dt.Dataset(x, -x[:, ::-1]))
