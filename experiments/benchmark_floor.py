@@ -13,7 +13,7 @@ EFFORT = {
     ("fragile-feature", 0.1): 2,
     ("fragile-feature", 0.03): 2,
     ("sunspots", 0.1): 3,
-    ("sunspots", 0.03): 0.5,
+    ("sunspots", 0.03): 1.5,
     ("attention", 0.1): 0.5,
     ("attention", 0.03): 1,
 }
