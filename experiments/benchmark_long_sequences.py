@@ -6,11 +6,15 @@ stopped run goes on where it was.
 
 import json
 import math
+import os
+import subprocess
+import sys
 import time
 import warnings
 from typing import NamedTuple
 
 import numpy as np
+from scipy.signal import lfilter
 
 import dro_transformer as dt
 from dro_transformer._support.files import to_json, write_text
@@ -129,6 +133,22 @@ def scaling(sizes, seconds):
     return rows
 
 
+def default_compare(folder, days):
+    """Run the command on weeks of two seasonal columns, whose weather persists for some days."""
+    rng, season = np.random.default_rng(0), 2 * np.pi * np.arange(days) / 365
+    weather = lfilter([1], [1, -0.7], rng.standard_normal((days, 2)), axis=0) * [1.5, 4]
+    values = np.column_stack([12 - 9 * np.cos(season), 72 + 12 * np.cos(season - 0.5)]) + weather
+    file = folder / "weather.csv"
+    np.savetxt(file, values, "%.1f", ",", header="temperature,humidity", comments="")
+    command = ["compare", "--data", str(file), "--window", "7", "--json"]
+    started, before = time.perf_counter(), sum(os.times()[2:4])
+    printed = subprocess.run(
+        [sys.executable, "-m", "dro_transformer", *command], check=True, stdout=subprocess.PIPE
+    ).stdout
+    times = {"seconds": time.perf_counter() - started, "cpu_seconds": sum(os.times()[2:4]) - before}
+    return times | {"report": json.loads(printed)}
+
+
 def kept(path, measure):
     if not path.exists():
         write_text(path, to_json(measure()))
@@ -161,7 +181,17 @@ def main():
         )
     sizes = [(8, 2)] if tiny else [(16, 30), (160, 30), (16, 300)]
     growth = kept(folder / "scaling.json", lambda: scaling(sizes, seconds))
-    experiment.finish(medians=medians, runs=runs, scaling=growth)
+    tables = {"medians": medians, "runs": runs, "scaling": growth}
+    if not tiny:
+        compared = kept(folder / "compare.json", lambda: default_compare(folder, 1096))
+        report, times = compared.pop("report"), compared
+        line = next(row for row in report["baselines"] if row["name"] == "least squares")
+        tables["compare"] = [
+            {"radius": row["radius"], "value": row["value"], **times}
+            | {"rmse_ratio": float(max(np.divide(row["test_rmse"], line["test_rmse"])))}
+            for row in report["results"]
+        ]
+    experiment.finish(**tables)
 
 
 if __name__ == "__main__":
