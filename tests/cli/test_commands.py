@@ -134,7 +134,7 @@ def test_a_dry_run_trains_nothing(run):
 @pytest.mark.parametrize("command", ["train --overwrite", "compare"])
 def test_each_radius_resumes_from_its_own_checkpoint(run, command):
     def lower_bounds(options):
-        line = f"{command} --task denoise --actions 9 --levels 5 --radius 0.1 {options} --json"
+        line = f"{command} --task denoise --actions 9 --levels 11 --radius 0.1 {options} --json"
         record = run(line)
         return np.array([row["lower_bound"] for row in record.get("results", [record])])
 
