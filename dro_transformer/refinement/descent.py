@@ -113,7 +113,7 @@ class Descent:
         seeds = self._crowd.respond(tokens, temperature, keep_price)
         seeds /= np.linalg.norm(seeds) + 1e-30
         gradient = np.empty_like(rows)
-        for (weights, trace, excess), row in zip(reversed(passes), gradient[::-1], strict=True):
+        for (used, trace, excess), row in zip(reversed(passes), gradient[::-1], strict=True):
             # What was clipped may be drawn back into the box, but not pushed further out.
-            row[:], seeds = summed_backward(layer, weights, trace, seeds * (excess * seeds >= 0))
+            row[:], seeds = summed_backward(layer, used, trace, seeds * (excess * seeds >= 0))
         return gradient
