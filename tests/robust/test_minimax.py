@@ -84,7 +84,7 @@ def test_an_early_stop_leaves_true_bounds(solved, options):
 
 def test_a_large_grid_ends_in_a_bracket_with_a_warning(monkeypatch):
     for module in (runs, game):
-        monkeypatch.setattr(module, "WORK_LIMIT", 2e7)
+        monkeypatch.setattr(module, "WORK_LIMIT", 2e8)
     problem = dt.make_task("attention", levels=41, samples=5, actions=2).problem
     with pytest.warns(dt.DROWarning, match="default amount of work"):
         solution = dt.solve(problem, dt.WassersteinBall(0.1))

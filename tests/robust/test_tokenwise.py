@@ -167,9 +167,9 @@ def test_on_long_sequences_the_law_is_in_the_ball_and_the_bracket_is_narrow(
         averaging(16, samples=2),
         dt.WassersteinBall(0.1, label_weight, support=support),
     )
-    worst = dt.worst_case(model, data, ball, gap=0.2, quantized=quantized)
+    worst = dt.worst_case(model, data, ball, gap=0.1, quantized=quantized)
     assert worst.status == "gap_reached"
-    assert 0.1 < worst.lower < worst.upper <= worst.lower + 0.2
+    assert 0.1 < worst.lower < worst.upper <= worst.lower + 0.1
     outputs = model.predict(worst.law.x, quantized=quantized)
     risk = worst.law.weights @ ((outputs - worst.law.y) ** 2).sum(axis=2).mean(axis=1)
     assert risk == pytest.approx(worst.lower)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.model.provenance import steering_prints
+from dro_transformer.model.provenance import steered_by
 
 BALLS = [dt.WassersteinBall(radius, math.inf) for radius in (0.0, 0.03, 0.1, 0.2)]
 
@@ -31,7 +31,8 @@ def test_shifted_validation_data_chooses_a_positive_radius_and_is_recorded(task)
     np.testing.assert_allclose(choice.scores, risks)
     assert choice.solution.radius == choice.radius == BALLS[np.argmin(risks)].radius > 0
     provenance = choice.solution.model.provenance
-    assert (provenance.radius, len(steering_prints(provenance))) == ("chosen", len(task.shifted))
+    assert provenance.radius == "chosen"
+    assert len(steered_by(provenance).samples) == len(task.shifted)
 
 
 def test_cross_validation_with_one_sample_a_fold_is_leave_one_out(task):
