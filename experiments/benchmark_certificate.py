@@ -1,11 +1,9 @@
 """How tight is the headline bound on the attention task, for a refined model and a fixed class?"""
 
-import time
-
 import numpy as np
 
 import dro_transformer as dt
-from experiments._harness import peak_gigabytes, start
+from experiments._harness import clocked, peak_gigabytes, start
 
 
 def true_mse(model: dt.Transformer, law: dt.Dataset) -> float:
@@ -13,8 +11,7 @@ def true_mse(model: dt.Transformer, law: dt.Dataset) -> float:
 
 
 def tightness(truth: float, subject, **arguments) -> dict:
-    started = time.process_time()
-    certificate = dt.certify(subject, delta=0.05, **arguments)
+    certificate, _, seconds = clocked(dt.certify, subject, delta=0.05, **arguments)
     return {
         "true_mse": truth,
         "mean_mse": certificate.mean_mse,
@@ -24,7 +21,7 @@ def tightness(truth: float, subject, **arguments) -> dict:
         "limit_over_truth": certificate.mse_limit / truth,
         "bound_over_limit": certificate.mse_bound / certificate.mse_limit,
         "quantile_bound": certificate.quantile_bound(0.9),
-        "cpu_seconds": time.process_time() - started,
+        "cpu_seconds": seconds,
         "peak_gigabytes": peak_gigabytes(),
     }
 

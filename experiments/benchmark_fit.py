@@ -4,30 +4,23 @@ Everything runs on one thread, and time is the CPU time of the process. That is 
 idle machine, and stays fair on a busy one.
 """
 
-import time
-
 import numpy as np
 import torch
 from matplotlib.ticker import LogLocator
 from threadpoolctl import threadpool_limits
 
 import dro_transformer as dt
-from experiments._harness import COLOURS, new_figure, start
+from experiments._harness import COLOURS, clocked, new_figure, start
 
 STARTS = 8
 LONGER = 4  # how many times refinement's time the last Adam run gets
-
-
-def cpu_timed(function, *arguments, **options):
-    started = time.process_time()
-    return function(*arguments, **options), time.process_time() - started
 
 
 def adam_for(problem, seconds, seed):
     """Run Adam with a number of steps that takes at least `seconds`. A short run gives the pace."""
     steps = 100
     while True:
-        model, spent = cpu_timed(
+        model, _, spent = clocked(
             dt.train_by_gradient, problem, starts=STARTS, steps=steps, rng=seed
         )
         if spent >= seconds:
@@ -39,11 +32,11 @@ def measure(name, seed, effort):
     """Return one row for each method on one task."""
     task = dt.make_task(name, rng=seed, actions=1000)
     problem = task.problem.replace(actions=task.problem.actions[0][:100])
-    sampled, seconds = cpu_timed(dt.solve, task.problem, threads=1)
+    sampled, _, seconds = clocked(dt.solve, task.problem, threads=1)
     models = {"1,000 sampled actions": (sampled.model, seconds)}
     for method, use_torch in (("refine with torch", True), ("refine", False)):
         options = {"effort": effort, "rng": seed, "use_torch": use_torch, "threads": 1}
-        solution, seconds = cpu_timed(dt.refine, problem, **options)
+        solution, _, seconds = clocked(dt.refine, problem, **options)
         models[method] = solution.model, seconds
         if name == "teacher" or not use_torch:
             models[f"Adam, time of {method}"] = adam_for(problem, seconds, seed)
@@ -70,7 +63,7 @@ def order_rows(seed, effort):
     rows = []
     for position in (False, True):
         problem = dt.Problem(train, dt.ActionSet.structured(1 + position), position=position)
-        solution, seconds = cpu_timed(dt.refine, problem, effort=effort, rng=seed, threads=1)
+        solution, _, seconds = clocked(dt.refine, problem, effort=effort, rng=seed, threads=1)
         rows.append(
             {
                 "task": "order",

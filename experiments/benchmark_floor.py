@@ -1,12 +1,11 @@
 """How near the floor does robust refinement come, and how long does the floor take?"""
 
 import math
-import time
 
 import numpy as np
 
 import dro_transformer as dt
-from experiments._harness import start
+from experiments._harness import clocked, start
 
 LEVELS = {"fragile-feature": 11, "sunspots": 21, "attention": 7}
 EFFORT = {
@@ -29,16 +28,11 @@ def widened(problem: dt.Problem, seed: int) -> dt.Problem:
     return problem.replace(actions=actions, grid=grid, width=len(levels), residual=True)
 
 
-def cpu_timed(function, *arguments, **options):
-    started = time.process_time()
-    return function(*arguments, **options), time.process_time() - started
-
-
 def run(name: str, radius: float, seed: int, tiny: bool) -> dict:
     task = dt.make_task(name, seed, levels=3 if tiny else LEVELS[name])
     problem, ball = widened(task.problem, seed), dt.WassersteinBall(radius, math.inf)
     effort = 0.02 if tiny else EFFORT[name, radius]
-    solution, seconds = cpu_timed(dt.refine, problem, ball, effort=effort, rng=seed, threads=1)
+    solution, _, seconds = clocked(dt.refine, problem, ball, effort=effort, rng=seed, threads=1)
     floor, general = (dt.robust_floor(problem, ball, functions=f) for f in ("transformers", "all"))
     print(f"{name}, radius {radius}, seed {seed}: {solution.value / floor.value:.3f}", flush=True)
     return {
@@ -56,7 +50,7 @@ def floor_times(seed: int, tiny: bool) -> list[dict]:
     for samples in (10,) if tiny else (200, 10_000):
         problem = dt.make_task("teacher", seed, samples=samples).problem
         ball = dt.WassersteinBall(0.1, math.inf)
-        floor, seconds = cpu_timed(dt.robust_floor, problem, ball, functions="transformers")
+        floor, _, seconds = clocked(dt.robust_floor, problem, ball, functions="transformers")
         rows.append({"samples": samples, "floor": floor.value, "cpu_seconds": seconds})
     return rows
 

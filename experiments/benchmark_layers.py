@@ -3,19 +3,17 @@
 Errors are mean squares of the quantized model on the scored tokens, against unrounded targets.
 """
 
-import time
-
 import numpy as np
 
 import dro_transformer as dt
-from experiments._harness import start
+from experiments._harness import clocked, start
 
 
 def measure(name, seed, tiny):
     task = dt.make_task(name, seed, samples=20 if tiny else None, actions=2 if tiny else None)
-    started = time.process_time()
-    model = dt.refine(task.problem, effort=0.01 if tiny else 1.0, rng=seed, threads=1).model
-    row = {"task": name, "seed": seed, "cpu_seconds": time.process_time() - started}
+    effort = 0.01 if tiny else 1.0
+    solution, _, seconds = clocked(dt.refine, task.problem, effort=effort, rng=seed, threads=1)
+    model, row = solution.model, {"task": name, "seed": seed, "cpu_seconds": seconds}
     (optimum,) = task.references.values()
     for era, data in task.test_sets.items():
         for key, predict in ((era, model.predict), (f"optimum_{era}", optimum)):

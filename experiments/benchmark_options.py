@@ -3,7 +3,6 @@
 The compiled layer does the same work whatever the data. A whole search also prunes differently.
 """
 
-import time
 from functools import partial
 
 import numpy as np
@@ -12,7 +11,7 @@ import dro_transformer as dt
 from dro_transformer.layers import pack, to_levels, weights_at
 from dro_transformer.layers.compiled import advance
 from dro_transformer.model import setting_of
-from experiments._harness import start
+from experiments._harness import clocked, start
 
 CASES = {
     "the papers' layer": {},
@@ -31,12 +30,6 @@ def jobs(seed, count, heads=1, **options):
     return {"layer": moving, "search": partial(dt.solve, problem, threads=1)}
 
 
-def cpu_seconds(job):
-    started = time.process_time()
-    job()
-    return time.process_time() - started
-
-
 def main():
     experiment = start(__file__, __doc__)
     count, rounds = (4, 1) if experiment.options.tiny else (150, 7)
@@ -44,7 +37,7 @@ def main():
     rows = [{"case": name} for name in CASES]
     for kind in ("layer", "search"):
         # The cases take turns, and the first round compiles.
-        times = np.array([[cpu_seconds(case[kind]) for case in cases] for _ in range(rounds + 1)])
+        times = np.array([[clocked(case[kind])[2] for case in cases] for _ in range(rounds + 1)])
         for row, own in zip(rows, times[1:].T + 1e-9, strict=True):
             row[f"{kind}_seconds"] = float(np.median(own))
             row[f"{kind}_ratio"] = float(np.median(own / (times[1:, 0] + 1e-9)))

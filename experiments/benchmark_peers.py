@@ -14,8 +14,7 @@ import dro_transformer as dt
 from dro_transformer.layers import Weights
 from dro_transformer.model import setting_of
 from dro_transformer.refinement import WeightSpace
-from experiments._harness import start
-from experiments.benchmark_floor import cpu_timed
+from experiments._harness import clocked, start
 
 RADII, SEEDS = (0.03, 0.1), 1
 TUNED_STEPS, TUNED_DRAWS = 500, 32
@@ -129,7 +128,7 @@ def ball(radius: float) -> dt.WassersteinBall:
 
 
 def judged(train, task: dt.Task, radius: float, seed: int, *more) -> dict:
-    model, seconds = cpu_timed(train, task.problem, radius, seed, *more)
+    model, _, seconds = clocked(train, task.problem, radius, seed, *more)
     return {
         "worst_case": dt.worst_case(model, task.problem.data, ball(radius)).upper,
         "test_risk": dt.risk(model, task.test),
