@@ -71,16 +71,15 @@ def compare(
         source = replace(source, holdout=_HOLDOUT)
     study = Study(source, table, model, adversary, *parse_radii(radius))
     seeds = range(source.seed, source.seed + whole_number(repeats, "repeats", most=10_000))
-    study = replace(study, refined=search.effort_for(study.has_actions) > 0)
+    effort = search.effort_for(study.has_actions)
+    study = replace(study, refined=effort > 0)
     task = study.task(source.seed)
     description = describe_problem(study.name, task.problem, task.test_sets)
     if search.dry_run:
         search.print_estimate(task.problem, description, json)
         return
-    effort, options = search.effort_for(study.has_actions), search.options()
-    design = Design(
-        effort, baseline, study.auto, study.read(source.validation, task.problem), delta
-    )._replace(references=task.references)
+    options, validation = search.options(), study.read(source.validation, task.problem)
+    design = Design(effort, baseline, study.auto, validation, delta, references=task.references)
     destination = None if out is None else Destination(out, overwrite, files=_report_files)
     command = shlex.join(["dro-transformer", *(context.obj or ["compare"])])
     overlap = _overlap(source, task) if repeats > 1 else 0.0

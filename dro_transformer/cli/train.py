@@ -75,7 +75,8 @@ def train(
     if len(radii) > 1 and not auto:
         raise InputError("train makes one model. Give one --radius, add --radius auto, or compare.")
     study = Study(source, table, model, adversary, radii or ([] if auto else [0.0]), auto)
-    study = replace(study, refined=search.effort_for(study.has_actions) > 0)
+    effort = search.effort_for(study.has_actions)
+    study = replace(study, refined=effort > 0)
     task, delta = study.task(source.seed), probability(delta, "delta")
     problem, ball = task.problem, task.balls[0]
     description = words.describe_problem(study.name, problem, task.test_sets)
@@ -87,7 +88,6 @@ def train(
     destination = Destination(out, overwrite, inputs, files.at)
     validation = study.read(source.validation, problem)
     warn_of_clipping(setting_of(problem), task.test_sets)
-    effort = search.effort_for(study.has_actions)
     # With a checkpoint, the same command must be able to run again.
     unfinished = out.with_stem(f"{out.stem}-interrupted") if search.checkpoint else out
     with saving_on_interrupt(unfinished, files.holdout), progress_bar() as progress:

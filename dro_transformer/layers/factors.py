@@ -10,7 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from dro_transformer._support import Bools, Ints
-from dro_transformer.layers.families import Family, Joined, Lattice, Listed, Product, Sampled
+from dro_transformer.layers.families import (
+    Family,
+    Joined,
+    Lattice,
+    Listed,
+    Product,
+    Sampled,
+    entry_count,
+)
 from dro_transformer.layers.layer import Layer
 from dro_transformer.layers.units import (
     MAX_UNITS,
@@ -113,7 +121,7 @@ def neighbours(family: Family, index: int, count: int, rng: np.random.Generator)
     if count >= family.size or not isinstance(family, Lattice | Product):
         return rng.choice(family.size, min(count, family.size), replace=False)
     if isinstance(family, Lattice):
-        shape = [family.levels] * sum(one.size for one in place_values(family))
+        shape = [family.levels] * entry_count(family.widths, family.heads)
     else:
         shape = [member.size for member in family.members]
     places = np.append(np.cumprod(shape[:0:-1])[::-1], 1)

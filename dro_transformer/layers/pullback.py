@@ -30,7 +30,7 @@ def _linearize_layer(layer: Layer, weights: Weights, x: Floats) -> tuple[Floats,
     (W, A, b, Q, K, V), (_, count, dim) = weights, x.shape
     units = layer.sigma.function(np, x @ A.T + b)
     output, heads = units @ W.T + layer.residual * x, []
-    offsets = np.where(np.tri(count) + (not layer.causal), np.log(layer.masses), -np.inf)
+    offsets = np.where(layer.visible, np.log(layer.masses), -np.inf)
     gammas = layer.beta * (Q.mT @ K).reshape(-1, dim, dim)
     for gamma, values in zip(gammas, V.reshape(-1, dim, dim), strict=True):
         if values.any():

@@ -10,7 +10,7 @@ from dro_transformer._support import Array, Floats, Ints
 from dro_transformer.layers import to_levels
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting
-from dro_transformer.robust import WassersteinBall, ground_cost
+from dro_transformer.robust import WassersteinBall, ground_cost, kind_of
 
 MOST_SAMPLES = 256  # at a time
 SURVIVORS = 128
@@ -38,7 +38,7 @@ class Crowd:
         rng: np.random.Generator,
     ):
         self._setting, self._centre, self._rng = setting, centre, rng
-        self._cost, self._on_grid = ground_cost(ball), ball.support == "sequences"
+        self._cost, self._on_grid = ground_cost(ball), not kind_of(ball).raw
         self.budget = (
             setting.diameter**ball.order
             * float(np.clip(ball.radius / setting.diameter, 1e-6, 1)) ** ball.order

@@ -1,5 +1,7 @@
 """How large a robust problem may be."""
 
+import math
+
 import numpy as np
 
 from dro_transformer._support import LimitError, format_count
@@ -12,8 +14,13 @@ MAX_MEASURE_WORK = 10**7  # distances between measures, times the square of thei
 MAX_LP_VARIABLES = 10**6
 
 
+def input_count(setting: Setting) -> int:
+    """Return the number of grid inputs that a sample can reach."""
+    return int(math.prod(setting.grid.levels[setting.movable].tolist()) ** setting.tokens)
+
+
 def input_digits(setting: Setting) -> float:
-    """Return the decimal logarithm of the number of grid inputs that a sample can reach."""
+    """Return the decimal logarithm of `input_count`."""
     return float(setting.tokens * np.log10(setting.grid.levels[setting.movable]).sum())
 
 

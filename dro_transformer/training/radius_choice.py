@@ -125,13 +125,11 @@ def choose_with(
     folds: int = 5,
 ) -> RadiusChoice:
     problem, balls = instance_of(problem, "problem", Problem), checked_balls(balls)
-    if validation is not None:
-        setting_of(problem).to_box(
-            instance_of(validation, "validation", Dataset)
-        )  # checks it early
     if validation is None:
         scores = _cross_validate(problem, balls, folds, rng, train)
     else:
+        instance_of(validation, "validation", Dataset)
+        setting_of(problem).to_box(validation)  # checks it before the training
         path = train(problem, balls)
         scores = np.array([_held_out(solution, validation) for solution in path])
     tied = np.flatnonzero(scores <= scores.min() + setting_of(problem).tolerance)

@@ -11,6 +11,7 @@ from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.envelopes import Envelopes, Plan, Points
+from dro_transformer.robust.limits import input_count
 from dro_transformer.search import distinct_rows
 
 _MOST_INPUTS = 2**14  # with these an attack takes some hundredths of a second
@@ -62,7 +63,7 @@ class Inputs:
     @staticmethod
     def are_few(setting: Setting, centre: Law, cost: GroundCost) -> bool:
         """Whether this is quick, and covers all that the adversary may do."""
-        count = math.prod(setting.grid.levels[setting.movable].tolist()) ** setting.tokens
+        count = input_count(setting)
         if cost.moves_targets or not (setting.matched and setting.quantized):
             return False
         if count > _MOST_INPUTS or count * len(centre.x) > _MOST_PAIRS or centre.x[0].size > 32:

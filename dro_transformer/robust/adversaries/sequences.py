@@ -1,6 +1,5 @@
 """The supports of all pairs of sequences: on the grid, and anywhere in the box."""
 
-import math
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +14,7 @@ from dro_transformer.robust.adversaries.plain import Inputs, PlainAttack
 from dro_transformer.robust.adversaries.support import Support
 from dro_transformer.robust.adversaries.territory import Territory
 from dro_transformer.robust.envelopes import Plan, Points
-from dro_transformer.robust.limits import QUICK_INPUTS
+from dro_transformer.robust.limits import QUICK_INPUTS, input_count
 
 
 class Sequences(Support):
@@ -35,9 +34,7 @@ class Sequences(Support):
 
     @property
     def quick(self) -> bool:
-        setting = self.setting
-        inputs = math.prod(setting.grid.levels[setting.movable].tolist()) ** setting.tokens
-        return bool(setting.matched and inputs <= QUICK_INPUTS)
+        return bool(self.setting.matched and input_count(self.setting) <= QUICK_INPUTS)
 
     @cached_property
     def _few_inputs(self) -> Inputs | None:

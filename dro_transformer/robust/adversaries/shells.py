@@ -86,7 +86,7 @@ class Shells:
             shells[:, LOW + axis], shells[:, HIGH + axis] = grid.low[c] - mean, grid.high[c] - mean
         heights = np.full((count, len(self._rules.target_prices)), setting.loss.largest())
         self.leaves = Leaves(np.arange(count), shells, heights, np.full(count, np.inf))
-        self._unmoved = self._unmoved_points()
+        self._unmoved = Envelopes.of(self._unmoved_points())
         self._points = self._vertices(self.leaves)
         self.envelopes = self._hull()
 
@@ -97,7 +97,7 @@ class Shells:
         Also tells which would lose that rise if they were charged for their longest move.
         """
         (costs, losses), (samples, shells, _, grains) = self._points, self.leaves
-        floors = np.maximum(floors, Envelopes.of(self._unmoved).dual(price))
+        floors = np.maximum(floors, self._unmoved.dual(price))
         excess = (losses - price * costs).max(axis=1) - floors[samples]
         narrow = _widths(shells).max(axis=1) < 1e-5 * self._territory.network.setting.diameter
         excess[narrow & (grains < np.inf)] = 0
@@ -207,7 +207,7 @@ class Shells:
         costs, losses = self._points
         samples = self.leaves.samples.repeat(costs.shape[1])
         points = Points(samples, costs.ravel(), losses.ravel(), samples)
-        return Envelopes.of(join([self._unmoved, points]))
+        return Envelopes.of(join([self._unmoved.vertices, points]))
 
 
 def _widths(shells: Floats) -> Floats:

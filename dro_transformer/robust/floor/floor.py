@@ -25,7 +25,7 @@ from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting, setting_of
-from dro_transformer.robust.ball import WassersteinBall, budget_of, ground_cost
+from dro_transformer.robust.ball import WassersteinBall, budget_of, ground_cost, kind_of
 from dro_transformer.robust.floor.functions import FUNCTIONS, FunctionClass, Functions
 from dro_transformer.robust.floor.generation import best_meetings
 from dro_transformer.robust.floor.ground import Ground
@@ -136,7 +136,7 @@ def robust_floor(
         raise InputError(obstacle)
     setting, centre = setting_of(problem), problem.data
     members = FunctionClass.named(functions, setting)
-    if ball.support == "sequences":
+    if not kind_of(ball).raw:
         rounded = _in_box(setting, ball, centre)
         x, y = setting.inputs.from_box(rounded.x), setting.targets.from_box(rounded.y)
         centre = Dataset(x, y, centre.weights)
@@ -243,7 +243,7 @@ def _within_ball(
     sources, masses, x, y = samples[:0], np.empty(0), centre.x[:0], centre.y[:0]
     if sum(len(move[0]) for move in moves):
         sources, masses, x, y = map(np.concatenate, zip(*moves, strict=True))
-        if ball.support == "sequences":
+        if not kind_of(ball).raw:
             x, y = setting.grid.quantize(x), setting.grid.quantize(y)
         free = np.outer(setting.loss.masses > 0, setting.scored[: setting.target_dim])
         x = np.where(
@@ -264,5 +264,4 @@ def _within_ball(
 
 
 def _in_box(setting: Setting, ball: WassersteinBall, data: Dataset) -> Law:
-    law = setting.to_box(data)
-    return law.rounded(setting.grid) if ball.support == "sequences" else law
+    return kind_of(ball).centred(setting.to_box(data), setting)

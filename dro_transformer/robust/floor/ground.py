@@ -9,7 +9,7 @@ import numpy as np
 from dro_transformer._support import Bools, Floats, Ints
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting
-from dro_transformer.robust.ball import WassersteinBall
+from dro_transformer.robust.ball import WassersteinBall, kind_of
 from dro_transformer.robust.floor.functions import FunctionClass, numbered
 
 _MOST_ORDERS = 24
@@ -75,7 +75,7 @@ class Ground:
         x, y, scored_masses = samples.x, samples.y, setting.loss.masses
         self.inputs = Side.of(setting, setting.metric.masses, setting.movable)
         self.targets = Side.of(setting, scored_masses, setting.scored)
-        self.on_grid = ball.support == "sequences"
+        self.on_grid = not kind_of(ball).raw
         self.reach = self.inputs.step * (_INSIDE / 2 * (functions.rounded and not self.on_grid))
         orders = _orders(x, scored_masses > 0 if functions.permutable else None)
         self.samples = len(x)
