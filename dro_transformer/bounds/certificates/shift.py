@@ -1,6 +1,7 @@
 """The risk under any shift within a radius of the true law."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,14 +28,47 @@ _MULTIPLIERS = 32
 _FINER = 30  # how far below a step of the grid the multipliers price the moves of raw samples
 
 
+class _Dual(NamedTuple):
+    """Upper bounds on each sample's ``φ_γ``, in one row for each ``γ``.
+
+    The confidence limit rises with each sample's value, so any upper bounds serve, even ones that
+    depend on the clock or on the other samples.
+    """
+
+    ball: WassersteinBall
+    gammas: Floats
+    values: Floats
+    largest: float  # loss
+    evidence: Evidence
+    delta: float
+
+    def least(self, radius: float) -> tuple[float, dict[str, float]]:
+        """Return the least confidence limit on ``γ ρ^p + E φ_γ``, and its terms."""
+        ball, gammas, values, largest, evidence, delta = self
+        values = np.minimum(values, largest)
+        means, share = values.mean(axis=1), delta / len(gammas)
+        transport = [product(gamma, *[radius] * ball.order) for gamma in gammas]
+        bound, best = math.inf, 0
+        for index in np.argsort(least := transport + means).tolist():
+            if least[index] < bound:  # a confidence limit is at least the mean
+                found = transport[index] + evidence.upper_limit(values[index], largest, share)
+                bound, best = min((bound, best), (found, index))
+        return bound, {
+            "radius": ball.radius,
+            "label_weight": ball.label_weight,
+            "order": ball.order,
+            "multiplier": float(gammas[best]),
+            "multipliers": len(gammas),
+            "empirical_dual": float(means[best]),
+            "largest_loss": largest,
+            **evidence.terms(delta),
+        }
+
+
 def shift_routes(
     model: Transformer, ball: WassersteinBall, evidence: Evidence, delta: float, run: Run
 ) -> dict[str, Route]:
-    """Bound ``γ ρ^p + E φ_γ`` for a list of ``γ``, and take the least.
-
-    The confidence limit rises with each sample's value, so any upper bounds on ``φ_γ`` serve, even
-    ones that depend on the clock or on the other samples.
-    """
+    """Bound the quantized model's risk under shift, and carry that to raw data and to its base."""
     assert evidence.data is not None
     setting, raw = setting_of(model), kind_of(ball).raw
     geometry = Geometry(setting, not kind_of(ball).of_sequences)
@@ -42,34 +76,16 @@ def shift_routes(
     reachable = geometry.diameter**2 if geometry.measures else largest
     gammas = _multipliers(geometry, ball, _FINER if raw else 1)
     duals = dual_upper_bounds(model, _clipped(evidence.data, setting), ball, gammas, run)
-    duals = np.minimum(duals, reachable)
-    means, share = duals.mean(axis=1), delta / len(gammas)
+    dual = _Dual(ball, gammas, duals, reachable, evidence, delta)
 
     def route(radius: float, quantized: bool, ceiling: float, error: float = 0.0) -> Route:
-        transport = [product(gamma, *[radius] * ball.order) for gamma in gammas]
-        bound, best = math.inf, 0
-        for index in np.argsort(least := transport + means).tolist():
-            if least[index] < bound:  # a confidence limit is at least the mean
-                found = transport[index] + evidence.upper_limit(duals[index], reachable, share)
-                bound, best = min((bound, best), (found, index))
-        bound += error
+        bound, terms = dual.least(radius)
         return Route(
             quantity="shifted_risk",
             quantized=quantized,
-            bound=bound,
-            vacuous=bound >= ceiling,
-            terms={
-                "radius": ball.radius,
-                "quantized_radius": radius,
-                "label_weight": ball.label_weight,
-                "order": ball.order,
-                "multiplier": float(gammas[best]),
-                "multipliers": len(gammas),
-                "empirical_dual": float(means[best]),
-                "quantization": error,
-                "largest_loss": reachable,
-                **evidence.terms(delta),
-            },
+            bound=bound + error,
+            vacuous=bound + error >= ceiling,
+            terms=terms | {"quantized_radius": radius, "quantization": error},
         )
 
     shift, radius, rounding = route(ball.radius, True, reachable), ball.radius, 0.0
@@ -94,28 +110,10 @@ def base_shift_route(
     assert evidence.data is not None
     setting, largest = setting_of(model), largest_model_loss(model, quantized=False)
     gammas, data = _multipliers(Geometry(setting), ball, _FINER), _clipped(evidence.data, setting)
-    duals = np.minimum(dual_upper_bounds(model, data, ball, gammas, run, quantized=False), largest)
-    bounds = [
-        product(gamma, *[ball.radius] * ball.order)
-        + evidence.upper_limit(row, largest, delta / len(gammas))
-        for gamma, row in zip(gammas, duals, strict=True)
-    ]
-    best = int(np.argmin(bounds))
+    duals = dual_upper_bounds(model, data, ball, gammas, run, quantized=False)
+    bound, terms = _Dual(ball, gammas, duals, largest, evidence, delta).least(ball.radius)
     return Route(
-        quantity="shifted_risk",
-        quantized=False,
-        bound=bounds[best],
-        vacuous=bounds[best] >= largest,
-        terms={
-            "radius": ball.radius,
-            "label_weight": ball.label_weight,
-            "order": ball.order,
-            "multiplier": float(gammas[best]),
-            "multipliers": len(gammas),
-            "empirical_dual": float(duals[best].mean()),
-            "largest_loss": largest,
-            **evidence.terms(delta),
-        },
+        quantity="shifted_risk", quantized=False, bound=bound, vacuous=bound >= largest, terms=terms
     )
 
 
