@@ -39,7 +39,14 @@ from dro_transformer.studies.scores import (
     score_model,
     warn_of_clipping,
 )
-from dro_transformer.training import Trainer, mark_chosen, train_by_gradient, with_radius_zero
+from dro_transformer.training import (
+    Trainer,
+    best_ball,
+    held_out_risks,
+    mark_chosen,
+    train_by_gradient,
+    with_radius_zero,
+)
 
 TestSets = Mapping[str, Dataset] | Iterable[Dataset] | Dataset | None
 
@@ -177,8 +184,7 @@ def compare_with(
             for place, ball in enumerate(path)
         ]
         if validation is not None:
-            risks = [score_model(s.model, {"held": validation}).risk["held"] for s in solutions]
-            chosen = path[risks.index(min(risks))].radius
+            chosen = path[best_ball(problem, path, held_out_risks(solutions, validation))].radius
         elif choose:
             own = options.stage(choosing / (choosing + baseline))
             chosen = Trainer(effort, choice_rng, own, start).choose(problem, path, None)

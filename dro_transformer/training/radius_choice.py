@@ -131,9 +131,8 @@ def choose_with(
         instance_of(validation, "validation", Dataset)
         setting_of(problem).to_box(validation)  # checks it before the training
         path = train(problem, balls)
-        scores = np.array([_held_out(solution, validation) for solution in path])
-    tied = np.flatnonzero(scores <= scores.min() + setting_of(problem).tolerance)
-    best = min(tied, key=lambda index: balls[index].radius)
+        scores = held_out_risks(path, validation)
+    best = best_ball(problem, balls, scores)
     try:
         solution = path[best] if validation else train(problem, [balls[best]])[0]
     except Interrupted as interruption:
@@ -165,9 +164,15 @@ def _cross_validate(
     data, scores = problem.data, np.zeros(len(balls))
     for kept, held in fold_rows(data, folds, generator(rng)):
         path = train(problem.replace(data=data[kept]), balls)
-        scores += data.weights[held].sum() * np.array([_held_out(one, data[held]) for one in path])
+        scores += data.weights[held].sum() * held_out_risks(path, data[held])
     return scores
 
 
-def _held_out(solution: Solution, data: Dataset) -> float:
-    return float(data.weights @ network_of(solution.model).losses(data, quiet=True))
+def held_out_risks(path: Sequence[Solution], data: Dataset) -> Floats:
+    return np.array([data.weights @ network_of(one.model).losses(data, quiet=True) for one in path])
+
+
+def best_ball(problem: Problem, balls: Sequence[WassersteinBall], risks: Floats) -> int:
+    """Return the place of the least risk or, of those that tie, of the smallest radius."""
+    tied = np.flatnonzero(risks <= risks.min() + setting_of(problem).tolerance)
+    return int(min(tied, key=lambda index: balls[index].radius))
