@@ -98,10 +98,10 @@ def _save(path: Path, write: Write, files: Files, found: object) -> tuple[Path |
                     with suppress(_Taken), claimed(files(place)[0]):
                         write(place)
                         return place, fault
-        except InputError as error:
-            fault = fault or str(error).partition(" Any earlier version")[0]
-        except OSError as error:
-            fault = fault or f"{path} could not be written: {error.strerror}."
+        except (InputError, OSError) as error:
+            cause = error.__cause__ or error
+            reason = cause.strerror if isinstance(cause, OSError) else None
+            fault = fault or (f"{path} could not be written: {reason}." if reason else str(error))
     return None, fault
 
 
