@@ -74,3 +74,4 @@ from dro_transformer._support.origin import (
 from dro_transformer._support.overflow import exponential, log_product, logarithm, product
 from dro_transformer._support.pickling import FieldsOnly
 from dro_transformer._support.progress import Progress, ProgressCallback
+from dro_transformer._support.rows import as_words, distinct_rows

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Ints
+from dro_transformer._support import Array, Bools, Ints, distinct_rows
 from dro_transformer.layers.families import Lattice
 from dro_transformer.layers.layer import Layer
 
@@ -61,9 +61,7 @@ def multisets(kinds: int, size: int, ranks: Ints) -> Ints:
 
 def first_of_each(rows: Array) -> Ints:
     """Return where each distinct row first appears, in rising order."""
-    flat = np.ascontiguousarray(rows + 0).reshape(len(rows), -1)  # the sum has no negative zeros
-    whole = flat.view(np.dtype((np.void, flat[0].nbytes))).ravel()
-    return np.sort(np.unique(whole, return_index=True)[1])
+    return distinct_rows(rows)[0].astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)

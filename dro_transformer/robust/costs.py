@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from dro_transformer._support import Floats
+from dro_transformer._support import Floats, distinct_rows
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Setting
-from dro_transformer.search import distinct_rows
 
 
 def move_costs(setting: Setting, cost: GroundCost, first: Law, second: Law) -> Floats:
@@ -17,7 +16,7 @@ def move_costs(setting: Setting, cost: GroundCost, first: Law, second: Law) -> F
         costs = cost(*(np.stack([setting.metric.squared(s, b) for s in a]) for a, b in sides))
     if not setting.movable[: setting.input_dim].all():
         fixed = np.concatenate([first.x, second.x])[..., ~setting.movable]
-        kinds = distinct_rows(fixed + 0.0)[1]  # no -0.0
+        kinds = distinct_rows(fixed)[1]
         costs[kinds[: len(costs), None] != kinds[len(costs) :]] = np.inf
     return costs
 

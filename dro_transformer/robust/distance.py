@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ids, instance_of, one_of, warn
+from dro_transformer._support import Floats, Ids, distinct_rows, instance_of, one_of, warn
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
 from dro_transformer.data.tables import names_or_numbers
@@ -14,7 +14,6 @@ from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.ball import WassersteinBall, ground_cost, kind_of
 from dro_transformer.robust.costs import move_costs
 from dro_transformer.robust.limits import require_table
-from dro_transformer.search import distinct_rows
 
 _SUPPORTS: tuple[Any, ...] = ("sequences", "continuous")
 

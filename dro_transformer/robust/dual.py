@@ -5,12 +5,12 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import Floats
+from dro_transformer._support import Floats, distinct_rows
 from dro_transformer.data import Dataset
 from dro_transformer.measures import Law
 from dro_transformer.model import Transformer, network_of, setting_of
 from dro_transformer.robust.ball import WassersteinBall, budget_of, kind_of, support_around
-from dro_transformer.search import WORK_LIMIT, Run, distinct_rows
+from dro_transformer.search import WORK_LIMIT, Run
 
 
 def dual_upper_bounds(

@@ -5,5 +5,4 @@ from dro_transformer.search.dry_run import Estimate, estimate
 from dro_transformer.search.exact import search
 from dro_transformer.search.jobs import results_in_time
 from dro_transformer.search.listing import policies_below
-from dro_transformer.search.rows import distinct_rows
 from dro_transformer.search.run import WORK_LIMIT, Run

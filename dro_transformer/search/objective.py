@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ids, Ints, Levels
+from dro_transformer._support import Floats, Ids, Ints, Levels, distinct_rows
 from dro_transformer.layers import from_levels, in_steps, to_levels
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting
-from dro_transformer.search.rows import distinct_rows
 
 _ARRANGED = 8  # few policies outlast this many samples
 

@@ -15,7 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dro_transformer._support import Array, Floats, Ids, Ints
+from dro_transformer._support import Array, Floats, Ids, Ints, distinct_rows
 from dro_transformer.layers import (
     TIE_NUDGE,
     Factors,
@@ -35,7 +35,6 @@ from dro_transformer.layers import (
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.objective import Objective
-from dro_transformer.search.rows import distinct_rows
 
 _LANES = 16
 _COLUMNS = 1024  # feed-forward parts in one group

@@ -16,7 +16,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from dro_transformer._support import Array, Floats, Ints, at_most
+from dro_transformer._support import Array, Floats, Ints, at_most, distinct_rows
 from dro_transformer.layers import TIE_NUDGE, in_steps
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
@@ -25,7 +25,7 @@ from dro_transformer.robust.adversaries.matched import MatchedRegion
 from dro_transformer.robust.adversaries.region import JOB_WORK, Region, Report
 from dro_transformer.robust.adversaries.unmatched import UnmatchedRegion
 from dro_transformer.robust.envelopes import Envelopes, Plan, Points, join
-from dro_transformer.search import Run, distinct_rows
+from dro_transformer.search import Run
 
 _GROUP = 128  # samples that are attacked together
 _JOBS = 32  # in one round

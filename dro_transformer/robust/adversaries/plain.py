@@ -5,14 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ids, Ints, Levels
+from dro_transformer._support import Floats, Ids, Ints, Levels, distinct_rows
 from dro_transformer.layers import TIE_NUDGE, Weights, from_levels, in_steps
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
 from dro_transformer.robust.adversaries.attack import Attack
 from dro_transformer.robust.envelopes import Envelopes, Plan, Points
 from dro_transformer.robust.limits import input_count
-from dro_transformer.search import distinct_rows
 
 _MOST_INPUTS = 2**14  # with these an attack takes some hundredths of a second
 _MOST_PAIRS = 2**19  # of a sample and an input
@@ -80,11 +79,13 @@ class PlainAttack(Attack):
         grid, everyone = setting.grid, np.arange(count)
         states, kinds = inputs.after(network.weights)
         outputs = from_levels(grid, states)
-        table = np.stack([setting.loss(outputs, target) for target in centre.y])
-        losses = np.take_along_axis(table, kinds[inputs.order], axis=1)
-        records = np.diff(np.maximum.accumulate(losses, axis=1), prepend=-1.0) > 0
-        samples, places = np.nonzero(records)
-        costs, losses = inputs.costs[records], losses[records]
+        tables = (setting.loss(outputs, target)[kinds] for target in centre.y)
+        records = [
+            _records(table[order]) for table, order in zip(tables, inputs.order, strict=True)
+        ]
+        samples = np.repeat(everyone, [len(places) for places, _ in records])
+        places, losses = map(np.concatenate, zip(*records, strict=True))
+        costs = inputs.costs[samples, places]
         kept = _vertices(samples, costs, losses)
         samples, moved = samples[kept], inputs.levels[inputs.order[samples, places][kept]]
         targets = in_steps(grid, centre.y) if inputs.reach else centre.levels(grid)[:, 1]
@@ -98,6 +99,13 @@ class PlainAttack(Attack):
     def plan(self, budget: float) -> Plan:
         # A sample on the edge of its cell can leave it at any cost above 0, but not for free.
         return (self.envelopes if budget else self._unmoved).spend(self.weights, budget)
+
+
+def _records(losses: Floats) -> tuple[Ints, Floats]:
+    """Return the places and the values of the losses that pass all before them."""
+    near = losses[: losses.argmax() + 1]
+    places = np.flatnonzero(np.r_[True, near[1:] > np.maximum.accumulate(near[:-1])])
+    return places, near[places]
 
 
 def _vertices(samples: Ints, costs: Floats, losses: Floats) -> Ints:

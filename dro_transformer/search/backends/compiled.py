@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Levels
+from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Levels, as_words
 from dro_transformer.layers import Layers, Weights, pack
 from dro_transformer.layers.compiled import COLUMNS, advance, new_table, new_workspace
 from dro_transformer.search.backends.kernels import (
@@ -15,7 +15,6 @@ from dro_transformer.search.backends.kernels import (
     screen,
 )
 from dro_transformer.search.backends.plain import Backend
-from dro_transformer.search.rows import as_words
 
 
 class CompiledBackend(Backend):

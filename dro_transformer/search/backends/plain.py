@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Levels
+from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Levels, distinct_rows
 from dro_transformer.layers import Weights, from_levels
 from dro_transformer.search.objective import Objective
-from dro_transformer.search.rows import distinct_rows
 
 _SCORES_AT_ONCE = 2**17
 _SHARED = 8  # sequences for each node: about what pruning leaves of a policy's samples

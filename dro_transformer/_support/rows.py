@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dro_transformer._support import Array, Ids
+from dro_transformer._support.arrays import Array, Ids
 
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -17,7 +17,7 @@ def as_words(array: Array) -> Array:
 
 def distinct_rows(array: Array) -> tuple[Ids, Ids]:
     """Return the first row of each kind, in order of appearance, and each row's kind."""
-    words = as_words(array)
+    words = as_words(array + 0.0 if array.dtype.kind == "f" else array)  # the sum has no -0.0
     codes = (words ^ (words >> np.uint64(29))) @ np.cumprod(np.full(words.shape[1], _MIXER))
     _, first, kinds = np.unique(codes, return_index=True, return_inverse=True)
     if (words[first[kinds]] != words).any():  # two rows share a hash
