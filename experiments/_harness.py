@@ -15,7 +15,7 @@ import dro_transformer as dt
 from dro_transformer._support.files import to_json, write_text
 from dro_transformer.report.figures.style import COLOURS, new_figure, save_figure
 
-__all__ = ["COLOURS", "Experiment", "clocked", "new_figure", "peak_gigabytes", "start", "timed"]
+__all__ = ["COLOURS", "clocked", "kept", "new_figure", "peak_gigabytes", "start", "timed"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,13 @@ class Experiment:
     name: str
     options: argparse.Namespace
     started: float
+
+    @property
+    def folder(self) -> Path:
+        """Where a long run keeps its parts, so that it can go on after a stop."""
+        folder = self.options.out / f"{self.name}{'-tiny' * self.options.tiny}"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
     def save_figure(self, figure, suffix: str = "") -> None:
         save_figure(figure, self.options.out / f"{self.name}{suffix}")
@@ -72,6 +79,13 @@ def is_finished(name: str, options: argparse.Namespace) -> bool:
         return False
     saved = json.loads(record.read_text())["options"]
     return (saved["tiny"], saved["seed"]) == (options.tiny, options.seed)
+
+
+def kept(path: Path, measure, *arguments):
+    """Return what `measure` does, which is called only if `path` does not hold that yet."""
+    if not path.exists():
+        write_text(path, to_json(measure(*arguments)))
+    return json.loads(path.read_text())
 
 
 def timed(function, *arguments, **options):

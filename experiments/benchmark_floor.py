@@ -1,21 +1,16 @@
 """How near the floor does robust refinement come, and how long does the floor take?"""
 
+import itertools
 import math
 
 import numpy as np
 
 import dro_transformer as dt
-from experiments._harness import clocked, start
+from experiments._harness import clocked, kept, start
 
 LEVELS = {"fragile-feature": 11, "sunspots": 21, "attention": 7}
-EFFORT = {
-    ("fragile-feature", 0.1): 2,
-    ("fragile-feature", 0.03): 2,
-    ("sunspots", 0.1): 3,
-    ("sunspots", 0.03): 1.5,
-    ("attention", 0.1): 0.5,
-    ("attention", 0.03): 1,
-}
+EFFORT = {"fragile-feature": 3, "sunspots": 6, "attention": 0.5}
+RADII = (0.03, 0.1)
 SPARE, FINE, HIDDEN, HEADS = 2, 201, 48, 2
 
 
@@ -31,7 +26,7 @@ def widened(problem: dt.Problem, seed: int) -> dt.Problem:
 def run(name: str, radius: float, seed: int, tiny: bool) -> dict:
     task = dt.make_task(name, seed, levels=3 if tiny else LEVELS[name])
     problem, ball = widened(task.problem, seed), dt.WassersteinBall(radius, math.inf)
-    effort = 0.02 if tiny else EFFORT[name, radius]
+    effort = 0.02 if tiny else EFFORT[name]
     solution, _, seconds = clocked(dt.refine, problem, ball, effort=effort, rng=seed, threads=1)
     floor, general = (dt.robust_floor(problem, ball, functions=f) for f in ("transformers", "all"))
     print(f"{name}, radius {radius}, seed {seed}: {solution.value / floor.value:.3f}", flush=True)
@@ -59,9 +54,12 @@ def main() -> None:
     experiment = start(__file__, __doc__)
     first, tiny = experiment.options.seed, experiment.options.tiny
     runs, medians = [], []
-    for name, radius in list(EFFORT)[: 1 if tiny else None]:
+    for name, radius in list(itertools.product(EFFORT, RADII))[: 1 if tiny else None]:
         case, seeds = {"task": name, "radius": radius}, range(first, first + (1 if tiny else 5))
-        rows = [run(name, radius, seed, tiny) for seed in seeds]
+        rows = [
+            kept(experiment.folder / f"{name}-{radius}-{seed}.json", run, name, radius, seed, tiny)
+            for seed in seeds
+        ]
         runs += [case | {"seed": seed} | row for seed, row in zip(seeds, rows, strict=True)]
         medians.append(case | {key: np.median([row[key] for row in rows]) for key in rows[0]})
     experiment.finish(medians=medians, runs=runs, floor_times=floor_times(first, tiny))

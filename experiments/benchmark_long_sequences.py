@@ -17,9 +17,8 @@ import numpy as np
 from scipy.signal import lfilter
 
 import dro_transformer as dt
-from dro_transformer._support.files import to_json, write_text
 from dro_transformer.layers import Layer
-from experiments._harness import peak_gigabytes, start
+from experiments._harness import kept, peak_gigabytes, start
 
 SECONDS = 120  # a minute on two cores
 EFFORT = 0.25
@@ -149,17 +148,10 @@ def default_compare(folder, days):
     return times | {"report": json.loads(printed)}
 
 
-def kept(path, measure):
-    if not path.exists():
-        write_text(path, to_json(measure()))
-    return json.loads(path.read_text())
-
-
 def main():
     experiment = start(__file__, __doc__)
     tiny, first = experiment.options.tiny, experiment.options.seed
-    folder = experiment.options.out / f"{experiment.name}{'-tiny' * tiny}"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = experiment.folder
     samples, seeds, effort, seconds = (3, 1, 0.01, 0.1) if tiny else (100, 5, EFFORT, SECONDS)
     warnings.simplefilter("ignore", dt.DROWarning)
     scaling([(8, 2)], 0)  # compilation
@@ -171,7 +163,7 @@ def main():
     runs, medians = [], []
     for number, case in enumerate(CASES[3:4] if tiny else CASES):
         rows = [
-            kept(folder / f"case-{number}-{seed}.json", lambda: run(case, seed))  # noqa: B023
+            kept(folder / f"case-{number}-{seed}.json", run, case, seed)
             for seed in range(first, first + seeds)
         ]
         runs += [case._asdict() | {"seed": first + k} | row for k, row in enumerate(rows)]
@@ -180,10 +172,10 @@ def main():
             case._asdict() | middle | {"met": sum(r["ratio"] <= case.target for r in rows)}
         )
     sizes = [(8, 2)] if tiny else [(16, 30), (160, 30), (16, 300)]
-    growth = kept(folder / "scaling.json", lambda: scaling(sizes, seconds))
+    growth = kept(folder / "scaling.json", scaling, sizes, seconds)
     tables = {"medians": medians, "runs": runs, "scaling": growth}
     if not tiny:
-        compared = kept(folder / "compare.json", lambda: default_compare(folder, 1096))
+        compared = kept(folder / "compare.json", default_compare, folder, 1096)
         report, times = compared.pop("report"), compared
         line = next(row for row in report["baselines"] if row["name"] == "least squares")
         tables["compare"] = [

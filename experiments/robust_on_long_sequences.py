@@ -46,8 +46,7 @@ def errors(name, make, seed, samples, effort, folder):
 def main():
     experiment = start(__file__, __doc__)
     tiny, first = experiment.options.tiny, experiment.options.seed
-    folder = experiment.options.out / f"{experiment.name}{'-tiny' * tiny}"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = experiment.folder
     samples, seeds, effort = (3, 2, 0.01) if tiny else (100, 10, EFFORT)
     warnings.simplefilter("ignore", dt.DROWarning)
     rows, tasks = [], [("filter", filtering), ("el-nino", el_nino)]
