@@ -157,7 +157,7 @@ def first_run(tiny):
 
     if not tiny:  # as installing does
         compileall.compile_dir(dt.__path__[0], quiet=1)
-    wall, cpu, import_wall, import_cpu = np.median([both() for _ in range(1 if tiny else 3)], 0)
+    wall, cpu, import_wall, import_cpu = np.median([both() for _ in range(1 if tiny else 9)], 0)
     return {
         "seconds": wall,
         "cpu_seconds": cpu,

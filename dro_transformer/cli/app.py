@@ -1,5 +1,6 @@
 """The `dro-transformer` command, and how errors and warnings reach the terminal."""
 
+import gc
 import io
 import sys
 import time
@@ -52,7 +53,9 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. Bad input exits with status 2 and one message."""
     started = STARTED if arguments is None else time.time()
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        gc.freeze()  # what was imported lives as long as the command, so no collection need scan it
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for labels that the terminal lacks
     shown: set[str] = set()

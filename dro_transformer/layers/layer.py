@@ -86,14 +86,14 @@ class Layer:
 
     def unclipped(self, tokens: Any, weights: Sequence[Any], xp: ModuleType = np) -> Any:
         """Return the tokens before clipping, for the arrays of `xp`: NumPy or torch."""
-        mixed = self.attend(tokens, weights, xp) @ weights[5].mT
+        mixed = _apply(weights[5], self.attend(tokens, weights, xp))
         moved = self.feed_forward(tokens, weights, xp)
         moved = moved + (mixed.sum(axis=-3) if _has_heads(weights) else mixed)
         return tokens + moved if self.residual else moved
 
     def feed_forward(self, tokens: Any, weights: Sequence[Any], xp: ModuleType = np) -> Any:
         W, A, b, *_ = weights
-        return self.sigma.function(xp, tokens @ A.mT + b[..., None, :]) @ W.mT
+        return _apply(W, self.sigma.function(xp, _apply(A, tokens) + b[..., None, :]))
 
     def attend(self, tokens: Any, weights: Sequence[Any], xp: ModuleType = np) -> Any:
         """Return the means ``m(x, μ)``, with an axis of heads if ``Q`` has one."""
@@ -107,7 +107,7 @@ class Layer:
         tokens = tokens[..., None, :, :] if _has_heads(weights) else tokens
         # Keys are taken from the first token. That shifts each row of scores alike, and keeps them
         # accurate in a box far from the origin.
-        scores = tokens @ (Q.mT @ K) @ (tokens - tokens[..., :1, :]).mT
+        scores = _apply(K.mT @ Q, tokens) @ (tokens - tokens[..., :1, :]).mT
         masses = xp.asarray(self.masses.tolist(), dtype=scores.dtype, device=scores.device)
         if self.causal:  # a hidden token gets no mass, and the first token's score
             scores, masses = xp.tril(scores), xp.tril(xp.broadcast_to(masses, scores.shape[-2:]))
@@ -115,6 +115,15 @@ class Layer:
         with np.errstate(over="ignore", under="ignore"):
             exponents = self.beta * (scores - xp.amax(scores, axis=-1, keepdims=True))
             return xp.exp(exponents) * masses
+
+
+def _apply(matrix: Any, tokens: Any) -> Any:
+    """Return ``tokens @ matrix.mT``. One long product is ten times as quick as many short ones."""
+    if tokens.ndim < 3 or (matrix.ndim > 2 and matrix.shape[-3] > 1):
+        return tokens @ matrix.mT
+    *lead, sequences, count, dim = tokens.shape
+    rows = tokens.reshape(*lead, 1, sequences * count, dim) @ matrix.mT
+    return rows.reshape(*rows.shape[:-3], sequences, count, rows.shape[-1])
 
 
 def _has_heads(weights: Sequence[Any]) -> bool:

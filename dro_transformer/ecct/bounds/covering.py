@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Unpack
 
 import numpy as np
+import scipy  # which loads its modules on first use
 from numpy.typing import ArrayLike
-from scipy import integrate, optimize
 
 from dro_transformer._support import (
     InputError,
@@ -91,8 +91,8 @@ def dudley_integral(
         return 4.0
     start = _LOG_FINEST_SCALE
     if slope(start) < 0:
-        start = optimize.brentq(slope, start, 0.0)
-    area, error = integrate.quad(lambda t: math.exp(t) * math.sqrt(entropy(t)), start, 0.0)
+        start = scipy.optimize.brentq(slope, start, 0.0)
+    area, error = scipy.integrate.quad(lambda t: math.exp(t) * math.sqrt(entropy(t)), start, 0.0)
     return float(4 * math.exp(start) + 12 * (area + error) / math.sqrt(s.m))
 
 

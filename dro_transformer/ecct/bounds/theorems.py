@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Unpack
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # which loads its modules on first use
+from scipy import special
 
 from dro_transformer._support import InputError, LimitError, real_number
 from dro_transformer.ecct.bounds.covering import deviation, metric_entropy, printed_dimension
@@ -226,7 +227,7 @@ def _log_radius(s: Settings, log_argument: float) -> float | None:
 
 def _crossing(holds: Callable[[float], bool], low: float, high: float) -> float:
     """Return a point where `holds` is true, within rounding of where it turns so."""
-    point = float(optimize.bisect(lambda t: holds(t) - 0.5, low, high, xtol=1e-15))
+    point = float(scipy.optimize.bisect(lambda t: holds(t) - 0.5, low, high, xtol=1e-15))
     while not holds(point):
         point += max(math.ulp(point), 1e-15)
     return point

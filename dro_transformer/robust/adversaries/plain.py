@@ -33,12 +33,9 @@ class Inputs:
         self.levels = np.where(setting.movable, every.reshape(-1, *self.own.shape[1:]), self.own[0])
         weights = setting.metric.masses[:, None] * grid.step**2 * setting.movable
         starts = in_steps(grid, centre.x) + TIE_NUDGE if reach else self.own
-        moves = np.stack(
-            [
-                np.tensordot(np.maximum(abs(self.levels - x) - reach, 0) ** 2, weights)
-                for x in starts
-            ]
-        )
+        gaps = np.maximum(abs(np.arange(max(counts)) - starts[..., None]) - reach, 0)
+        terms = (gaps**2 * weights[..., None]).reshape(len(starts), len(counts), -1)
+        moves = sum(terms[:, entry, levels] for entry, levels in enumerate(every.T))
         self.order = np.argsort(moves, axis=1, kind="stable")
         self.costs = cost(np.take_along_axis(moves, self.order, axis=1), np.zeros(1))
 
