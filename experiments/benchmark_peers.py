@@ -16,7 +16,7 @@ from dro_transformer.model import setting_of
 from dro_transformer.refinement import WeightSpace
 from experiments._harness import clocked, start
 
-RADII, SEEDS = (0.03, 0.1), 5
+RADII, SEEDS = (0.03, 0.1), 3
 TUNED_STEPS, TUNED_DRAWS = 500, 32
 # Whether the first layer stays the identity, the cost's order, the noise, a factor on the radius.
 SETTINGS = list(itertools.product((True, False), (1, 2), (0.3, 0.7), (1,)))

@@ -10,9 +10,9 @@ from dro_transformer import ecct
 from dro_transformer.report import plot_error_rates
 from experiments._harness import start
 
-WORDS = {4: 30_000, 5: 60_000, 6: 200_000}
-SHORT = 4, ecct.Recipe(cpu_seconds=180, ebn0=(3, 4, 5))
-LONG = 8, ecct.Recipe(cpu_seconds=1800, learning_rate=0.006, ebn0=(3, 4))
+# Layers, the recipe, and the words at each Eb/N0.
+SHORT = 4, ecct.Recipe(cpu_seconds=180, ebn0=(3, 4, 5)), {4: 30_000, 5: 60_000, 6: 200_000}
+LONG = 8, ecct.Recipe(cpu_seconds=1800, learning_rate=0.006, ebn0=(3, 4)), {4: 150_000, 5: 100_000}
 
 
 def rows_of(decoder, words: dict[int, int], seed: int, rates: dict) -> list[dict]:
@@ -36,7 +36,7 @@ def main() -> None:
     tiny, seed = run.options.tiny, run.options.seed
     run = replace(run, name=run.name + "_long" * run.options.long)
     given = ecct.load_code("BCH(63,45)")
-    code, (layers, recipe) = given.low_weight(), LONG if run.options.long else SHORT
+    code, (layers, recipe, words) = given.low_weight(), LONG if run.options.long else SHORT
     shape = ecct.Architecture(layers=layers, width=16, heads=2, expansion=2)
     if tiny:
         decoder = ecct.train(code, shape, ecct.Recipe(steps=2), rng=seed)
@@ -44,7 +44,7 @@ def main() -> None:
         file = run.options.out / f"{run.name}.seed{seed}.npz"
         decoder = ecct.train(code, shape, recipe, rng=seed, checkpoint=file, resume=True)
     others = ecct.BeliefPropagation(code), ecct.BeliefPropagation(given)
-    words, rates = dict.fromkeys(WORDS, 50) if tiny else WORDS, {}
+    words, rates = dict.fromkeys(words, 50) if tiny else words, {}
     rows = [
         row
         for each in (decoder, *others, ecct.OrderedStatistics(code), ecct.HardDecision(code))
