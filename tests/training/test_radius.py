@@ -7,6 +7,7 @@ import pytest
 
 import dro_transformer as dt
 from dro_transformer.model.provenance import steered_by
+from dro_transformer.training import best_ball
 
 BALLS = [dt.WassersteinBall(radius, math.inf) for radius in (0.0, 0.03, 0.1, 0.2)]
 
@@ -58,3 +59,9 @@ def test_bad_folds_and_validation_data_are_refused(task):
         dt.choose_radius(task.problem, BALLS, folds=1)
     with pytest.raises(dt.InputError, match="x has shape"):
         dt.choose_radius(task.problem, BALLS, validation=dt.Dataset([[[0.0]]], [[[0.0]]]))
+
+
+def test_risks_that_differ_by_round_off_tie_and_the_smallest_radius_wins(task):
+    risks = np.array([0.4, 0.3, 0.1 + 0.2, 0.3 + 1e-6])
+    assert risks[1] < risks[2]
+    assert best_ball(task.problem, BALLS[::-1], risks) == 2
