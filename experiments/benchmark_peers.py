@@ -18,9 +18,9 @@ from experiments._harness import clocked, start
 
 RADII, SEEDS = (0.03, 0.1), 3
 TUNED_STEPS, TUNED_DRAWS = 500, 32
-# Whether the first layer stays the identity, the cost's order, the noise, a factor on the radius.
-SETTINGS = list(itertools.product((True, False), (1, 2), (0.3, 0.7), (1,)))
-SETTINGS += [(True, 1, 0.5, 1), (True, 1, 1.1, 1), (True, 1, 1.5, 1), (True, 1, 0.2, 4)]
+# Whether the first layer stays the identity, the cost's order, the noise, the radius to train at.
+SETTINGS = list(itertools.product((True, False), (1, 2), (0.15, 0.3, 0.5), (0.1, 0.2, 0.35, 0.6)))
+SETTINGS += itertools.product((True, False), (1,), (0.7, 1.1, 1.5), (0.1,))
 
 
 class Module(torch.nn.Module):
@@ -92,18 +92,18 @@ def by_defaults(problem: dt.Problem, radius: float, seed: int) -> dt.Transformer
     return module.model()
 
 
-def tuned(problem: dt.Problem, radius: float, seed: int, setting: tuple) -> dt.Transformer:
+def tuned(problem: dt.Problem, _: float, seed: int, setting: tuple) -> dt.Transformer:
     """Train with fixed targets, many wide draws, and Adam on the weights and the multiplier."""
     from skwdro.torch import robustify
 
-    shallow, order, sigma, factor = setting
+    shallow, order, sigma, radius = setting
     (x, y), tokens, module = (
         flattened(problem),
         problem.data.x.shape[1],
         Module(problem, seed, shallow),
     )
     loss = robustify(
-        Loss(tokens, y), module, torch.tensor(factor * radius * math.sqrt(tokens)), x, None,
+        Loss(tokens, y), module, torch.tensor(radius * math.sqrt(tokens)), x, None,
         cost_spec=f"t-NC-{order}-2", n_samples=TUNED_DRAWS, seed=seed, sigma=sigma,
         epsilon=0.01, adapt=None, imp_samp=False,
     )  # fmt: skip
@@ -145,13 +145,15 @@ def main() -> None:
     tasks = {
         seed: dt.make_task("fragile-feature", seed, levels=3 if tiny else None) for seed in seeds
     }
-    medians, tuning = [], []
+    medians, tuning, problem = [], [], tasks[first].problem
+    settings = SETTINGS if importlib.util.find_spec("skwdro") and not tiny else []
+    models = {setting: tuned(problem, 0, first, setting) for setting in settings}
     for radius in RADII[tiny:]:
         methods = {"refine": (refined, 0.02 if tiny else 1.0)}
-        if importlib.util.find_spec("skwdro") and not tiny:
-            tried = {s: judged(tuned, tasks[first], radius, first, s) for s in SETTINGS}
-            tuning += [{"radius": radius, "setting": str(s)} | row for s, row in tried.items()]
-            best = min(tried, key=lambda setting: tried[setting]["worst_case"])
+        if models:
+            tried = {s: dt.worst_case(models[s], problem.data, ball(radius)).upper for s in models}
+            tuning += [{"radius": radius, "setting": str(s), "worst_case": tried[s]} for s in tried]
+            best = min(tried, key=tried.get)
             methods |= {"skwdro, tuned": (tuned, best), "skwdro, defaults": (by_defaults,)}
         for name, (train, *more) in methods.items():
             rows = [judged(train, task, radius, seed, *more) for seed, task in tasks.items()]
