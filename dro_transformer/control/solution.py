@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dro_transformer._support import format_count
@@ -28,6 +28,7 @@ class Outcome:
     value: float
     lower_bound: float
     status: Status
+    own_lower_bound: float = 0.0  # on this policy's objective, if an attack has shown more
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,6 +49,9 @@ class Solution:
         could only bracket it.
     lower_bound : float
         No policy of ``problem.actions`` has a smaller objective.
+    own_lower_bound : float
+        This policy's objective is at least this, and at most `value`. The two differ only where the
+        adversary's bounds did not meet.
     status : str
         ``"optimal"`` only if the policy is proved the best of those. Otherwise why the run ended:
         ``"time_limit"``, ``"work_limit"``, ``"interrupted"``, ``"gap_reached"`` or ``"bracketed"``.
@@ -64,6 +68,7 @@ class Solution:
     policy: Policy
     value: float
     lower_bound: float
+    own_lower_bound: float = 0.0
     status: Status
     radius: float
     attacked: int
@@ -140,8 +145,9 @@ def make_solution(
         mean_mse=error_of_mean(data, scored),
         **ball,
     )
+    own = max(outcome.own_lower_bound, outcome.lower_bound) if training.radius else outcome.value
     return Solution(
-        **vars(outcome),
+        **vars(replace(outcome, own_lower_bound=own)),
         radius=training.radius,
         attacked=attacked,
         seconds=seconds,

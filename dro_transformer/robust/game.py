@@ -186,7 +186,10 @@ class _Game:
         value, policy = min((value, policy) for policy, value in self.uppers.items())
         with catching_interrupt():
             self._lay_floor()
-        return Outcome(policy, value, at_most(self._least, value, 1e3 * self.tolerance), status)
+        attack = self.attacks.made.get(policy)
+        own = 0.0 if attack is None else attack.plan(self.budget).value
+        least, own = (at_most(low, value, 1e3 * self.tolerance) for low in (self._least, own))
+        return Outcome(policy, value, least, status, own)
 
     def _lay_floor(self) -> None:
         if self.floor is None:

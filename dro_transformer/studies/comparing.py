@@ -29,7 +29,7 @@ from dro_transformer.robust import (
     solution_for,
     worst_case_path,
 )
-from dro_transformer.robust.floor import transformer_floor
+from dro_transformer.robust.floor import Floor, transformer_floor
 from dro_transformer.studies.comparison import Comparison, Result
 from dro_transformer.studies.scores import (
     Predictor,
@@ -177,12 +177,12 @@ def compare_with(
         attacks = worst_case_path(
             empirical.model, problem.data, path, limit, threads=options.threads, progress=progress
         )
-        solutions = [_no_worse(s, empirical, a) for s, a in zip(solutions, attacks, strict=True)]
         own = options.stage(1 / (later - 1))
         floors = [
             transformer_floor(problem, ball, own, 1 / (len(path) - place))
             for place, ball in enumerate(path)
         ]
+        solutions = list(map(partial(_sharpened, empirical), solutions, attacks, floors))
         if validation is not None:
             chosen = path[best_ball(problem, path, held_out_risks(solutions, validation))].radius
         elif choose:
@@ -219,12 +219,18 @@ def compare_with(
     )
 
 
-def _no_worse(robust: Solution, empirical: Solution, attack: WorstCase) -> Solution:
-    """Take the empirical policy, which is in the same class, if it is proved to less."""
-    if robust.status == "optimal" or attack.upper >= robust.value:
+def _sharpened(
+    empirical: Solution, robust: Solution, attack: WorstCase, floor: Floor | None
+) -> Solution:
+    """Give an unproved row the floor, and the empirical policy if that is proved to less."""
+    if robust.status == "optimal" or not robust.radius:
         return robust
-    lower = at_most(robust.lower_bound, attack.upper, 1e3 * setting_of(robust.problem).tolerance)
-    outcome = Outcome(empirical.policy, attack.upper, lower, robust.status)
+    policy, value, own = robust.policy, robust.value, robust.own_lower_bound
+    if attack.upper < value:  # both are in one class
+        policy, value, own = empirical.policy, attack.upper, attack.lower
+    least = max(robust.lower_bound, floor.value if floor else 0.0)
+    least = at_most(least, value, 1e3 * setting_of(robust.problem).tolerance)
+    outcome = Outcome(policy, value, least, robust.status, own)
     return solution_for(robust.problem, attack.ball, outcome, robust.seconds, robust.attacked)
 
 

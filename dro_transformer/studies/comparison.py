@@ -108,7 +108,8 @@ def worst_case_brackets(comparison: Comparison) -> list[tuple[Bracket, Bracket]]
     for result in comparison.results:
         worst, solution = result.empirical_worst, result.solution
         first = Bracket(worst.lower, worst.upper, worst.status == "optimal")
-        own = Bracket(solution.lower_bound, solution.value, solution.status == "optimal")
+        lower = solution.own_lower_bound
+        own = Bracket(lower, solution.value, lower == solution.value)
         if solution.policy == comparison.results[0].solution.policy:
             both = Bracket(max(first.lower, own.lower), min(first.upper, own.upper), False)
             first = own = first if first.exact else own if own.exact else both
@@ -132,8 +133,8 @@ def describe_problem(problem: Problem) -> dict[str, Any]:
 
 
 def describe_solution(solution: Solution) -> dict[str, Any]:
-    names = ("radius", "policy", "status", "lower_bound", "value", "attacked", "seconds")
-    return {name: getattr(solution, name) for name in names}
+    names = ("radius", "policy", "status", "lower_bound", "own_lower_bound", "value")
+    return {name: getattr(solution, name) for name in (*names, "attacked", "seconds")}
 
 
 def floor_ratio(floor: Floor | None, solution: Solution) -> float | None:

@@ -80,7 +80,9 @@ class Trainer:
         for place, (ball, first) in list(enumerate(zip(balls, refined, strict=True)))[len(exact) :]:
             policy = (place,) * problem.layers
             status: Status = "time_limit" if first.status == "time_limit" else "bracketed"
-            outcome = Outcome(policy, first.value, min(least, first.value), status)
+            outcome = Outcome(
+                policy, first.value, min(least, first.value), status, first.own_lower_bound
+            )
             final.append(solution_for(pooled, ball, outcome, 0.0, first.attacked))
         return [
             replace(last, seconds=last.seconds + first.seconds)

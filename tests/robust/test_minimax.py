@@ -80,6 +80,8 @@ def test_an_early_stop_leaves_true_bounds(solved, options):
     assert early.status in ("time_limit", "gap_reached", "optimal")
     assert early.gap <= options.get("gap", math.inf)
     assert_true_bounds(early, ball, solution.value)
+    own = dt.worst_case(early.model, problem.data, ball).upper
+    assert early.lower_bound <= early.own_lower_bound <= own + 1e-12
 
 
 def test_a_large_grid_ends_in_a_bracket_with_a_warning(monkeypatch):

@@ -22,7 +22,7 @@ from dro_transformer.robust.adversaries.shells import rules_of
 from dro_transformer.robust.adversaries.territory import Territory
 from dro_transformer.search import run as runs
 from dro_transformer.search.run import Run
-from dro_transformer.training.trainer import Trainer
+from dro_transformer.studies import worst_case_brackets
 
 KINDS = ("grid", "continuous", "base")
 
@@ -207,13 +207,17 @@ def test_training_on_long_sequences_returns_a_proved_value(monkeypatch, short_ro
     monkeypatch.setattr(robust_tournament, "_PROBE_WORK", 2e5)
     monkeypatch.setattr(robust_tournament, "_TRIAL_WORK", 1e6)
     (_, data), ball = averaging(6, samples=4), dt.WassersteinBall(0.05, math.inf)
-    trainer = Trainer(0.1, np.random.default_rng(0), Options(threads=1))
     problem = dt.Problem(data, dt.ActionSet(V=[np.eye(2)]), 1)
-    plain, robust = trainer.path(problem, [replace(ball, radius=0.0), ball])
+    with pytest.warns(dt.DROWarning, match="default amount of work"):
+        comparison = dt.compare(problem, [ball], effort=0.1, threads=1)
+    plain, robust = (result.solution for result in comparison.results)
     assert robust.status == "bracketed"
+    assert plain.value < comparison.results[1].floor.value <= robust.lower_bound
+    _, (_, shown) = worst_case_brackets(comparison)
+    assert robust.lower_bound < robust.own_lower_bound == shown.lower
     monkeypatch.setattr(runs, "WORK_LIMIT", 1e12)
     own, others = (dt.worst_case(one.model, data, ball, gap=0.2) for one in (robust, plain))
-    assert robust.lower_bound <= own.lower <= robust.value
+    assert max(own.lower, robust.own_lower_bound) <= min(own.upper, robust.value)
     assert own.lower < others.lower
 
 

@@ -147,4 +147,5 @@ def test_a_stopped_robust_search_is_never_proved_to_more_than_the_empirical_mode
         solution, ball = result.solution, result.ball
         assert solution.value <= result.empirical_worst.upper + 1e-12
         truth = dt.worst_case(solution.model, task.problem.data, ball).lower
-        assert solution.lower_bound <= truth + 1e-12 <= solution.value + 2e-12
+        assert solution.lower_bound <= solution.own_lower_bound <= truth + 1e-12
+        assert truth <= solution.value + 1e-12
