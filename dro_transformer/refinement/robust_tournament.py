@@ -37,6 +37,7 @@ _PROBE_WORK = 3e6  # on one proposal, where only its lower bound is sought
 _TRIAL_WORK, _TRIAL_SAMPLES = 3e7, 8  # on one model, to see how tight its bound is
 _TAME, _TAMEST = 0.03, 1e-3  # how small fits keep attention, where the bound is not `_TIGHT`
 _TIGHT, _TAMING_ROUNDS, _TAMING_STEPS = 1.5, 3, 12
+_PROOF_TURN, _SETTLED = 7e7, 0.99  # a tight bound that a turn leaves this high has settled
 _SHARE = 0.7  # of a time limit. The rest is for bounding the winner's worst case.
 _ATTEMPTS = 3  # attacks in one search
 _THOROUGH_WORK = 4 * ATTACK_WORK
@@ -111,7 +112,7 @@ class RobustTournament(Tournament):
         with catching_interrupt() as interruption:
             if stopped != "interrupted":
                 best = best if stopped else self._tightest()
-                best.attack.tighten([budget], run)
+                self._prove(best.attack)
         lower, upper = best.attack.plan(budget).value, best.attack.upper(budget)
         status: Status = "gap_reached" if upper - lower <= run.options.gap else "bracketed"
         status = "optimal" if upper == lower else status
@@ -120,6 +121,17 @@ class RobustTournament(Tournament):
         problem = self._over(self._sets([best.rows]))
         outcome = Outcome((0,) * problem.layers, upper, lower, status)
         return finish(problem, self._ball, outcome, run, self._attacked)
+
+    def _prove(self, attack: Attack) -> None:
+        """Tighten a bound until the run ends or, with no limit or gap given, it has settled."""
+        run, budget = self._run, budget_of(self._ball)
+        free = run.options.time_limit is None and run.options.gap == 0
+        while not run.stop_reason() and attack.gap(budget) > run.options.gap:
+            before = attack.upper(budget)
+            attack.tighten([budget], run, _PROOF_TURN)
+            lower, upper = attack.plan(budget).value, attack.upper(budget)
+            if free and _SETTLED * before <= upper <= _TIGHT * lower:
+                return
 
     def _tightest(self) -> _Contender:
         """Return the incumbent, or a fit with less attention, which is what loosens the bound."""

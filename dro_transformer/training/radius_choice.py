@@ -175,4 +175,4 @@ def held_out_risks(path: Sequence[Solution], data: Dataset) -> Floats:
 def best_ball(problem: Problem, balls: Sequence[WassersteinBall], risks: Floats) -> int:
     """Return the place of the least risk or, of those that tie, of the smallest radius."""
     tied = np.flatnonzero(risks <= risks.min() + setting_of(problem).tolerance)
-    return int(min(tied, key=lambda index: balls[index].radius))
+    return min(map(int, tied), key=lambda index: balls[index].radius)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ids, Ints, Levels, distinct_rows
+from dro_transformer._support import Array, Floats, Ids, Ints, Levels, distinct_rows
 from dro_transformer.layers import TIE_NUDGE, Weights, from_levels, in_steps
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
@@ -32,7 +32,7 @@ class Inputs:
         every = np.column_stack(np.unravel_index(np.arange(math.prod(counts)), counts))
         self.levels = np.where(setting.movable, every.reshape(-1, *self.own.shape[1:]), self.own[0])
         weights = setting.metric.masses[:, None] * grid.step**2 * setting.movable
-        starts = in_steps(grid, centre.x) + TIE_NUDGE if reach else self.own
+        starts: Array = in_steps(grid, centre.x) + TIE_NUDGE if reach else self.own
         gaps = np.maximum(abs(np.arange(max(counts)) - starts[..., None]) - reach, 0)
         terms = (gaps**2 * weights[..., None]).reshape(len(starts), len(counts), -1)
         moves = sum(terms[:, entry, levels] for entry, levels in enumerate(every.T))
