@@ -123,7 +123,7 @@ def worst_case(
     time_limit : float, optional
         Seconds after which the bounds so far are returned. ``math.inf`` runs until they meet,
         which may be never. The default stops, with a warning, after a fixed amount of work: on two
-        cores a few minutes, or some twenty CPU seconds where the bounds are not expected to meet.
+        cores a few minutes, or about a CPU minute where the bounds are not expected to meet.
     gap : float
         Stop once ``upper - lower`` is at most this.
     quantized : bool
