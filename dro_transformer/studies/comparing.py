@@ -229,6 +229,8 @@ def _sharpened(
     if attack.upper < value:  # both are in one class
         policy, value, own = empirical.policy, attack.upper, attack.lower
     least = max(robust.lower_bound, floor.value if floor else 0.0)
+    if (value, least) == (robust.value, robust.lower_bound):
+        return robust  # a new solution would pass over the training data again
     least = at_most(least, value, 1e3 * setting_of(robust.problem).tolerance)
     outcome = Outcome(policy, value, least, robust.status, own)
     return solution_for(robust.problem, attack.ball, outcome, robust.seconds, robust.attacked)

@@ -1,7 +1,6 @@
 """The risk under any shift within a radius of the true law."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,25 +27,31 @@ _MULTIPLIERS = 32
 _FINER = 30  # how far below a step of the grid the multipliers price the moves of raw samples
 
 
-class _Dual(NamedTuple):
+class _Dual:
     """Upper bounds on each sample's ``φ_γ``, in one row for each ``γ``.
 
     The confidence limit rises with each sample's value, so any upper bounds serve, even ones that
     depend on the clock or on the other samples.
     """
 
-    ball: WassersteinBall
-    gammas: Floats
-    values: Floats
-    largest: float  # loss
-    evidence: Evidence
-    delta: float
+    def __init__(
+        self,
+        ball: WassersteinBall,
+        gammas: Floats,
+        values: Floats,
+        largest_loss: float,
+        evidence: Evidence,
+        delta: float,
+    ):
+        self._ball, self._gammas, self._largest = ball, gammas, largest_loss
+        self._evidence, self._delta = evidence, delta
+        self._values = np.minimum(values, largest_loss)
+        self._means = self._values.mean(axis=1)
 
     def least(self, radius: float) -> tuple[float, dict[str, float]]:
         """Return the least confidence limit on ``γ ρ^p + E φ_γ``, and its terms."""
-        ball, gammas, values, largest, evidence, delta = self
-        values = np.minimum(values, largest)
-        means, share = values.mean(axis=1), delta / len(gammas)
+        ball, gammas, values, means = self._ball, self._gammas, self._values, self._means
+        evidence, largest, share = self._evidence, self._largest, self._delta / len(gammas)
         transport = [product(gamma, *[radius] * ball.order) for gamma in gammas]
         bound, best = math.inf, 0
         for index in np.argsort(least := transport + means).tolist():
@@ -61,7 +66,7 @@ class _Dual(NamedTuple):
             "multipliers": len(gammas),
             "empirical_dual": float(means[best]),
             "largest_loss": largest,
-            **evidence.terms(delta),
+            **evidence.terms(self._delta),
         }
 
 
