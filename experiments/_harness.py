@@ -95,9 +95,14 @@ def timed(function, *arguments, **options):
 
 
 def clocked(function, *arguments, **options):
-    """Return a call's result, its wall time, and the CPU time of all its threads."""
-    started = time.process_time()
-    return *timed(function, *arguments, **options), time.process_time() - started
+    """Return a call's result, its wall time, and the CPU time of its threads and subprocesses."""
+    started = _cpu_seconds()
+    return *timed(function, *arguments, **options), _cpu_seconds() - started
+
+
+def _cpu_seconds() -> float:
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 def peak_gigabytes() -> float:

@@ -6,7 +6,6 @@ stopped run goes on where it was.
 
 import json
 import math
-import os
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ from scipy.signal import lfilter
 
 import dro_transformer as dt
 from dro_transformer.layers import Layer
-from experiments._harness import kept, peak_gigabytes, start
+from experiments._harness import clocked, kept, peak_gigabytes, start
 
 SECONDS = 120  # a minute on two cores
 EFFORT = 0.25
@@ -140,12 +139,10 @@ def default_compare(folder, days):
     file = folder / "weather.csv"
     np.savetxt(file, values, "%.1f", ",", header="temperature,humidity", comments="")
     command = ["compare", "--data", str(file), "--window", "7", "--json"]
-    started, before = time.perf_counter(), sum(os.times()[2:4])
-    printed = subprocess.run(
-        [sys.executable, "-m", "dro_transformer", *command], check=True, stdout=subprocess.PIPE
-    ).stdout
-    times = {"seconds": time.perf_counter() - started, "cpu_seconds": sum(os.times()[2:4]) - before}
-    return times | {"report": json.loads(printed)}
+    printed, seconds, cpu_seconds = clocked(
+        subprocess.check_output, [sys.executable, "-m", "dro_transformer", *command]
+    )
+    return {"seconds": seconds, "cpu_seconds": cpu_seconds, "report": json.loads(printed)}
 
 
 def main():

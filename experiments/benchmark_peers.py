@@ -6,6 +6,7 @@ This needs ``pip install skwdro``, which nothing else does. Without it, only `re
 import importlib.util
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -71,7 +72,7 @@ def flattened(problem: dt.Problem):
     return [torch.tensor(side, dtype=torch.float32).flatten(1) for side in sides]
 
 
-def by_defaults(problem: dt.Problem, radius: float, seed: int) -> dt.Transformer:
+def by_defaults(problem: dt.Problem, seed: int, radius: float) -> dt.Transformer:
     """Train with all of skwdro's defaults: its cost, its sampler, its optimizer and its steps."""
     from skwdro.torch import robustify
 
@@ -92,7 +93,7 @@ def by_defaults(problem: dt.Problem, radius: float, seed: int) -> dt.Transformer
     return module.model()
 
 
-def tuned(problem: dt.Problem, _: float, seed: int, setting: tuple) -> dt.Transformer:
+def tuned(problem: dt.Problem, seed: int, setting: tuple) -> dt.Transformer:
     """Train with fixed targets, many wide draws, and Adam on the weights and the multiplier."""
     from skwdro.torch import robustify
 
@@ -119,7 +120,7 @@ def tuned(problem: dt.Problem, _: float, seed: int, setting: tuple) -> dt.Transf
     return module.model()
 
 
-def refined(problem: dt.Problem, radius: float, seed: int, effort: float) -> dt.Transformer:
+def refined(problem: dt.Problem, seed: int, radius: float, effort: float) -> dt.Transformer:
     return dt.refine(problem, ball(radius), effort=effort, rng=seed, threads=1).model
 
 
@@ -127,8 +128,8 @@ def ball(radius: float) -> dt.WassersteinBall:
     return dt.WassersteinBall(radius, math.inf)
 
 
-def judged(train, task: dt.Task, radius: float, seed: int, *more) -> dict:
-    model, _, seconds = clocked(train, task.problem, radius, seed, *more)
+def judged(train, task: dt.Task, radius: float, seed: int) -> dict:
+    model, _, seconds = clocked(train, task.problem, seed)
     return {
         "worst_case": dt.worst_case(model, task.problem.data, ball(radius)).upper,
         "test_risk": dt.risk(model, task.test),
@@ -147,16 +148,17 @@ def main() -> None:
     }
     medians, tuning, problem = [], [], tasks[first].problem
     settings = SETTINGS if importlib.util.find_spec("skwdro") and not tiny else []
-    models = {setting: tuned(problem, 0, first, setting) for setting in settings}
+    models = {setting: tuned(problem, first, setting) for setting in settings}
     for radius in RADII[tiny:]:
-        methods = {"refine": (refined, 0.02 if tiny else 1.0)}
+        methods = {"refine": partial(refined, radius=radius, effort=0.02 if tiny else 1.0)}
         if models:
             tried = {s: dt.worst_case(models[s], problem.data, ball(radius)).upper for s in models}
             tuning += [{"radius": radius, "setting": str(s), "worst_case": tried[s]} for s in tried]
             best = min(tried, key=tried.get)
-            methods |= {"skwdro, tuned": (tuned, best), "skwdro, defaults": (by_defaults,)}
-        for name, (train, *more) in methods.items():
-            rows = [judged(train, task, radius, seed, *more) for seed, task in tasks.items()]
+            methods["skwdro, tuned"] = partial(tuned, setting=best)
+            methods["skwdro, defaults"] = partial(by_defaults, radius=radius)
+        for name, train in methods.items():
+            rows = [judged(train, task, radius, seed) for seed, task in tasks.items()]
             middle = {key: float(np.median([row[key] for row in rows])) for key in rows[0]}
             medians.append({"radius": radius, "method": name} | middle)
             print(medians[-1], flush=True)

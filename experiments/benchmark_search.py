@@ -144,11 +144,12 @@ def first_run(tiny):
 
     def seconds(*arguments):
         with tempfile.TemporaryDirectory() as empty:
-            command, before = [sys.executable, *arguments], os.times()
+            command = [sys.executable, *arguments]
             environment = os.environ | {"NUMBA_CACHE_DIR": empty}
-            subprocess.run(command, env=environment, check=True, capture_output=True)
-            *_, user, system, wall = np.subtract(os.times(), before)
-            return wall, user + system
+            _, wall, cpu = clocked(
+                subprocess.run, command, env=environment, check=True, capture_output=True
+            )
+            return wall, cpu
 
     def both():
         demo = ["--help"] if tiny else ["compare"]
