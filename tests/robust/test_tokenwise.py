@@ -217,6 +217,7 @@ def test_training_on_long_sequences_returns_a_proved_value(monkeypatch, short_ro
     assert robust.lower_bound < robust.own_lower_bound == shown.lower
     monkeypatch.setattr(runs, "WORK_LIMIT", 1e12)
     own, others = (dt.worst_case(one.model, data, ball, gap=0.2) for one in (robust, plain))
+    assert robust.lower_bound <= own.lower <= robust.value
     assert max(own.lower, robust.own_lower_bound) <= min(own.upper, robust.value)
     assert own.lower < others.lower
 
