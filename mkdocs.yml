@@ -41,7 +41,6 @@ nav:
       - reference.md
       - glossary.md
       - limits.md
-      - upgrading.md
       - architecture.md
   - Theory:
       - theory/control.md

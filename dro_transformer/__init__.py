@@ -7,18 +7,19 @@ from dro_transformer import _launch as _launch
 from dro_transformer import _released as _released
 from dro_transformer._support import DROWarning, InputError, LimitError, MissingExtraError, Progress
 from dro_transformer._version import __version__
-from dro_transformer.bounds.certificates import Certificate, Route, certify
-from dro_transformer.bounds.constants import (
+from dro_transformer.certificates import (
+    Certificate,
     LipschitzConstants,
     PaperBound,
     QuantizationError,
+    Route,
+    certify,
     lipschitz_constants,
     paper_bound,
     quantization_errors,
 )
 from dro_transformer.control import BellmanSolution, Interrupted, Problem, Solution, bellman
 from dro_transformer.data import Dataset, Scaling, cut_windows
-from dro_transformer.data.tables import read_dataset, write_dataset
 from dro_transformer.layers import ActionSet, Grid, Weights
 from dro_transformer.measures import Measure, MeasureLaw, wasserstein
 from dro_transformer.model import Provenance, Training, Transformer, risk
@@ -47,6 +48,7 @@ from dro_transformer.studies import (
     compare_repeats,
     make_task,
 )
+from dro_transformer.tables import read_dataset, write_dataset
 from dro_transformer.training import (
     RadiusChoice,
     choose_radius,

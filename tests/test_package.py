@@ -13,8 +13,8 @@ import dro_transformer as dt
 import dro_transformer.report
 
 PACKAGE = Path(dt.__file__).parent
-ORDER = ["_support", "layers", "measures", "data", "model", "control", "search", "robust"]
-ORDER += ["bounds", "refinement", "training", "studies", "ecct", "report", "cli"]
+ORDER = ["_support", "data", "tables", "layers", "measures", "model", "control", "search", "robust"]
+ORDER += ["refinement", "training", "certificates", "studies", "ecct", "report", "cli"]
 HEAVY = {"torch", "ot", "cvxpy", "numba", "pandas", "matplotlib", "sklearn", "distributed"}
 
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from dro_transformer._support import InputError, Options, to_json, warn, write_text
-from dro_transformer.bounds.certificates import is_training_set
+from dro_transformer.certificates import is_training_set
 from dro_transformer.cli import options as shared
 from dro_transformer.cli.console import (
     INTERRUPTED,
@@ -26,7 +26,6 @@ from dro_transformer.cli.problem_options import BallOptions, parse_radii, radius
 from dro_transformer.cli.search_options import Threads, TimeLimit
 from dro_transformer.cli.stopping import for_the_whole_command
 from dro_transformer.data import Dataset
-from dro_transformer.data.tables import names_or_numbers, write_csv, write_dataset
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.report.figures import plot_worst_case, save_figure
 from dro_transformer.report.text import describe_adversary, scores_table, words, worst_case_table
@@ -45,6 +44,7 @@ from dro_transformer.studies import (
     stamp,
     warn_of_clipping,
 )
+from dro_transformer.tables import names_or_numbers, write_csv, write_dataset
 
 _RESULTS = "evaluation.json"
 _LAW_FILES = (".npz", ".csv", "-moves.csv", ".png", ".pdf")

@@ -10,8 +10,8 @@ from dro_transformer._support import InputError
 from dro_transformer.cli.console import note
 from dro_transformer.cli.flags import panel
 from dro_transformer.data import Dataset, arrangement_of
-from dro_transformer.data.tables import Inputs, Layout, Reading, Trained, read_source
 from dro_transformer.model import Transformer, setting_of
+from dro_transformer.tables import Inputs, Layout, Reading, Trained, read_source
 
 TASK_HELP = "fragile-feature, attention, denoise, sunspots or teacher."
 

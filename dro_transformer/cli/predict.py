@@ -11,16 +11,16 @@ from dro_transformer.cli import options as shared
 from dro_transformer.cli.console import Json, Overwrite, note, print_json
 from dro_transformer.cli.options import TableOptions
 from dro_transformer.cli.output import Destination
-from dro_transformer.data.tables import (
+from dro_transformer.model import Transformer
+from dro_transformer.report.text import counted
+from dro_transformer.studies import make_task, stamp
+from dro_transformer.tables import (
     Inputs,
     csv_text,
     prediction_header,
     token_rows,
     write_predictions,
 )
-from dro_transformer.model import Transformer
-from dro_transformer.report.text import counted
-from dro_transformer.studies import make_task, stamp
 
 
 def predict(

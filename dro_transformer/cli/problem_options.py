@@ -19,10 +19,10 @@ from dro_transformer._support import (
 from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, Scaling
-from dro_transformer.data.tables import names_or_numbers, plain
 from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall
+from dro_transformer.tables import names_or_numbers, plain
 from dro_transformer.training import default_problem
 
 SAMPLED_ACTIONS = 100

@@ -13,9 +13,9 @@ from dro_transformer.cli.console import INTERRUPTED, note
 from dro_transformer.cli.output import save_beside
 from dro_transformer.control import Interrupted, finished_before
 from dro_transformer.data import Dataset
-from dro_transformer.data.tables import write_dataset
 from dro_transformer.model import Transformer
 from dro_transformer.report.text import status_word
+from dro_transformer.tables import write_dataset
 
 
 @dataclass(frozen=True)

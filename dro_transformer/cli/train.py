@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from dro_transformer._support import InputError, generator, probability
-from dro_transformer.bounds.certificates import Certificate
+from dro_transformer.certificates import Certificate
 from dro_transformer.cli.console import (
     Json,
     Overwrite,

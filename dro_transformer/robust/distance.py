@@ -8,12 +8,12 @@ import numpy as np
 from dro_transformer._support import Floats, Ids, distinct_rows, instance_of, one_of, warn
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
-from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.measures import Law, transport_cost
 from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.ball import WassersteinBall, ground_cost, kind_of
 from dro_transformer.robust.costs import move_costs
 from dro_transformer.robust.limits import require_table
+from dro_transformer.tables import names_or_numbers
 
 _SUPPORTS: tuple[Any, ...] = ("sequences", "continuous")
 

@@ -18,7 +18,7 @@ from dro_transformer._support import (
     require_extra,
     warn,
 )
-from dro_transformer.bounds.certificates import Certificate, certify
+from dro_transformer.certificates import Certificate, certify
 from dro_transformer.control import Outcome, Problem, Solution, interrupted_after
 from dro_transformer.data import Dataset
 from dro_transformer.model import setting_of

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dro_transformer._version import __version__
-from dro_transformer.bounds.certificates import Certificate
+from dro_transformer.certificates import Certificate
 from dro_transformer.control import Problem, Solution
 from dro_transformer.data import Dataset
 from dro_transformer.model import describe_setting, setting_of

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dro_transformer as dt
-from dro_transformer.data.tables.sources import MAX_TABLE_BYTES
+from dro_transformer.tables.sources import MAX_TABLE_BYTES
 
 CLEAN = """\
 sequence,position,x1,x2,y1

@@ -7,7 +7,7 @@ import pytest
 
 import dro_transformer as dt
 from dro_transformer.data import split
-from dro_transformer.data.tables import sources
+from dro_transformer.tables import sources
 
 FRAME = pd.DataFrame({"date": pd.date_range("2024-01-30", periods=4), "v": [1.234, 0.1, -5, 1e-30]})
 NEWEST_FIRST = FRAME[::-1]

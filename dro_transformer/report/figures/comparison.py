@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dro_transformer.data import Dataset
-from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.report.figures.style import COLOURS, new_figure
 from dro_transformer.studies import Comparison, Repeats, worst_case_brackets
+from dro_transformer.tables import names_or_numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

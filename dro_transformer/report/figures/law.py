@@ -6,11 +6,11 @@ import numpy as np
 
 from dro_transformer._support import Bools, Floats
 from dro_transformer.data import Dataset
-from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.model import Transformer, network_of, setting_of
 from dro_transformer.report.figures.comparison import literal
 from dro_transformer.report.figures.style import COLOURS, new_figure
 from dro_transformer.robust import WorstCase, kind_of
+from dro_transformer.tables import names_or_numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from dro_transformer._support import to_json, write_text
 from dro_transformer._version import __version__
-from dro_transformer.bounds.certificates import Certificate
+from dro_transformer.certificates import Certificate
 from dro_transformer.data import Dataset
-from dro_transformer.data.tables import write_csv, write_dataset
 from dro_transformer.report.figures.comparison import plot_differences, plot_flow, plot_risks
 from dro_transformer.report.figures.law import plot_worst_case
 from dro_transformer.report.figures.style import save_figure
@@ -26,6 +25,7 @@ from dro_transformer.report.text.certificate import (
 from dro_transformer.report.text.tables import TextTable, comparison_notes, comparison_tables
 from dro_transformer.report.text.words import describe_problem, number
 from dro_transformer.studies import Comparison, Repeats, Result
+from dro_transformer.tables import write_csv, write_dataset
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

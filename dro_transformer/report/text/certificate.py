@@ -3,7 +3,7 @@
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
-from dro_transformer.bounds.certificates import Certificate, Route, describe_range
+from dro_transformer.certificates import Certificate, Route, describe_range
 from dro_transformer.robust import WassersteinBall, kind_of
 
 _CLAIMS = {

@@ -5,12 +5,12 @@ import math
 from dro_transformer._support import format_count
 from dro_transformer.control import Problem, Solution
 from dro_transformer.data import Dataset
-from dro_transformer.data.tables import names_or_numbers
 from dro_transformer.model import Transformer
 from dro_transformer.report.text.certificate import format_bound
 from dro_transformer.robust import WassersteinBall, ground_cost, kind_of, radius_in_units
 from dro_transformer.robust.floor import Floor
 from dro_transformer.studies import floor_ratio
+from dro_transformer.tables import names_or_numbers
 
 _ORIGINS = {"fixed": "fixed in advance", "chosen": "proposed from the data", "unknown": "given"}
 _NAMES_SHOWN = 6

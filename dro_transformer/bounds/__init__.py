@@ -1,1 +1,0 @@
-"""Lipschitz constants, the papers' bounds and certificates."""
