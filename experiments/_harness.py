@@ -13,7 +13,7 @@ from pathlib import Path
 
 import dro_transformer as dt
 from dro_transformer._support.files import to_json, write_text
-from dro_transformer.report.figures.style import COLOURS, new_figure, save_figure
+from dro_transformer.report.figures import COLOURS, new_figure, save_figure
 
 __all__ = ["COLOURS", "clocked", "kept", "new_figure", "peak_gigabytes", "start", "timed"]
 

@@ -15,11 +15,10 @@ from dro_transformer._version import __version__
 from dro_transformer.cli import ecct as _ecct
 from dro_transformer.cli.certify import certify
 from dro_transformer.cli.compare import compare
-from dro_transformer.cli.console import note
+from dro_transformer.cli.console import note, running
 from dro_transformer.cli.evaluate import evaluate
 from dro_transformer.cli.flags import add_command, in_flags
 from dro_transformer.cli.predict import predict
-from dro_transformer.cli.stopping import running
 from dro_transformer.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

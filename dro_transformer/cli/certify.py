@@ -11,18 +11,30 @@ from dro_transformer.certificates import Certificate, is_training_set, training_
 from dro_transformer.certificates import certify as make_certificate
 from dro_transformer.certificates.constants import lipschitz_constants, quantization_errors
 from dro_transformer.cli import options as shared
-from dro_transformer.cli.console import Json, print_json, print_table, print_text, progress_bar
+from dro_transformer.cli.console import (
+    Json,
+    for_the_whole_command,
+    print_json,
+    print_table,
+    print_text,
+    progress_bar,
+)
 from dro_transformer.cli.flags import in_flags, panel
-from dro_transformer.cli.options import TableOptions, data_option
-from dro_transformer.cli.problem_options import BallOptions, ModelOptions, radius_option
-from dro_transformer.cli.saving import saving_on_interrupt
-from dro_transformer.cli.search_options import Threads, TimeLimit
-from dro_transformer.cli.stopping import for_the_whole_command
+from dro_transformer.cli.options import (
+    BallOptions,
+    ModelOptions,
+    TableOptions,
+    Threads,
+    TimeLimit,
+    data_option,
+    radius_option,
+)
+from dro_transformer.cli.output import saving_on_interrupt
 from dro_transformer.cli.study import DataOptions, Study
 from dro_transformer.control import Solution, keeping
 from dro_transformer.data import Dataset
 from dro_transformer.model import Transformer
-from dro_transformer.report.text import certificate as report
+from dro_transformer.report import certificate as report
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import stamp
 from dro_transformer.training import solve_with

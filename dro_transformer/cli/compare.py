@@ -16,20 +16,19 @@ from dro_transformer.cli.console import (
     print_table,
     print_text,
     progress_bar,
+    seconds_taken,
 )
-from dro_transformer.cli.options import TableOptions
-from dro_transformer.cli.output import Destination
-from dro_transformer.cli.problem_options import (
+from dro_transformer.cli.options import (
     BallOptions,
     ModelOptions,
+    SearchOptions,
+    TableOptions,
     parse_radii,
     radius_option,
 )
-from dro_transformer.cli.saving import saving_on_interrupt
-from dro_transformer.cli.search_options import SearchOptions
-from dro_transformer.cli.stopping import seconds_taken
+from dro_transformer.cli.output import Destination, saving_on_interrupt
 from dro_transformer.cli.study import DataOptions, Study
-from dro_transformer.report.html import earlier_results, results_record, write_report
+from dro_transformer.report.page import earlier_results, results_record, write_report
 from dro_transformer.report.text import comparison_notes, comparison_tables, describe_problem
 from dro_transformer.studies import (
     TASKS,

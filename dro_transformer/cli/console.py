@@ -1,9 +1,14 @@
-"""What every command prints with: results to standard output, all else to standard error."""
+"""The terminal: what commands print with, and the signals that stop them."""
 
+import _thread
+import math
+import signal
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from textwrap import TextWrapper
 from typing import Annotated, Any
 
@@ -13,7 +18,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from dro_transformer._support import Progress, ProgressCallback, to_json
+from dro_transformer._support import Options, Progress, ProgressCallback, to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")]
@@ -84,3 +89,74 @@ def _describe(progress: Progress) -> str:
     if progress.lower is not None and progress.upper is not None:
         text += f", bounds [{progress.lower:.4g}, {progress.upper:.4g}]"
     return text
+
+
+_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
+
+@dataclass
+class _Command:
+    started: float = 0.0
+    heard: int = 0  # the first signal
+    saving: bool = False
+
+
+_command = _Command()
+
+
+@contextmanager
+def running(started: float) -> Iterator[None]:
+    """Take SIGTERM and SIGHUP as Ctrl-C. After any of them, exit with 128 plus its number."""
+    _command.started, _command.heard = started, 0
+    usual_hook = sys.unraisablehook
+
+    def raise_again(lost: "sys.UnraisableHookArgs") -> None:
+        # Python drops an exception in a callback from C, as the compiler makes many.
+        if isinstance(lost.exc_value, KeyboardInterrupt):
+            number, _command.heard = _command.heard or signal.SIGINT, 0
+            threading.Timer(0.05, _thread.interrupt_main, [number]).start()
+        else:
+            usual_hook(lost)
+
+    with ExitStack() as undo:
+        sys.unraisablehook = raise_again
+        undo.callback(setattr, sys, "unraisablehook", usual_hook)
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):  # as under nohup
+                undo.callback(signal.signal, number, signal.signal(number, _hear))
+        try:
+            yield
+        except BaseException:  # an import that is interrupted may raise anything
+            if not _command.heard:
+                raise
+            sys.exit(128 + _command.heard)
+
+
+def _hear(number: int, _: object) -> None:
+    """Interrupt the work, but not its saving. Only Ctrl-C insists if it is repeated."""
+    first, _command.heard = not _command.heard, _command.heard or number
+    if not _command.saving if first else number == signal.SIGINT:
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Hold back the first signal until the ``with`` block is done."""
+    heard, _command.saving = _command.heard, True
+    try:
+        yield
+    finally:
+        _command.saving = False
+    if _command.heard != heard:
+        raise KeyboardInterrupt
+
+
+def seconds_taken() -> float:
+    return time.time() - _command.started
+
+
+def for_the_whole_command(options: Options) -> Options:
+    """Return the options with a time limit that counts from the command's start."""
+    if options.time_limit is None or options.time_limit == math.inf:
+        return options
+    return replace(options, deadline=_command.started + options.time_limit)

@@ -11,7 +11,7 @@ from dro_transformer.cli import ecct_options as shared
 from dro_transformer.cli.console import Json, Overwrite, print_table
 from dro_transformer.cli.ecct_options import number
 from dro_transformer.ecct.bounds import NORMS, training_bound
-from dro_transformer.report.figures import plot_bounds, plot_mask
+from dro_transformer.report import plot_bounds, plot_mask
 
 _DEFAULTS = {"d": 32, "m": 12_800}
 _DEFAULT_EBN0 = 2.0

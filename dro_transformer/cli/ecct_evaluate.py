@@ -10,7 +10,7 @@ from dro_transformer._support import InputError
 from dro_transformer.cli import ecct_options as shared
 from dro_transformer.cli.console import Json, Overwrite, print_table, progress_bar
 from dro_transformer.cli.ecct_options import interval, number
-from dro_transformer.report.figures import plot_error_rates
+from dro_transformer.report import plot_error_rates
 from dro_transformer.report.text import format_bound
 
 _DEFAULT_EBN0 = (4.0, 5.0, 6.0)

@@ -14,21 +14,31 @@ from dro_transformer.cli.console import (
     INTERRUPTED,
     Json,
     Overwrite,
+    for_the_whole_command,
     note,
     print_json,
     print_table,
     print_text,
     progress_bar,
 )
-from dro_transformer.cli.options import TableOptions
+from dro_transformer.cli.options import (
+    BallOptions,
+    TableOptions,
+    Threads,
+    TimeLimit,
+    parse_radii,
+    radius_option,
+)
 from dro_transformer.cli.output import Destination
-from dro_transformer.cli.problem_options import BallOptions, parse_radii, radius_option
-from dro_transformer.cli.search_options import Threads, TimeLimit
-from dro_transformer.cli.stopping import for_the_whole_command
 from dro_transformer.data import Dataset
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.report.figures import plot_worst_case, save_figure
-from dro_transformer.report.text import describe_adversary, scores_table, words, worst_case_table
+from dro_transformer.report.text import (
+    describe_adversary,
+    describe_data,
+    scores_table,
+    worst_case_table,
+)
 from dro_transformer.robust import (
     AttackInterrupted,
     WassersteinBall,
@@ -131,7 +141,7 @@ def evaluate(
     if json:
         print_json(record)
     else:
-        print_text(f"{file} on {data or task}: {words.describe_data(centre)}.", "")
+        print_text(f"{file} on {data or task}: {describe_data(centre)}.", "")
         print_table(*scores_table(scores))
         if rows:
             print()

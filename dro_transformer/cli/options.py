@@ -1,17 +1,46 @@
-"""The options that say which data a command reads."""
+"""The groups of options that several commands share."""
 
-from dataclasses import dataclass
+import math
+import re
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument
 
-from dro_transformer._support import InputError
-from dro_transformer.cli.console import note
-from dro_transformer.cli.flags import panel
-from dro_transformer.data import Dataset, arrangement_of
+from dro_transformer._support import (
+    LEAST_MEMORY,
+    Floats,
+    InputError,
+    LimitError,
+    Options,
+    ProgressCallback,
+    format_bytes,
+    format_count,
+    generator,
+    whole_number,
+)
+from dro_transformer.cli.console import for_the_whole_command, note, print_json
+from dro_transformer.cli.flags import in_flags, panel
+from dro_transformer.control import Problem
+from dro_transformer.data import Dataset, Scaling, arrangement_of
+from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import Transformer, setting_of
-from dro_transformer.tables import Inputs, Layout, Reading, Trained, read_source
+from dro_transformer.robust import SUPPORTS, WassersteinBall
+from dro_transformer.search import estimate as estimate_search
+from dro_transformer.studies import stamp
+from dro_transformer.tables import (
+    Inputs,
+    Layout,
+    Reading,
+    Trained,
+    names_or_numbers,
+    plain,
+    read_source,
+)
+from dro_transformer.training import default_problem
 
 TASK_HELP = "fragile-feature, attention, denoise, sunspots or teacher."
 
@@ -104,3 +133,312 @@ def require_shape(data: Dataset, source: object, model: Transformer) -> None:
 def require_one_source(task: str | None, data: Path | None) -> None:
     if (task is None) == (data is None):
         raise InputError(f"Give either --data FILE or --task NAME. The tasks are {TASK_HELP}")
+
+
+SAMPLED_ACTIONS = 100
+_LATTICE_BITS = 47  # about the most that one layer is proved for in minutes
+
+_NAMED = ", ".join(SUPPORTS)
+
+_model, _ball = panel("Model"), panel("Ball")
+
+
+def _bound(text: str) -> Any:
+    return _model(text, metavar="NUMBERS")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The class of models. What is left out comes from the task, or from the data."""
+
+    layers: Annotated[int | None, _model("The depth.", show_default="2, or 1 with --lattice")] = (
+        None
+    )
+    levels: Annotated[
+        str | None,
+        _model("Of the grid.", metavar="NUMBERS", show_default="21, or by the noise if refined"),
+    ] = None
+    actions: Annotated[
+        int | None, _model("Sampled actions per layer.", show_default="100, or the task's")
+    ] = None
+    lattice: Annotated[
+        int | None, _model("Search all weights of this many levels in ±1.", metavar="LEVELS")
+    ] = None
+    low: Annotated[str | None, _bound("The data's bounds in its units: one, or a,b,…")] = None
+    high: Annotated[str | None, _bound("Without them, the training data's range.")] = None
+    target_low: Annotated[str | None, _bound("If the targets' bounds differ.")] = None
+    target_high: Annotated[str | None, _bound("If the targets' bounds differ.")] = None
+    position: Annotated[
+        bool | None,
+        _model(
+            "Let tokens see their position.",
+            "--position/--no-position",
+            show_default="where order matters",
+        ),
+    ] = None
+    residual: Annotated[
+        bool | None, _model("Add each layer's input to its output.", "--residual/--no-residual")
+    ] = None
+    causal: Annotated[
+        bool | None, _model("Hide later tokens from earlier ones.", "--causal/--no-causal")
+    ] = None
+    heads: Annotated[int | None, _model("Of attention.", show_default="1")] = None
+    width: Annotated[int | None, _model("A token's coordinates.", show_default="the data's")] = None
+    hidden: Annotated[int | None, _model("Units a layer.", show_default="twice the width")] = None
+    scored_tokens: Annotated[
+        str | None,
+        _model(
+            "The positions in the loss: from 1, or last.", metavar="NUMBERS", show_default="all"
+        ),
+    ] = None
+    scored: Annotated[
+        str | None, _model("The targets in the loss.", metavar="NAMES", show_default="all")
+    ] = None
+    movable: Annotated[
+        str | None, _model("The inputs an adversary moves.", metavar="NAMES", show_default="all")
+    ] = None
+    beta: Annotated[float | None, _model("The factor on scores.", show_default="0.5")] = None
+    activation: Annotated[
+        str | None, _model(" or ".join(ACTIVATIONS) + ".", show_default="relu")
+    ] = None
+    position_weight: Annotated[
+        float | None, _model("λ; 0 compares sets.", show_default="tokens match by position")
+    ] = None
+    resolution: Annotated[int | None, _model("ℓ, of masses.", show_default="tokens")] = None
+
+    def __post_init__(self) -> None:
+        if self.lattice is not None:
+            whole_number(self.lattice, "--lattice", least=2)
+            if self.actions is not None:
+                raise InputError("--lattice and --actions both give the actions. Leave out one.")
+
+    def for_data(self, data: Dataset, seed: int, refined: bool) -> Problem:
+        """Return the problem for a user's training data."""
+        count = SAMPLED_ACTIONS if self.actions is None else self.actions
+        sample = partial(
+            ActionSet.sample, count, rng=generator(seed), hidden=self.hidden, heads=self._heads
+        )
+        actions = sample if self.lattice is None else partial(self._lattice, self.lattice)
+        given: Any = self._changes(data) | {"layers": self._depth, "width": self.width}
+        return default_problem(data, actions, self._levels, self.position, given, refined)
+
+    def for_task(self, problem: Problem) -> Problem:
+        """Return a task's problem with the options that were given."""
+        if self.position not in (None, setting_of(problem).position):
+            raise InputError("A task has its own coordinates. Leave out --position/--no-position.")
+        if self.lattice is not None:
+            actions = self._lattice(self.lattice, setting_of(problem).dim)
+            problem = problem.replace(actions=actions, layers=self._depth)
+        grid = problem.grid if self._levels is None else Grid(levels=self._levels)
+        return problem.replace(grid=grid, **self._changes(problem.data))
+
+    def _changes(self, data: Dataset) -> dict[str, Any]:
+        changes = {
+            "beta": self.beta,
+            "activation": self.activation,
+            "position_weight": self.position_weight,
+            "resolution": self.resolution,
+            "scored": _mask(self.scored, "--scored", data.target_names, "y", data.y),
+            "movable": _mask(self.movable, "--movable", data.input_names, "x", data.x),
+            "scaling": self._scaling(data),
+            "residual": self.residual,
+            "causal": self.causal,
+            "scored_tokens": _positions(self.scored_tokens, data.x.shape[1]),
+        }
+        return {name: value for name, value in changes.items() if value is not None}
+
+    def _scaling(self, data: Dataset) -> Scaling | None:
+        inputs = _bounds(self.low, self.high, "")
+        targets = _bounds(self.target_low, self.target_high, "target-")
+        if inputs is None and targets is None:
+            return None
+        if inputs is None:
+            raise InputError("--target-low and --target-high need --low and --high. Give all four.")
+        low, high = targets or inputs
+        if targets is None and {len(low), len(high)} - {1, data.y.shape[2]}:
+            raise InputError(
+                f"--low and --high do not fit the {data.y.shape[2]} target coordinates. Give "
+                "--target-low and --target-high as well."
+            )
+        return Scaling(*inputs, target_low=low, target_high=high)
+
+    def _lattice(self, levels: int, dim: int) -> ActionSet:
+        """Return a lattice with one key coordinate, and by default hidden units within reach."""
+        fixed, each, digits = self._heads * dim * (dim + 2), 2 * dim + 1, math.log2(levels)
+        if (fixed + each) * digits > math.log2(MAX_ACTIONS):
+            raise LimitError(
+                f"--lattice {levels} on {dim} coordinates has at least {levels}^{fixed + each} "
+                f"actions, above the limit of {format_count(MAX_ACTIONS)}. Use fewer levels or "
+                "columns."
+            )
+        hidden = min(max(int((_LATTICE_BITS / digits - fixed) / each), 1), 2 * dim)
+        hidden = hidden if self.hidden is None else self.hidden
+        return ActionSet.lattice(levels, dim, hidden=hidden, key_dim=1, heads=self._heads)
+
+    @property
+    def _heads(self) -> int:
+        return 1 if self.heads is None else self.heads
+
+    @property
+    def _depth(self) -> int | None:
+        return 1 if self.layers is None and self.lattice is not None else self.layers
+
+    @property
+    def _levels(self) -> list[float] | None:
+        return None if self.levels is None else _numbers(self.levels, "--levels").tolist()
+
+
+@dataclass(frozen=True)
+class BallOptions:
+    """The adversary, but for its radius."""
+
+    label_weight: Annotated[
+        float | None,
+        _ball("κ, the price of moving targets; inf fixes them.", show_default="1, or the task's"),
+    ] = None
+    order: Annotated[int | None, _ball("Of the Wasserstein distance.", show_default="1")] = None
+    support: Annotated[
+        str | None,
+        _ball(f"{_NAMED}, or a data file of scenarios.", show_default="sequences"),
+    ] = None
+
+    @property
+    def scenario_file(self) -> Path | None:
+        if self.support is None or self.support in SUPPORTS:
+            return None
+        if not (file := Path(str(self.support))).exists():
+            raise InputError(f"--support {self.support} is unknown. Give {_NAMED}, or a data file.")
+        return file
+
+    def ball(self, default: WassersteinBall, scenarios: Dataset | None) -> WassersteinBall:
+        """Return `default` with the options that were given."""
+        given: dict[str, Any] = dict(vars(self))
+        given |= {"support": self.support if scenarios is None else scenarios}
+        return replace(default, **{name: v for name, v in given.items() if v is not None})
+
+
+def radius_option(text: str, default: str) -> Any:
+    return _ball(text, "--radius", metavar="RADIUS", show_default=default)
+
+
+def parse_radii(texts: list[str] | None) -> tuple[list[float], bool]:
+    """Return the numbers among the values of --radius, and whether "auto" is one of them."""
+    others = [text for text in texts or () if text.lower() != "auto"]
+    try:
+        return [float(text) for text in others], len(others) < len(texts or ())
+    except ValueError:
+        raise InputError(
+            f"--radius {' '.join(others)} is not allowed. Give a number such as 0.03, or auto, and "
+            "repeat the option for more."
+        ) from None
+
+
+def _numbers(text: str, option: str) -> Floats:
+    try:
+        return np.array([float(part) for part in text.split(",")])
+    except ValueError:
+        raise InputError(
+            f"{option} {text} is not allowed. Give one number, or one per coordinate with commas "
+            "between them."
+        ) from None
+
+
+def _bounds(low: str | None, high: str | None, prefix: str) -> tuple[Floats, Floats] | None:
+    if low is None and high is None:
+        return None
+    if low is None or high is None:
+        raise InputError(f"--{prefix}low and --{prefix}high make a range. Give both or neither.")
+    return _numbers(low, f"--{prefix}low"), _numbers(high, f"--{prefix}high")
+
+
+def _positions(text: str | None, tokens: int) -> list[bool] | None:
+    if text is None:
+        return None
+    names = [str(position) for position in range(1, tokens + 1)]
+    chosen = {part.strip() for part in text.lower().replace("last", names[-1]).split(",")}
+    if not chosen <= set(names):
+        raise InputError(
+            f"--scored-tokens {text} is not allowed. Give last, or positions from 1 to {tokens} "
+            "with commas between them."
+        )
+    return [name in chosen for name in names]
+
+
+def _mask(
+    text: str | None, option: str, names: tuple[str, ...] | None, letter: str, values: Floats
+) -> list[bool] | None:
+    if text is None:
+        return None
+    names = names_or_numbers(names, letter, values.shape[2])
+    chosen = {plain(name) for name in text.split(",")} - {""}
+    if not chosen <= set(map(plain, names)):
+        raise InputError(f"{option} {text} is not allowed. Choose from {', '.join(names)}.")
+    return [plain(name) in chosen for name in names]
+
+
+_search = panel("Search")
+
+TimeLimit = Annotated[
+    float | None,
+    _search(
+        "Seconds for the whole command; inf runs to the end.", show_default="a few minutes of work"
+    ),
+]
+Threads = Annotated[int | None, _search("Threads.", show_default="one per core")]
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """The options of `solve`, and the effort of `refine`."""
+
+    effort: Annotated[
+        float | None,
+        _search(
+            "Work spent on proposing actions from the data; 0 keeps the sampled ones.",
+            show_default="1 on a file, 0 on a task, or with --lattice or --checkpoint",
+        ),
+    ] = None
+    time_limit: TimeLimit = None
+    gap: Annotated[float, _search("Stop once the bounds are this close.")] = 0.0
+    threads: Threads = None
+    memory_limit: Annotated[str, _search("For states and caches.", metavar="SIZE")] = "1GiB"
+    checkpoint: Annotated[
+        Path | None, _search("Save to this file, and resume from it.", metavar="FILE")
+    ] = None
+    scheduler: Annotated[str | None, _search("Of a Dask cluster.", metavar="ADDRESS")] = None
+    device: Annotated[str | None, _search("Search with torch, such as on cuda.")] = None
+    dry_run: Annotated[bool, _search("Print the size and an estimated time.", "--dry-run")] = False
+
+    def effort_for(self, has_actions: bool) -> float:
+        default = 0.0 if has_actions or self.checkpoint else 1.0
+        return default if self.effort is None else self.effort
+
+    def options(self, progress: ProgressCallback | None = None) -> Options:
+        names = ("time_limit", "gap", "threads", "checkpoint", "device")
+        options = Options(
+            **{name: getattr(self, name) for name in names},
+            client=self.scheduler,
+            memory_limit=_parse_size(self.memory_limit),
+            progress=progress,
+        )
+        return for_the_whole_command(options)
+
+    def print_estimate(self, problem: Problem, description: str, json: bool) -> None:
+        estimate = estimate_search(problem, threads=self.threads)
+        if json:
+            print_json(stamp("estimate") | asdict(estimate))
+            return
+        print(description, in_flags(str(estimate)), sep="\n")
+        print("That is one search at radius 0. A robust radius and --effort each take several.")
+
+
+def _parse_size(text: str) -> int:
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", text.lower()):
+        number, prefix, binary = match.groups()
+        unit = (1024 if binary else 1000) ** (" kmgt".index(prefix or " "))
+        if (size := int(float(number) * unit)) >= LEAST_MEMORY:
+            return size
+    raise InputError(
+        f"--memory-limit {text} is not allowed. Give a size such as 500MB or 2GiB, of at least "
+        f"{format_bytes(LEAST_MEMORY)}."
+    )

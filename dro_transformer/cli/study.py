@@ -7,8 +7,7 @@ from typing import Annotated
 
 from dro_transformer._support import InputError, generator
 from dro_transformer.cli import options as shared
-from dro_transformer.cli.options import TableOptions, data_option
-from dro_transformer.cli.problem_options import BallOptions, ModelOptions
+from dro_transformer.cli.options import BallOptions, ModelOptions, TableOptions, data_option
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, split, without_latest
 from dro_transformer.robust import WassersteinBall

@@ -16,28 +16,23 @@ from dro_transformer.cli.console import (
     print_table,
     print_text,
     progress_bar,
+    seconds_taken,
 )
 from dro_transformer.cli.flags import in_flags
-from dro_transformer.cli.options import TableOptions
-from dro_transformer.cli.output import Destination
-from dro_transformer.cli.problem_options import (
+from dro_transformer.cli.options import (
     BallOptions,
     ModelOptions,
+    SearchOptions,
+    TableOptions,
     parse_radii,
     radius_option,
 )
-from dro_transformer.cli.saving import ModelFiles, saving_on_interrupt
-from dro_transformer.cli.search_options import SearchOptions
-from dro_transformer.cli.stopping import seconds_taken
+from dro_transformer.cli.output import Destination, ModelFiles, saving_on_interrupt
 from dro_transformer.cli.study import DataOptions, Study
 from dro_transformer.model import setting_of
-from dro_transformer.report.text import (
-    certificate_summary,
-    describe_distance_to_floor,
-    describe_outcome,
-    scores_table,
-    words,
-)
+from dro_transformer.report.certificate import certificate_summary
+from dro_transformer.report.text import describe_distance_to_floor, describe_outcome, scores_table
+from dro_transformer.report.text import describe_problem as problem_in_words
 from dro_transformer.robust import ball_record
 from dro_transformer.robust.floor import TIME_SHARE, transformer_floor
 from dro_transformer.studies import (
@@ -79,7 +74,7 @@ def train(
     study = replace(study, refined=effort > 0)
     task, delta = study.task(source.seed), probability(delta, "delta")
     problem, ball = task.problem, task.balls[0]
-    description = words.describe_problem(study.name, problem, task.test_sets)
+    description = problem_in_words(study.name, problem, task.test_sets)
     if search.dry_run:
         search.print_estimate(problem, description, json)
         return

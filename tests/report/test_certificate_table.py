@@ -6,15 +6,14 @@ import pytest
 
 import dro_transformer as dt
 from dro_transformer._support import marked
-from dro_transformer.report.text import describe_outcome
-from dro_transformer.report.text.certificate import (
+from dro_transformer.report.certificate import (
     certificate_notes,
     certificate_summary,
     certificate_table,
     certificate_terms,
     format_bound,
 )
-from dro_transformer.report.text.tables import risk_table
+from dro_transformer.report.text import describe_outcome, risk_table
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,8 @@ from html.parser import HTMLParser
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.report.html.folder import write_report
-from dro_transformer.report.text.tables import TextTable
-from dro_transformer.report.text.words import bracket
+from dro_transformer.report.page import write_report
+from dro_transformer.report.text import TextTable, bracket
 
 HOSTILE = '<script>"$\\x$&'
 

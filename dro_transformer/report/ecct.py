@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from dro_transformer import ecct
-from dro_transformer.report.figures.style import COLOURS, MARKERS, new_figure
+from dro_transformer.report.figures import COLOURS, MARKERS, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
