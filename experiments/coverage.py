@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import ndtri
 
 import dro_transformer as dt
-from dro_transformer.certificates.kl import upper_limit
+from dro_transformer.certificates.confidence import upper_limit
 from experiments._harness import start
 
 DELTAS = (0.05, 0.5)

@@ -5,12 +5,15 @@ import math
 import numpy as np
 
 from dro_transformer._support import Floats, product
+from dro_transformer.certificates.assumptions import TargetRange
 from dro_transformer.certificates.certificate import Quantity, Route
-from dro_transformer.certificates.constants.geometry import Geometry
-from dro_transformer.certificates.constants.lipschitz import constants_of, own_actions
-from dro_transformer.certificates.constants.loss_range import largest_model_loss
-from dro_transformer.certificates.evidence import Evidence
-from dro_transformer.certificates.targets import TargetRange
+from dro_transformer.certificates.confidence import Evidence
+from dro_transformer.certificates.constants import (
+    Geometry,
+    constants_of,
+    largest_model_loss,
+    own_actions,
+)
 from dro_transformer.data import Dataset
 from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust import WassersteinBall, dual_upper_bounds, ground_cost, kind_of

@@ -1,20 +1,197 @@
-"""Proposals that descend toward the floor: Adam on the worst case, as a `Crowd` softens it.
+"""Proposals for the worst-case risk on a grid: Adam on a smoothed dual, against particles.
 
-With the price held, the floor's program is a fit: at each input of its law, and near it, the output
-must stay close enough to the target of every sample that could come there. Gradients pass straight
-through the rounding.
+For a fixed dual multiplier ``γ``, each sample spreads its mass over a population of grid inputs,
+the particles, by a softmax of loss less ``γ`` times transport cost. The particles that attract most
+mass survive and are mutated, so they follow the changing model. Gradients pass straight through the
+rounding. Nothing here is a proof.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats
-from dro_transformer.layers import Trace, forward, summed_backward
-from dro_transformer.refinement.crowd import Crowd
+from dro_transformer._support import Array, Floats, Ints
+from dro_transformer.control import Problem, samples_of
+from dro_transformer.layers import Trace, forward, summed_backward, to_levels
+from dro_transformer.measures import Law
+from dro_transformer.model import Setting
+from dro_transformer.refinement.selection import RobustSelection
 from dro_transformer.refinement.space import WeightSpace
+from dro_transformer.robust import WassersteinBall, ground_cost, kind_of
+from dro_transformer.robust.floor import Floor
+
+MOST_SAMPLES = 256  # at a time
+SURVIVORS = 128
+_REMEMBERED = 2048
+_TARGETS = 4  # for each sample, if they may move: its own, two that did well, and a new one
+
+
+class Particles:
+    """It starts from the inputs of the floor's law. Arrays have the inputs last, and are float32.
+
+    Attributes
+    ----------
+    budget : float
+        ``ρ^p``, within the range in which it matters.
+    price : float
+        ``γ``, which `respond` moves until the budget is just spent, unless told to keep it.
+    """
+
+    def __init__(
+        self,
+        setting: Setting,
+        ball: WassersteinBall,
+        centre: Law,
+        law: Law,
+        rng: np.random.Generator,
+    ):
+        self._setting, self._centre, self._rng = setting, centre, rng
+        self._cost, self._on_grid = ground_cost(ball), not kind_of(ball).raw
+        self.budget = (
+            setting.diameter**ball.order
+            * float(np.clip(ball.radius / setting.diameter, 1e-6, 1)) ** ball.order
+        )
+        self._scored = np.nonzero(np.outer(setting.loss.masses, setting.scored))
+        self._roots = np.sqrt(setting.loss.masses[self._scored[0]], dtype=np.float32)
+        self._hash = rng.random(centre.x[0].size)
+        self._meetings = self._levels(law.x[rng.permutation(len(law.x))[:_REMEMBERED]])
+        self._memory = self._some(self._meetings, _REMEMBERED)
+        self._survivors = self._some(self._meetings, SURVIVORS)
+        self.price = 1.0
+        self.draw_samples()
+
+    def draw_samples(self) -> None:
+        """Choose the samples that the next responses are about."""
+        centre, rows = self._centre, np.flatnonzero(self._centre.weights)
+        weights = centre.weights[rows]
+        if len(rows) > MOST_SAMPLES:
+            rows, weights = self._rng.choice(rows, MOST_SAMPLES, p=weights), np.ones(MOST_SAMPLES)
+        self._x, self._homes = centre.x[rows].astype(np.float32), self._levels(centre.x[rows])
+        self._weights = (weights / weights.sum()).astype(np.float32)
+        own = centre.y[rows][:, self._scored[0], self._scored[1]].astype(np.float32)
+        self._targets = np.tile(own, (_TARGETS if self._cost.moves_targets else 1, 1, 1))
+
+    def remember(self, inputs: Floats) -> None:
+        """Take in inputs that another adversary found."""
+        levels = self._levels(inputs[self._rng.permutation(len(inputs))[:MOST_SAMPLES]])
+        self._memory[self._rng.integers(_REMEMBERED, size=len(levels))] = levels
+        self._survivors = np.concatenate([self._survivors, levels])
+
+    def propose(self) -> Floats:
+        """Return the next generation as tokens, of shape (tokens, dim, inputs)."""
+        rng, grid, movable = self._rng, self._setting.grid, self._setting.movable
+        parents = self._some(self._survivors, SURVIVORS)
+        chance = 2 ** rng.integers(3, size=(SURVIVORS, 1, 1)) / max(parents[0, :, movable].size, 1)
+        strides = np.ceil(grid.levels / 32 * rng.random((SURVIVORS, 1, 1))).astype(np.int64)
+        draws = rng.uniform(-1, 1, parents.shape)
+        jumps = np.where(draws > 0, strides, -strides) * (abs(draws) < chance)
+        first, second = (self._some(self._homes, SURVIVORS // 3) for _ in range(2))
+        second[::3] = rng.random(second[::3].shape) * grid.levels
+        ways = np.rint((second - first) * rng.random((len(first), 1, 1)) ** 0.7).astype(np.int64)
+        levels = np.concatenate(
+            [
+                self._homes,
+                self._survivors,
+                np.clip(parents + jumps * movable, 0, grid.levels - 1),
+                first + ways * movable,
+                self._some(self._memory, SURVIVORS // 2),
+                self._some(self._meetings, SURVIVORS // 8),
+            ]
+        )
+        self._inputs = levels[np.unique(levels.reshape(len(levels), -1) @ self._hash, True)[1]]
+        self._tokens: Array = np.array(
+            (grid.low + self._inputs * grid.step).transpose(1, 2, 0), np.float32, order="C"
+        )
+        return self._tokens
+
+    def respond(self, outputs: Floats, temperature: float, keep_price: bool) -> Floats:
+        """Return the gradient of the soft worst case in the outputs, up to a factor."""
+        scaled, targets = outputs[self._scored] * self._roots[:, None], self._targets * self._roots
+        ways = self._ways()
+        costs = ways
+        if self._cost.moves_targets:
+            costs = (
+                ways
+                + self._cost.label_weight * np.linalg.norm(targets - targets[0], axis=2)[..., None]
+            )
+        costs = np.broadcast_to(
+            costs**2 if self._cost.order == 2 else costs, (len(targets), *ways.shape)
+        )
+        scores = (
+            (scaled**2).sum(axis=0) - 2 * targets @ scaled + (targets**2).sum(axis=2)[..., None]
+        )
+        scores -= self.price * costs
+        scores -= scores.max(axis=(0, 2), keepdims=True)
+        shares = np.exp(np.maximum(scores / temperature, -40))
+        shares /= shares.sum(axis=(0, 2), keepdims=True)
+        if not keep_price:
+            self._adjust_price(shares, costs, temperature)
+        self._select(scores, ways, outputs)
+        shares *= self._weights[:, None]
+        gradient = np.zeros_like(outputs)
+        pulls = shares.sum(axis=(0, 1)) * scaled - (targets.mT @ shares).sum(axis=0)
+        gradient[self._scored] = pulls * self._roots[:, None]
+        return gradient
+
+    def _ways(self) -> Floats:
+        """Return the distance from each sample to each input or, around raw data, to its cell."""
+        setting, step = self._setting, self._setting.grid.step
+        squares = np.zeros((len(self._x), self._tokens.shape[2]), np.float32)
+        varying = setting.movable | np.ptp(self._x, axis=0).any(axis=0)
+        for token, coordinate in np.argwhere(np.outer(setting.metric.masses, varying)):
+            gaps = self._x[:, token, coordinate, None] - self._tokens[token, coordinate]
+            if not setting.movable[coordinate]:
+                squares += (abs(gaps) > 0.501 * float(step[coordinate])) * np.float32(
+                    1e4 * setting.diameter**2
+                )
+                continue
+            if not self._on_grid:
+                gaps = np.maximum(abs(gaps) - float(step[coordinate] / 2), 0)
+            squares += np.square(gaps, out=gaps)
+        return np.sqrt(squares / setting.tokens)
+
+    def _adjust_price(self, shares: Floats, costs: Floats, temperature: float) -> None:
+        """Take a step of Newton's method on the logarithms of the price and of what is spent."""
+        paid = shares * costs
+        each = paid.sum(axis=(0, 2))
+        spent = self._weights @ each + 1e-30
+        spread = self._weights @ (np.einsum("tki,tki->k", paid, costs) - each**2)
+        step = (
+            np.log(spent / self.budget) * spent * temperature / (abs(spread) * self.price + 1e-30)
+        )
+        self.price *= float(np.exp(np.clip(np.nan_to_num(step), -0.1, 0.1)))
+
+    def _select(self, scores: Floats, ways: Floats, outputs: Floats) -> None:
+        rng = self._rng
+        # The samples' own inputs come back anyway.
+        appeal = np.where(ways.min(axis=0) > 0, scores.max(axis=(0, 1)), -np.inf)
+        self._survivors = self._inputs[np.argsort(-appeal)[:SURVIVORS]]
+        self._memory[rng.integers(_REMEMBERED, size=8)] = self._some(
+            self._survivors[: SURVIVORS // 2], 8
+        )
+        if self._cost.moves_targets:
+            samples, best = np.arange(len(self._x)), scores.max(axis=0).argmax(axis=1)
+            worst = 1 + scores[1:].max(axis=2).argmin(axis=0)
+            self._targets[worst, samples] = self._fled(outputs[self._scored].T[best])
+
+    def _fled(self, outputs: Floats) -> Floats:
+        """Return targets that have moved away from these outputs, at a random price of moving."""
+        grid, own, coordinates = self._setting.grid, self._targets[0], self._scored[1]
+        low, high, step = grid.low[coordinates], grid.high[coordinates], grid.step[coordinates]
+        price = self._rng.uniform(0, 2, (len(own), 1))
+        upward = low + high - 2 * outputs > price * (low + high - 2 * own)
+        pushed = np.clip(own + (own - outputs) * 200 ** (price - 1) / 50, low, high)
+        fled = np.where(price < 1, np.where(upward, high, low), pushed)
+        return np.asarray(low + np.rint((fled - low) / step) * step if self._on_grid else fled)
+
+    def _levels(self, tokens: Floats) -> Ints:
+        return to_levels(self._setting.grid, tokens).astype(np.int64)
+
+    def _some(self, levels: Ints, count: int) -> Ints:
+        return levels[self._rng.integers(len(levels), size=count)]
+
 
 _STEPS_PER_DRAW = 50
 _WARM_STEPS = 20
@@ -36,14 +213,14 @@ class Descent:
     def __init__(
         self,
         space: WeightSpace,
-        crowd: Crowd,
+        particles: Particles,
         scale: float,
         rng: np.random.Generator,
         check: Callable[[], None],
     ):
-        self._space, self._crowd, self._scale, self._rng, self._check = (
+        self._space, self._particles, self._scale, self._rng, self._check = (
             space,
-            crowd,
+            particles,
             scale,
             rng,
             check,
@@ -72,16 +249,16 @@ class Descent:
         b *= 2
         return rows
 
-    @np.errstate(all="ignore")  # rows that overflow lose the tournament
+    @np.errstate(all="ignore")  # rows that overflow lose the selection
     def run(self, rows: Floats, stage: Stage, price: float | None = None) -> Floats:
         """Return where the stage takes the rows. Without a `price`, it follows the budget."""
-        crowd, (hot, cold), (fast, slow) = self._crowd, stage.temperatures, stage.rates
-        crowd.price = price or crowd.price
+        particles, (hot, cold), (fast, slow) = self._particles, stage.temperatures, stage.rates
+        particles.price = price or particles.price
         rows, mean, square = rows.astype(np.float32), np.zeros(rows.shape), np.zeros(rows.shape)
         for step in range(1, stage.steps + 1):
             self._check()
             if step % _STEPS_PER_DRAW == 0:
-                crowd.draw_samples()
+                particles.draw_samples()
             done = step / stage.steps
             temperature = self._scale * hot * (cold / hot) ** done
             gradient = self._gradient(rows, stage.rounded, temperature, price is not None)
@@ -99,7 +276,7 @@ class Descent:
         low, high, step = (
             side.astype(np.float32)[:, None] for side in (grid.low, grid.high, grid.step)
         )
-        tokens = self._crowd.propose()
+        tokens = self._particles.propose()
         passes: list[tuple[Sequence[Floats], Trace, Floats]] = []
         for weights in zip(*space.split(rows), strict=True):
             trace = forward(layer, weights, tokens)
@@ -110,10 +287,55 @@ class Descent:
             passes.append((weights, trace, moved - tokens))
             if rounded or not last:
                 tokens = low + np.rint((tokens - low) / step) * step
-        seeds = self._crowd.respond(tokens, temperature, keep_price)
+        seeds = self._particles.respond(tokens, temperature, keep_price)
         seeds /= np.linalg.norm(seeds) + 1e-30
         gradient = np.empty_like(rows)
         for (used, trace, excess), row in zip(reversed(passes), gradient[::-1], strict=True):
             # What was clipped may be drawn back into the box, but not pushed further out.
             row[:], seeds = summed_backward(layer, used, trace, seeds * (excess * seeds >= 0))
         return gradient
+
+
+_STEPS = 100  # of a short stage, at effort 1
+_SHORT_TOKENS = 8  # longer sequences get fewer steps, since each takes longer
+_MARKUPS = np.linspace(1.05, 1.33, 8).tolist()
+
+
+def approach(
+    problem: Problem,
+    space: WeightSpace,
+    floor: Floor,
+    selection: RobustSelection,
+    effort: float,
+    rng: np.random.Generator,
+) -> Iterator[float]:
+    """Enter one descent after another in the selection, and yield how much is done.
+
+    The first has outputs that are not rounded. Rounding raises the best price above the floor's,
+    and makes the worst case jagged in it. So the next descents each hold one of several higher
+    prices, and the last two go on from the best model so far.
+    """
+    setting, ball = space.setting, floor.ball
+    centre = kind_of(ball).centred(samples_of(problem), setting)
+    particles = Particles(setting, ball, centre, setting.to_box(floor.law), rng)
+    scale = max(floor.price * particles.budget, 0.05 * floor.value, setting.tolerance)
+    fair = best = particles.price = scale / particles.budget
+    descent = Descent(space, particles, scale, rng, selection.check_clock)
+    steps = math.ceil(effort * _STEPS * min(_SHORT_TOKENS / setting.tokens, 1) ** 2)
+
+    def wins(rows: Floats) -> bool:
+        before = selection.value
+        selection.search_given([space.action_set(row[None]) for row in rows])
+        particles.remember(selection.hard_samples(rng).x)
+        return selection.value < before
+
+    smooth = Stage(4 * steps, (0.015, 0.005), (0.9, 0.25), rounded=False)
+    rows = descent.run(descent.start(), smooth)
+    for turn, markup in enumerate(_MARKUPS):
+        yield turn / (len(_MARKUPS) + 1)
+        rows = descent.run(rows, Stage(steps, (0.006, 0.0003), (0.23, 0.09)), markup * fair)
+        best = particles.price if wins(rows) else best
+    for price, rate in ((best, 0.004), (None, 0.001)):
+        yield len(_MARKUPS) / (len(_MARKUPS) + 1)
+        rows = descent.run(selection.rows, Stage(2 * steps, (rate, 0.0001), (0.15, 0.06)), price)
+        wins(rows)

@@ -23,9 +23,9 @@ from dro_transformer.data import Dataset, Scaling
 from dro_transformer.layers import ActionSet
 from dro_transformer.model import setting_of
 from dro_transformer.robust import WassersteinBall
-from dro_transformer.training.defaults import default_problem
 from dro_transformer.training.refining import refine
 from dro_transformer.training.solving import solve
+from dro_transformer.training.trainer import default_problem
 
 
 class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]

@@ -28,8 +28,8 @@ from dro_transformer.refinement import (
     ATTACK_WORK,
     OutOfTime,
     Proposer,
-    RobustTournament,
-    Tournament,
+    RobustSelection,
+    Selection,
     WeightSpace,
     approach,
 )
@@ -142,16 +142,16 @@ def refine_with(
     run = Run(options)
     plan = _Plan(problem, space, effort, random, use_torch)
     if ball is None or ball.radius == 0:
-        tournament = plain = Tournament(
+        selection = plain = Selection(
             problem, space, run, ball if ball and kind_of(ball).raw else None
         )
-        rounds = plan.empirical(tournament, first)
+        rounds = plan.empirical(selection, first)
     else:
-        tournament, plain = (
-            RobustTournament(problem, space, run, ball),
-            Tournament(problem, space, run, share=0.3),
+        selection, plain = (
+            RobustSelection(problem, space, run, ball),
+            Selection(problem, space, run, share=0.3),
         )
-        rounds = plan.robust(tournament, plain, first, ball)
+        rounds = plan.robust(selection, plain, first, ball)
 
     stopped: Status | None = "time_limit"
     # On matrices this small, more threads only slow BLAS down, and could change its roundings.
@@ -162,8 +162,8 @@ def refine_with(
     if interruption.happened:
         if plain.value == math.inf:  # there is no model yet
             raise KeyboardInterrupt
-        tournament.stop_with(plain.rows)
-    return tournament.solution("interrupted" if interruption.happened else stopped)
+        selection.stop_with(plain.rows)
+    return selection.solution("interrupted" if interruption.happened else stopped)
 
 
 Rounds = Iterator[tuple[str, float, float | None]]  # a stage, how much is done, and the risk
@@ -183,37 +183,37 @@ class _Plan:
         self._problem, self._space, self._effort = problem, space, effort
         self._rng, self._use_torch = rng, use_torch
 
-    def empirical(self, tournament: Tournament, first: Floats | None) -> Rounds:
+    def empirical(self, selection: Selection, first: Floats | None) -> Rounds:
         # Large models and long sequences get fewer races, since each takes longer.
         space = self._space
         share = min(1, (100 / (space.layers * space.size)) ** 2, 32 / space.setting.tokens)
         races, local = 1 + self._scaled(_RACES * max(share, 0.12)), self._scaled(_LOCAL_ROUNDS)
-        self._search_without_data(tournament, first)
-        yield "refining", 0.0, tournament.value
-        proposer, samples = self._proposer(tournament), samples_of(self._problem)
+        self._search_without_data(selection, first)
+        yield "refining", 0.0, selection.value
+        proposer, samples = self._proposer(selection), samples_of(self._problem)
         if first is not None:
-            tournament.search_models(proposer.continued(first, samples))
+            selection.search_models(proposer.continued(first, samples))
         for race in range(races):
-            tournament.search_models(proposer.race(self._depth(race)))
-            yield "refining", (race + 1) / (races + local), tournament.value
+            selection.search_models(proposer.race(self._depth(race)))
+            yield "refining", (race + 1) / (races + local), selection.value
         if self._use_torch:
             model = train_by_gradient(
                 self._problem,
                 steps=self._scaled(STEPS),
-                time_limit=tournament.seconds_left,
+                time_limit=selection.seconds_left,
                 rng=self._rng,
             )
             rows = _rows_of(model, space)
-            tournament.search_models([rows])
-            tournament.search_models(proposer.continued(rows, samples))
+            selection.search_models([rows])
+            selection.search_models(proposer.continued(rows, samples))
         for turn in range(local):
-            tournament.search_around(proposer.nearby(tournament.rows, tournament.room))
-            yield "refining", (races + turn + 1) / (races + local), tournament.value
+            selection.search_around(proposer.nearby(selection.rows, selection.room))
+            yield "refining", (races + turn + 1) / (races + local), selection.value
 
     def robust(
         self,
-        tournament: RobustTournament,
-        plain: Tournament,
+        selection: RobustSelection,
+        plain: Selection,
         first: Floats | None,
         ball: WassersteinBall,
     ) -> Rounds:
@@ -226,45 +226,45 @@ class _Plan:
             if floored and large:
                 self._search_without_data(plain, first)
             else:
-                rounds = self._against_laws(tournament, plain)
+                rounds = self._against_laws(selection, plain)
                 yield from self.empirical(plain, first)
-        tournament.search_models([plain.rows])
-        self._search_without_data(tournament, first)
+        selection.search_models([plain.rows])
+        self._search_without_data(selection, first)
         enough = -math.inf
-        if floored and (large or tournament.closes):
-            seconds = TIME_SHARE * tournament.seconds_left
+        if floored and (large or selection.closes):
+            seconds = TIME_SHARE * selection.seconds_left
             floor = robust_floor(problem, ball, functions="transformers", time_limit=seconds)
-            descents = approach(problem, space, floor, tournament, self._effort, self._rng)
+            descents = approach(problem, space, floor, selection, self._effort, self._rng)
             rounds = chain((("approaching the floor", done, None) for done in descents), rounds)
             enough = _NEAR_FLOOR * floor.value
-        yield from takewhile(lambda _: tournament.value > enough, rounds)
+        yield from takewhile(lambda _: selection.value > enough, rounds)
         # By now the incumbent and the known laws rule out most of these policies.
-        tournament.search_given(problem.actions, thorough=True)
+        selection.search_given(problem.actions, thorough=True)
 
-    def _against_laws(self, tournament: RobustTournament, plain: Tournament) -> Rounds:
-        proposer, rounds = self._proposer(tournament), self._scaled(_ROBUST_ROUNDS)
-        spent, done = tournament.work, 0.0
+    def _against_laws(self, selection: RobustSelection, plain: Selection) -> Rounds:
+        proposer, rounds = self._proposer(selection), self._scaled(_ROBUST_ROUNDS)
+        spent, done = selection.work, 0.0
         for turn in range(rounds):
             yield "refining against the adversary", done, None
-            source = plain.rows if turn % 4 == 0 else tournament.rows
-            tournament.search_models(proposer.continued(source, tournament.hard_samples(self._rng)))
-            tournament.search_around(proposer.nearby(tournament.rows, tournament.room))
+            source = plain.rows if turn % 4 == 0 else selection.rows
+            selection.search_models(proposer.continued(source, selection.hard_samples(self._rng)))
+            selection.search_around(proposer.nearby(selection.rows, selection.room))
             done = max(
-                (turn + 1) / rounds, (tournament.work - spent) / (self._effort * _ROBUST_WORK)
+                (turn + 1) / rounds, (selection.work - spent) / (self._effort * _ROBUST_WORK)
             )
             if done >= 1:
                 break
 
-    def _search_without_data(self, tournament: Tournament, first: Floats | None) -> None:
+    def _search_without_data(self, selection: Selection, first: Floats | None) -> None:
         problem, space = self._problem, self._space
         if first is not None:
-            tournament.search_models([first])
-        tournament.search_given(problem.actions)
+            selection.search_models([first])
+        selection.search_given(problem.actions)
         structured = ActionSet.structured(
             space.setting.dim, activation=problem.activation, residual=problem.residual
         )
         identity = space.action_set(space.identity[None])
-        tournament.search_given([identity] * (problem.layers - 1) + [structured])
+        selection.search_given([identity] * (problem.layers - 1) + [structured])
 
     def _depth(self, race: int) -> int:
         """Return how many layers a race fits. Shallow models are quick to fit and round less."""
@@ -273,8 +273,8 @@ class _Plan:
             return 1
         return int(self._rng.integers(2, layers)) if layers > 2 and race % 3 == 2 else layers
 
-    def _proposer(self, tournament: Tournament) -> Proposer:
-        return Proposer(self._space, samples_of(self._problem), self._rng, tournament.check_clock)
+    def _proposer(self, selection: Selection) -> Proposer:
+        return Proposer(self._space, samples_of(self._problem), self._rng, selection.check_clock)
 
     def _scaled(self, count: float) -> int:
         return math.ceil(self._effort * count)

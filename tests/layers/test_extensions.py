@@ -6,7 +6,7 @@ import pytest
 import robust_oracles
 
 import dro_transformer as dt
-from dro_transformer.certificates.constants.loss_range import largest_model_loss
+from dro_transformer.certificates.constants import largest_model_loss
 
 COMBINATIONS = range(32)
 

@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 
 @pytest.mark.parametrize("seed", range(16))
 def test_the_twin_has_the_base_models_risk(seed):
-    from dro_transformer.training.adam import base_risks
+    from dro_transformer.training.gradient import base_risks
 
     problem = oracles.extended(oracles.random_problem(seed), seed * (seed % 3 > 0))
     problem, data = problem.replace(resolution=None), problem.data

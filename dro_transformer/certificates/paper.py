@@ -16,8 +16,7 @@ from dro_transformer._support import (
     real_number,
     whole_number,
 )
-from dro_transformer.certificates.constants.geometry import Geometry
-from dro_transformer.certificates.constants.lipschitz import constants_of, policy_class
+from dro_transformer.certificates.constants import Geometry, constants_of, policy_class
 from dro_transformer.control import Problem
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall, ball_record
