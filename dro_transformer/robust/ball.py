@@ -8,11 +8,9 @@ from dro_transformer._support import NOTHING, InputError, Seen, one_of, real_num
 from dro_transformer.data import Dataset
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Setting
-from dro_transformer.robust.adversaries.measures import Measures
-from dro_transformer.robust.adversaries.scenarios import Scenarios
-from dro_transformer.robust.adversaries.sequences import Continuous, Sequences
-from dro_transformer.robust.adversaries.support import Support
-from dro_transformer.robust.limits import CLOSABLE_DIGITS, input_digits
+from dro_transformer.robust.exact.tables import Measures, Scenarios
+from dro_transformer.robust.sequences import Continuous, Sequences
+from dro_transformer.robust.support import CLOSABLE_DIGITS, Support, input_digits
 
 SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Continuous, Measures)}
 

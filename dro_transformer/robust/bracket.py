@@ -1,10 +1,12 @@
 """A model's worst-case risk, and the law that attains it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
     Floats,
@@ -14,6 +16,7 @@ from dro_transformer._support import (
     ProgressCallback,
     at_most,
     catching_interrupt,
+    distinct_rows,
     instance_of,
     one_of,
     read_only,
@@ -21,11 +24,14 @@ from dro_transformer._support import (
 )
 from dro_transformer.data import Dataset
 from dro_transformer.measures import Law, MeasureLaw
-from dro_transformer.model import ForeignNetwork, Network, Status, Transformer, network_of
-from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.support import Support
-from dro_transformer.robust.adversaries.tables import Table
-from dro_transformer.robust.adversaries.transport_lp import solve_transport
+from dro_transformer.model import (
+    ForeignNetwork,
+    Network,
+    Status,
+    Transformer,
+    network_of,
+    setting_of,
+)
 from dro_transformer.robust.ball import (
     WassersteinBall,
     budget_of,
@@ -34,8 +40,10 @@ from dro_transformer.robust.ball import (
     shape_of,
     support_around,
 )
-from dro_transformer.robust.envelopes import Plan
-from dro_transformer.search import Run
+from dro_transformer.robust.envelopes import Attack, Plan
+from dro_transformer.robust.exact.tables import Table, solve_transport
+from dro_transformer.robust.support import Support
+from dro_transformer.search import WORK_LIMIT, Run
 
 _CURVE_RADII = 13
 _LP_TOLERANCE = 1e-8  # relative
@@ -300,3 +308,31 @@ def _result(
         origins=read_only(origins),
         distances=read_only(np.asarray(costs ** (1 / ball.order))),
     )
+
+
+def dual_upper_bounds(
+    model: Transformer,
+    data: Dataset,
+    ball: WassersteinBall,
+    gammas: ArrayLike,
+    run: Run,
+    quantized: bool = True,
+) -> Floats:
+    """Return proved upper bounds on ``φ_γ``, with shape (gammas, samples).
+
+    They are exact unless the run ends first; one without a time limit gets a tenth of its usual
+    work. The larger ``γ`` become exact first. The radius only steers that order. The base
+    model's are never exact, and get a hundredth.
+    """
+    setting = setting_of(model, quantized)
+    prices, centre = (
+        np.asarray(gammas, np.float64),
+        kind_of(ball).centred(setting.to_box(data), setting),
+    )
+    first, copy_of = distinct_rows(np.stack([centre.x, centre.y], axis=1))
+    weights = np.bincount(copy_of, data.weights).astype(np.float64)
+    distinct = Law(centre.x[first], centre.y[first], weights)
+    attack = support_around(distinct, setting, ball).attack(network_of(model, quantized))
+    work = WORK_LIMIT / (10 if quantized else 100) if run.options.time_limit is None else math.inf
+    attack.tighten_duals(prices, budget_of(ball), run, work)
+    return np.stack([attack.dual(price) for price in prices])[:, copy_of]

@@ -11,8 +11,7 @@ from dro_transformer.data import Dataset
 from dro_transformer.measures import Law, transport_cost
 from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.ball import WassersteinBall, ground_cost, kind_of
-from dro_transformer.robust.costs import move_costs
-from dro_transformer.robust.limits import require_table
+from dro_transformer.robust.support import move_costs, require_table
 from dro_transformer.tables import names_or_numbers
 
 _SUPPORTS: tuple[Any, ...] = ("sequences", "continuous")

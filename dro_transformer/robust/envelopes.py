@@ -4,6 +4,7 @@ A sample offers the points ``(d^p, loss)`` of every place that its mass may go. 
 increasing concave envelope matters. The worst law buys the envelopes' segments, steepest first.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Array, Floats, Ints
+from dro_transformer.search import Run
 
 
 class Points(NamedTuple):
@@ -70,7 +72,7 @@ class Envelopes:
     @classmethod
     def of(cls, points: Points) -> "Envelopes":
         """Keep the vertices among `points`. Of equal points, the first is kept."""
-        from dro_transformer.robust.envelope_kernels import upper_hulls
+        from dro_transformer.robust.exact.kernels import upper_hulls
 
         order = np.lexsort((-points.losses, points.costs, points.samples))
         kept = np.empty_like(order)
@@ -131,3 +133,49 @@ class Envelopes:
         owners = np.insert(owners, late, owners[late])
         starts = np.searchsorted(owners, np.arange(len(self.starts) + 1))
         return Majorant(starts, np.insert(pieces, late, leading, axis=0))
+
+
+class Attack:
+    """Bounds on a model's worst-case risk for any budget ``ρ^p``.
+
+    This class holds complete envelopes, so its bounds are equal. A subclass that holds only some of
+    their points overrides what is proved about the others.
+    """
+
+    closes = True  # whether enough work can be expected to make the bounds meet
+
+    def __init__(self, envelopes: Envelopes, weights: Floats):
+        self._envelopes, self.weights = envelopes, weights
+
+    @property
+    def envelopes(self) -> Envelopes:
+        return self._envelopes
+
+    def plan(self, budget: float) -> Plan:
+        """Return the most harmful law found. Its value is the lower bound."""
+        return self.envelopes.spend(self.weights, budget)
+
+    def upper(self, budget: float) -> float:
+        """Return a proved upper bound. It equals the plan's value once that is proved the worst."""
+        return self.plan(budget).value
+
+    def gap(self, budget: float) -> float:
+        return self.upper(budget) - self.plan(budget).value
+
+    def tighten(self, budgets: Sequence[float], run: Run, work: float = math.inf) -> None:
+        """Narrow the gaps to ``run.options.gap``, unless the run ends or `work` is spent first."""
+
+    def probe(self, budget: float, run: Run, work: float) -> None:
+        """Look for a harmful law, to compare models by. Prove only what comes cheaply."""
+        self.tighten([budget], run, work)
+
+    def dual(self, price: float) -> Floats:
+        """Return a proved upper bound on each sample's ``φ_γ``, at ``γ = price``."""
+        return self.envelopes.dual(price)
+
+    def tighten_duals(self, prices: Floats, budget: float, run: Run, work: float) -> None:
+        """Make `dual` exact at ever more of `prices`, in the order that serves `budget` best."""
+
+    def steepest(self, run: Run) -> tuple[float, bool]:
+        """Return a proved upper bound on the gain per unit of cost, and whether it is exact."""
+        return self.plan(0.0).price, True

@@ -20,14 +20,23 @@ from dro_transformer._support import (
     ProgressCallback,
     at_most,
     catching_interrupt,
+    seen_by,
     warn,
 )
-from dro_transformer.control import Outcome, Policy, Problem, samples_of
+from dro_transformer.control import (
+    Interrupted,
+    Outcome,
+    Policy,
+    Problem,
+    Solution,
+    make_solution,
+    samples_of,
+)
 from dro_transformer.measures import Law
-from dro_transformer.model import Status, network_of, setting_of
-from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.tables import Table
-from dro_transformer.robust.ball import WassersteinBall, budget_of, support_around
+from dro_transformer.model import Status, having_seen, network_of, setting_of
+from dro_transformer.robust.ball import WassersteinBall, ball_record, budget_of, support_around
+from dro_transformer.robust.envelopes import Attack
+from dro_transformer.robust.exact.tables import Table
 from dro_transformer.robust.floor.floor import transformer_floor
 from dro_transformer.search import WORK_LIMIT, Run, policies_below, restored, search, stored
 
@@ -269,3 +278,33 @@ class _Game:
         self.uppers = {tuple(policy): value for policy, value in record["uppers"]}
         parts = (np.split(arrays[name], np.cumsum(record["sizes"])[:-1]) for name in _LAW)
         self.laws += [restored(x, y, w, self.problem.grid) for x, y, w in zip(*parts, strict=True)]
+
+
+def finish(
+    problem: Problem, ball: WassersteinBall | None, outcome: Outcome, run: Run, attacked: int = 0
+) -> Solution:
+    """Turn an outcome into a solution. Raise if Ctrl-C ended the run, and warn if its work did."""
+    make = partial(solution_for, problem, ball, outcome, run.seconds, attacked)
+    try:
+        solution = make()
+    except KeyboardInterrupt:  # on much data this takes a while, and the search must not be lost
+        raise Interrupted(make()) from None
+    if solution.status == "interrupted":
+        raise Interrupted(solution)
+    if solution.status == "work_limit":
+        warn(
+            "Training stopped at the default amount of work, with the optimum between "
+            f"{solution.lower_bound:.6g} and {solution.value:.6g} over its sets of actions. Give a "
+            "time limit to go further; an infinite one runs to the end."
+        )
+    return solution
+
+
+def solution_for(
+    problem: Problem, ball: WassersteinBall | None, outcome: Outcome, seconds: float, attacked: int
+) -> Solution:
+    """Return an outcome's solution, whose model records the ball and any scenarios that it saw."""
+    if ball is None:
+        return make_solution(problem, outcome, seconds, attacked)
+    solution = make_solution(problem, outcome, seconds, attacked, **ball_record(ball))
+    return replace(solution, model=having_seen(solution.model, seen_by(ball)))

@@ -10,7 +10,7 @@ import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
-from dro_transformer.robust.dual import dual_upper_bounds
+from dro_transformer.robust.bracket import dual_upper_bounds
 from dro_transformer.search import Run
 
 

@@ -15,11 +15,10 @@ from dro_transformer.measures.metric import GroundCost
 from dro_transformer.model.network import Network
 from dro_transformer.model.setting import setting_of
 from dro_transformer.refinement import robust_tournament
-from dro_transformer.robust.adversaries import tokenwise
-from dro_transformer.robust.adversaries.ascent import Starts, climb
-from dro_transformer.robust.adversaries.shell_kernels import bound_shells
-from dro_transformer.robust.adversaries.shells import rules_of
-from dro_transformer.robust.adversaries.territory import Territory
+from dro_transformer.robust.relaxed import tokenwise
+from dro_transformer.robust.relaxed.ascent import Starts, Territory, climb
+from dro_transformer.robust.relaxed.kernels import bound_shells
+from dro_transformer.robust.relaxed.subdomains import rules_of
 from dro_transformer.search import run as runs
 from dro_transformer.search.run import Run
 from dro_transformer.studies import worst_case_brackets

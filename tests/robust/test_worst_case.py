@@ -17,9 +17,9 @@ from dro_transformer.layers.compiled.kernels import advance
 from dro_transformer.layers.packing import pack
 from dro_transformer.model.setting import setting_of
 from dro_transformer.model.transformer import network_of
-from dro_transformer.robust.adversaries import branching, matched, unmatched
 from dro_transformer.robust.ball import support_around
-from dro_transformer.robust.dual import dual_upper_bounds
+from dro_transformer.robust.bracket import dual_upper_bounds
+from dro_transformer.robust.exact import branching, regions
 from dro_transformer.search import run as runs
 from dro_transformer.search.run import Run
 
@@ -36,9 +36,8 @@ def attention(levels, **sizes):
 @pytest.fixture
 def deep_tree(monkeypatch):
     """Treat a tiny problem as a large one: small boxes, short jobs, slack, and no local search."""
-    monkeypatch.setattr(matched, "_LEAF", 2)
-    monkeypatch.setattr(matched, "JOB_WORK", 3e3)
-    monkeypatch.setattr(unmatched, "JOB_WORK", 2e4)
+    monkeypatch.setattr(regions, "_LEAF", 2)
+    monkeypatch.setattr(regions, "JOB_WORK", 1e4)
     monkeypatch.setattr(branching, "_QUICK_WORK", 0)
     monkeypatch.setattr(branching, "_GROUP", 2)
     monkeypatch.setattr(branching, "_TRIES", 0)

@@ -26,10 +26,8 @@ from dro_transformer.data import Dataset
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting, setting_of
 from dro_transformer.robust.ball import WassersteinBall, budget_of, ground_cost, kind_of
+from dro_transformer.robust.floor.columns import Ground, arrivals, best_meetings
 from dro_transformer.robust.floor.functions import FUNCTIONS, FunctionClass, Functions
-from dro_transformer.robust.floor.generation import best_meetings
-from dro_transformer.robust.floor.ground import Ground
-from dro_transformer.robust.floor.meetings import arrivals
 from dro_transformer.search import Run
 
 PART_SAMPLES = 256  # only samples of one part meet

@@ -13,12 +13,10 @@ import numpy as np
 
 from dro_transformer._support import Floats, Ints, at_most
 from dro_transformer.layers.reach import SHIFTS
-from dro_transformer.robust.adversaries.ascent import Starts, climb, start_work
-from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.cells import FAR, HIGH, LOW
-from dro_transformer.robust.adversaries.shells import Shells
-from dro_transformer.robust.adversaries.territory import Territory
-from dro_transformer.robust.envelopes import Envelopes, Points, join
+from dro_transformer.robust.envelopes import Attack, Envelopes, Points, join
+from dro_transformer.robust.relaxed.ascent import Starts, Territory, climb, start_work
+from dro_transformer.robust.relaxed.kernels import FAR, HIGH, LOW
+from dro_transformer.robust.relaxed.subdomains import Shells
 from dro_transformer.search import Run, results_in_time
 
 _LEAST_ROUND, _MOST_ROUND = 48, 2048  # shells

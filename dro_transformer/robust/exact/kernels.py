@@ -11,11 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Floats, Ints, Singles
-from dro_transformer._support.compiler import helper, inner
+from dro_transformer._support.compiler import helper, inner, kernel
 from dro_transformer.layers import Layers
 from dro_transformer.layers.compiled import COLUMNS, Scratch, Workspace, enclose, move_columns
-from dro_transformer.robust.adversaries.boxes import fill, span, split
-from dro_transformer.robust.envelope_kernels import height
 from dro_transformer.robust.envelopes import Majorant
 
 # The entries of `Found.tally`.
@@ -441,3 +439,142 @@ def explore(
                 break
         size -= 1
     return size
+
+
+@helper
+def fill(box: Floats, count: int, x: Singles) -> None:
+    """Write the `count` sequences of a box to the first columns of `x`."""
+    run = 1  # how many inputs in a row share a level
+    for row in range(len(x)):
+        low, high = box[0, row], box[1, row]
+        level, left = low, run
+        for column in range(count):
+            x[row, column] = level
+            left -= 1
+            if left == 0:
+                level, left = level + 1 if level < high else low, run
+        run *= int(high - low) + 1
+
+
+@helper
+def span(table: Singles, count: int, box: Floats) -> None:
+    """Write the smallest box that holds the first `count` columns."""
+    for row in range(len(table)):
+        low = high = np.int32(table[row, 0])
+        for column in range(count):
+            level = np.int32(table[row, column])
+            low, high = min(low, level), max(high, level)
+        box[0, row], box[1, row] = low, high
+
+
+@inner
+def split(stack: Floats, top: int, weights: Floats, dim: int, symmetric: bool) -> None:
+    """Halve the box at `top` across its widest side, and push the lower half.
+
+    With interchangeable tokens that share a range, either one is in the lower half or all are in
+    the upper half. That leaves out most permutations of each input, and never all.
+    """
+    rows = len(weights)
+    widest, width = 0, -1.0
+    for c in range(dim):
+        for row in range(c, rows, dim):
+            stack[top + 1, 0, row], stack[top + 1, 1, row] = stack[top, 0, row], stack[top, 1, row]
+            size = weights[row] * (stack[top, 1, row] - stack[top, 0, row]) ** 2
+            if size > width:
+                widest, width = row, size
+    middle, token = (stack[top, 0, widest] + stack[top, 1, widest]) // 2, widest - widest % dim
+    for other in range(0, rows, dim):
+        same = symmetric or other == token
+        for side in range(2):
+            for c in range(dim):
+                same &= stack[top + 1, side, other + c] == stack[top + 1, side, token + c]
+        if same:
+            stack[top, 0, other + widest % dim] = middle + 1
+    stack[top + 1, 1, widest] = middle
+
+
+@inner
+def upper_hulls(samples: Ints, costs: Floats, losses: Floats, kept: Ints) -> int:
+    """List in `kept` the vertices of each sample's increasing concave envelope, and count them.
+
+    The points are sorted by sample, then by cost, then by falling loss.
+    """
+    count = first = 0
+    for point in range(len(samples)):
+        if point == 0 or samples[point] != samples[point - 1]:
+            first = count
+        elif losses[point] <= losses[kept[count - 1]]:
+            continue
+        while count - first >= 2:
+            a, b = kept[count - 2], kept[count - 1]
+            before = (losses[b] - losses[a]) / (costs[b] - costs[a])
+            if before > (losses[point] - losses[b]) / (costs[point] - costs[b]):
+                break
+            count -= 1
+        kept[count] = point
+        count += 1
+    return count
+
+
+@inner
+def undominated(costs: Floats, order: Ints, kept: Ints) -> int:
+    """List the flat indices of the `costs` below all before them in their row, taken in `order`.
+
+    With places in order of falling loss, only those can be vertices. Return their number.
+    """
+    count = 0
+    for sample in range(len(costs)):
+        cheapest = math.inf
+        for place in order:
+            if costs[sample, place] < cheapest:
+                cheapest, kept[count] = costs[sample, place], sample * len(order) + place
+                count += 1
+    return count
+
+
+@helper
+def height(pieces: Floats, first: int, end: int, cost: float) -> float:
+    """Evaluate the function made of ``pieces[first:end]`` of a `Majorant`."""
+    while end - first > 1:
+        middle = (first + end) >> 1
+        if pieces[middle, 0] <= cost:
+            first = middle
+        else:
+            end = middle
+    return float(pieces[first, 1] + pieces[first, 2] * (cost - pieces[first, 0]))
+
+
+@inner
+def heights(starts: Ints, pieces: Floats, samples: Ints, costs: Floats, out: Floats) -> None:
+    """Evaluate a `Majorant` for each pair of a sample and a cost."""
+    for point in range(len(samples)):
+        sample = samples[point]
+        out[point] = height(pieces, starts[sample], starts[sample + 1], costs[point])
+
+
+_BLOCK = 512  # places at a time, so that they stay in the cache for all samples
+
+
+@kernel
+def matched_costs(
+    first: Floats, second: Floats, prices: Floats, label_weight: float, order: int, out: Floats
+) -> None:
+    """Write ``d^p`` between the columns of two arrays of shape (2, entries, samples).
+
+    Their first axis holds inputs and targets. `prices` (2, entries) weights squared differences.
+    """
+    squares = np.empty((2, _BLOCK))
+    for start in range(0, second.shape[2], _BLOCK):
+        for sample in range(first.shape[2]):
+            costs = out[sample, start : start + _BLOCK]
+            squares[:] = 0.0
+            for side in range(2):
+                for entry in range(first.shape[1]):
+                    own, price = first[side, entry, sample], prices[side, entry]
+                    others, total = second[side, entry, start : start + _BLOCK], squares[side]
+                    for place in range(len(others)):
+                        total[place] += price * (others[place] - own) ** 2
+            for place in range(len(costs)):
+                labels = label_weight * math.sqrt(squares[1, place])
+                distance = math.sqrt(squares[0, place]) + (labels if squares[1, place] > 0 else 0.0)
+                costs[place] = distance if order == 1 else distance * distance

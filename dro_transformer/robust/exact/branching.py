@@ -20,11 +20,14 @@ from dro_transformer._support import Array, Floats, Ints, at_most, distinct_rows
 from dro_transformer.layers import TIE_NUDGE, in_steps
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
-from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.matched import MatchedRegion
-from dro_transformer.robust.adversaries.region import JOB_WORK, Region, Report
-from dro_transformer.robust.adversaries.unmatched import UnmatchedRegion
-from dro_transformer.robust.envelopes import Envelopes, Plan, Points, join
+from dro_transformer.robust.envelopes import Attack, Envelopes, Plan, Points, join
+from dro_transformer.robust.exact.regions import (
+    JOB_WORK,
+    MatchedRegion,
+    Region,
+    Report,
+    UnmatchedRegion,
+)
 from dro_transformer.search import Run
 
 _GROUP = 128  # samples that are attacked together

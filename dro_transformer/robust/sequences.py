@@ -9,12 +9,10 @@ from dro_transformer.data import Dataset
 from dro_transformer.layers import TIE_NUDGE, clip_to, from_levels, in_steps, to_levels
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting, Units
-from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.plain import Inputs, PlainAttack
-from dro_transformer.robust.adversaries.support import Support
-from dro_transformer.robust.adversaries.territory import Territory
-from dro_transformer.robust.envelopes import Plan, Points
-from dro_transformer.robust.limits import QUICK_INPUTS, input_count
+from dro_transformer.robust.envelopes import Attack, Plan, Points
+from dro_transformer.robust.exact.enumeration import Inputs, PlainAttack
+from dro_transformer.robust.relaxed.ascent import Territory
+from dro_transformer.robust.support import QUICK_INPUTS, Support, input_count
 
 
 class Sequences(Support):
@@ -44,9 +42,9 @@ class Sequences(Support):
     def attack(self, network: Network) -> Attack:
         if self._few_inputs is not None:
             return PlainAttack(network, self._few_inputs, self.placed)
-        from dro_transformer.robust.adversaries.branching import SequenceAttack
-        from dro_transformer.robust.adversaries.combined import Combined
-        from dro_transformer.robust.adversaries.tokenwise import TokenwiseAttack
+        from dro_transformer.robust.exact.branching import SequenceAttack
+        from dro_transformer.robust.relaxed.combined import Combined
+        from dro_transformer.robust.relaxed.tokenwise import TokenwiseAttack
 
         layer = self.setting.layer
         if not (layer.has_kernels and layer.monotone and self.setting.loss.quadratic):

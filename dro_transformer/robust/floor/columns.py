@@ -1,19 +1,140 @@
-"""Looking for meetings that are worth more than they cost.
+"""Some samples and their ball as flat arrays, in which all distances are Euclidean."""
 
-In a *meeting*, shares of a few samples move to one input, where a model must give them one output.
-Its worth is the least loss that this leaves. The linear program over the known meetings puts a
-price on each sample's mass and on the budget, and a local search climbs worth less price, from many
-starts at once.
-"""
-
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from dro_transformer._support import Bools, Floats, Ints
-from dro_transformer.robust.floor.ground import Ground
+from dro_transformer.measures import Law
+from dro_transformer.model import Setting
+from dro_transformer.robust.ball import WassersteinBall, kind_of
+from dro_transformer.robust.floor.functions import FunctionClass, numbered
+from dro_transformer.search import Run
+
+_MOST_ORDERS = 24
+_INSIDE = 1 - 1e-5  # of the way from a cell's level to its boundary
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The entries of inputs that may move, or of targets that count, as one row per sequence.
+
+    Entries are counted from the low end of the box. Their unit makes a row's norm the distance
+    between sequences, over the diameter of the box.
+    """
+
+    token: Ints
+    coordinate: Ints
+    low: Floats
+    unit: Floats
+    step: Floats
+    top: Floats
+
+    @classmethod
+    def of(cls, setting: Setting, masses: Floats, mask: Bools) -> "Side":
+        grid = setting.grid
+        token, coordinate = np.nonzero(np.outer(masses, mask))
+        unit = setting.diameter / np.sqrt(masses[token])
+        step, top = grid.step[coordinate] / unit, (grid.high - grid.low)[coordinate] / unit
+        return cls(token, coordinate, grid.low[coordinate], unit, step, top)
+
+    def rows(self, sequences: Floats) -> Floats:
+        return np.asarray((sequences[:, self.token, self.coordinate] - self.low) / self.unit)
+
+    def written(self, sequences: Floats, rows: Floats) -> Floats:
+        """Return the sequences with these rows in place of their own."""
+        changed = sequences.copy()
+        changed[:, self.token, self.coordinate] = self.low + rows * self.unit
+        return changed
+
+    def nearest(self, rows: Floats) -> Floats:
+        return np.rint(rows / self.step) * self.step
+
+
+class Ground:
+    """Where meetings are sought. A *view* is a sample with its tokens in one of several orders.
+
+    Attributes
+    ----------
+    x, y : ndarray, shapes (views, inputs) and (views, targets)
+    owner, kind : ndarray, shape (views,)
+        Each view's sample. Only views of one kind can meet: they agree where inputs may not move.
+    reach : ndarray, shape (inputs,)
+        How far from a meeting point an input may stay, since rounding takes it there.
+    """
+
+    def __init__(
+        self,
+        setting: Setting,
+        ball: WassersteinBall,
+        functions: FunctionClass,
+        samples: Law,
+    ):
+        self.ball, self.functions, self.tokens = ball, functions, setting.tokens
+        x, y, scored_masses = samples.x, samples.y, setting.loss.masses
+        self.inputs = Side.of(setting, setting.metric.masses, setting.movable)
+        self.targets = Side.of(setting, scored_masses, setting.scored)
+        self.on_grid = not kind_of(ball).raw
+        self.reach = self.inputs.step * (_INSIDE / 2 * (functions.rounded and not self.on_grid))
+        orders = _orders(x, scored_masses > 0 if functions.permutable else None)
+        self.samples = len(x)
+        self.owner = np.repeat(np.arange(len(x)), orders.shape[1])
+        self._orders = orders.reshape(-1, setting.tokens)
+        self._x, self._y = (side[self.owner[:, None], self._orders] for side in (x, y))
+        self.x, self.y = self.inputs.rows(self._x), self.targets.rows(self._y)
+        seen = setting.grid.quantize(self._x) if functions.rounded else self._x
+        self.kind = numbered(seen[..., ~setting.movable].reshape(len(seen), -1))
+
+    def place(self, points: Floats) -> Floats:
+        """Return the nearest points at which a meeting can be."""
+        inside = np.clip(points, 0, self.inputs.top)
+        return self.inputs.nearest(inside) if self.on_grid or self.functions.rounded else inside
+
+    def output(self, means: Floats) -> Floats:
+        """Return the best outputs for targets with these means."""
+        return self.targets.nearest(means) if self.functions.rounded else means
+
+    def cost(self, inputs: Floats, targets: Floats) -> Floats:
+        """Return ``d^p`` from the distances that inputs and targets move."""
+        weight = self.ball.label_weight
+        return np.asarray(
+            (inputs + weight * targets if weight < math.inf else inputs) ** self.ball.order
+        )
+
+    def sequences(self, views: Ints, x: Floats, y: Floats) -> tuple[Floats, Floats]:
+        """Return moved views as tokens in the box, in the order of their own samples."""
+        back = np.arange(len(views))[:, None], np.argsort(self._orders[views], axis=1)
+        inputs = self.inputs.written(self._x[views], x)
+        return inputs[back], self.targets.written(self._y[views], y)[back]
+
+
+def _orders(x: Floats, scored: Bools | None) -> Ints:
+    """Return orders of each sample's tokens, of shape (samples, orders, tokens).
+
+    Scored and unscored tokens are not mixed. Where there are too many orders, the tokens are sorted
+    along each coordinate and along the diagonal, which brings like tokens of two samples together.
+    """
+    samples, tokens, dim = x.shape
+    own = np.arange(tokens)
+    if scored is None:
+        return np.tile(own, (samples, 1, 1))
+    parts = own[scored], own[~scored]
+    if math.prod(math.factorial(len(part)) for part in parts) <= _MOST_ORDERS:
+        each = itertools.product(*map(itertools.permutations, parts))
+        listed = np.array([first + second for first, second in each], np.int64)
+        return np.tile(listed[:, np.argsort(np.concatenate(parts))], (samples, 1, 1))
+    directions = np.unique(np.vstack([np.eye(dim)[: _MOST_ORDERS // 3], np.ones(dim)]), axis=0)
+    heights = (x @ directions.T).mT
+    orders = np.empty(heights.shape, np.int64)
+    for part in parts:
+        orders[..., part] = part[np.argsort(heights[..., part], axis=-1, kind="stable")]
+    return orders
+
 
 _MOST_SEATS = 10
 _SWEEPS = 3  # of one climb. Each moves the point, then admits members and trades shares.
@@ -244,3 +365,105 @@ def _all_squares(first: Floats, second: Floats, counted: Bools) -> Floats:
     left = np.column_stack([_squares(first * counted), -2 * first * counted, counted])
     right = np.column_stack([np.ones(len(second)), second, second**2])
     return np.asarray(left.astype(np.float32) @ right.astype(np.float32).T)
+
+
+# At effort 1.
+_ROUNDS = 40
+_PATIENCE = 3  # rounds, which together must add `_PROGRESS` of the value
+_PROGRESS = 2e-3
+
+_STARTS = 256
+_MOST_ENTRIES = 2**15  # of the starts' rows
+_LEAST_BUDGET = (
+    1e-6  # a smaller one is left to the scaling of the law, beyond the solver's tolerance
+)
+
+
+class Allocation(NamedTuple):
+    """Meetings with their masses. Up to the solver's tolerance, these are within the budget."""
+
+    meetings: Meetings
+    masses: Floats
+    price: float  # of a unit of the budget
+
+
+def best_meetings(
+    ground: Ground,
+    weights: Floats,
+    budget: float,
+    effort: float,
+    rng: np.random.Generator,
+    run: Run,
+) -> Allocation:
+    """Return the best allocation found before progress or time ends."""
+    homes = alone(ground, np.searchsorted(ground.owner, np.arange(ground.samples)))
+    at_home = appraise(ground, homes)[0]
+    width = ground.x.shape[1] + ground.y.shape[1]
+    count = min(_STARTS, 64 + 2 * ground.samples, max(_MOST_ENTRIES // width, 32))
+    budget, prices = max(budget, _LEAST_BUDGET), Prices(at_home, 0.0)
+    known = homes.take(np.arange(0))
+    found, values = Allocation(known, np.empty(0), 0.0), [0.0]
+    patience = math.ceil(_PATIENCE * math.sqrt(effort))
+    for _ in range(math.ceil(_ROUNDS * effort)):
+        if run.seconds_left <= 0:
+            break
+        seeds = found.meetings if len(found.masses) else homes
+        new, profits = Climb(ground, starts(ground, seeds, count, rng), prices, rng).run()
+        known = joined([known, new.take(np.flatnonzero(profits > 1e-12))])
+        worth, costs = appraise(ground, known)
+        uses = _uses(ground, known)
+        worth -= at_home @ uses
+        solved = _allocate(uses, worth, costs, weights, budget)
+        if solved is None:
+            break
+        masses, rents, price = solved
+        found = Allocation(known.take(np.flatnonzero(masses > 0)), masses[masses > 0], price)
+        prices = Prices(at_home + rents, price)
+        values.append(float(worth @ masses))
+        if len(values) > patience + 1 and values[-1] <= values[-1 - patience] * (
+            1 + _PROGRESS / effort**2
+        ):
+            break
+        losses = np.where(masses > 0, -np.inf, rents @ uses + price * costs - worth)
+        known = known.take(np.argsort(losses, kind="stable")[: 2 * ground.samples + count])
+    return found
+
+
+def _uses(ground: Ground, meetings: Meetings) -> sparse.csc_array:
+    """Return the share of each sample in each meeting."""
+    column, seat = np.nonzero(meetings.shares)
+    places = ground.owner[meetings.views[column, seat]], column
+    shape = ground.samples, len(meetings.point)
+    return sparse.csc_array((meetings.shares[column, seat], places), shape=shape)
+
+
+def _allocate(
+    uses: sparse.csc_array,
+    worth: Floats,
+    costs: Floats,
+    weights: Floats,
+    budget: float,
+) -> tuple[Floats, Floats, float] | None:
+    """Return the best masses, and the prices of samples and of the budget; None if that fails."""
+    import cvxpy as cp
+
+    if not len(worth) or worth.max() <= 0:
+        return np.zeros(len(worth)), np.zeros(len(weights)), 0.0
+    # Each column is scaled to the most mass that the budget could give it, and all else to about 1.
+    budget = min(budget, 2 * costs.max() + _LEAST_BUDGET)
+    sizes, samples = budget / np.maximum(costs, budget), len(weights)
+    unit = (worth * sizes).max()
+    masses = cp.Variable(len(worth), nonneg=True)
+    limits = [
+        (uses * sizes) @ masses <= samples * weights,
+        (costs * sizes / budget) @ masses <= samples,
+    ]
+    program = cp.Problem(cp.Maximize((worth * sizes / unit) @ masses), limits)
+    try:
+        program.solve(solver="HIGHS", presolve="off")
+    except cp.SolverError:
+        return None
+    if program.status != "optimal":
+        return None
+    rents, price = (np.maximum(limit.dual_value, 0) * unit for limit in limits)
+    return masses.value * sizes / samples, rents, float(price) / budget

@@ -9,9 +9,8 @@ from dro_transformer._support import Array, Floats, Ids, Ints, Levels, distinct_
 from dro_transformer.layers import TIE_NUDGE, Weights, from_levels, in_steps
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
-from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.envelopes import Envelopes, Plan, Points
-from dro_transformer.robust.limits import input_count
+from dro_transformer.robust.envelopes import Attack, Envelopes, Plan, Points
+from dro_transformer.robust.support import input_count
 
 _MOST_INPUTS = 2**14  # with these an attack takes some hundredths of a second
 _MOST_PAIRS = 2**19  # of a sample and an input

@@ -8,11 +8,10 @@ import numpy as np
 
 from dro_transformer._support import Floats, at_most
 from dro_transformer.layers import to_levels
-from dro_transformer.robust.adversaries.attack import Attack
-from dro_transformer.robust.adversaries.territory import Territory
-from dro_transformer.robust.adversaries.tokenwise import TokenwiseAttack
-from dro_transformer.robust.envelopes import Envelopes, join
-from dro_transformer.robust.limits import CLOSABLE_DIGITS, input_digits
+from dro_transformer.robust.envelopes import Attack, Envelopes, join
+from dro_transformer.robust.relaxed.ascent import Territory
+from dro_transformer.robust.relaxed.tokenwise import TokenwiseAttack
+from dro_transformer.robust.support import CLOSABLE_DIGITS, input_digits
 from dro_transformer.search import Run
 
 # Branch and bound can end, and the token-wise bound cannot. So the first leads where there are few

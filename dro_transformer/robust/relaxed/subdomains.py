@@ -13,10 +13,17 @@ import numpy as np
 
 from dro_transformer._support import Bools, Floats, Ints
 from dro_transformer.layers.reach import SHIFTS, Effort, stack_of
-from dro_transformer.robust.adversaries.cells import COLUMNS, FAR, HIGH, LOW, NEAR, Rules
-from dro_transformer.robust.adversaries.shell_kernels import bound_shells
-from dro_transformer.robust.adversaries.territory import Territory
 from dro_transformer.robust.envelopes import Envelopes, Points, join
+from dro_transformer.robust.relaxed.ascent import Territory
+from dro_transformer.robust.relaxed.kernels import (
+    COLUMNS,
+    FAR,
+    HIGH,
+    LOW,
+    NEAR,
+    Rules,
+    bound_shells,
+)
 
 # Prices of a squared move of the target. Each gives a line above the loss. For those above 1 there
 # is also the triangle inequality, which alone serves the highest.

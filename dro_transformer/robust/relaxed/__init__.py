@@ -1,0 +1,1 @@
+"""Brackets on a worst case that is too large to find exactly: relaxations, and local search."""
