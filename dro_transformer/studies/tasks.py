@@ -96,6 +96,23 @@ def kalman(seen: Floats) -> Floats:
     return estimates
 
 
+def wiener(mixtures: Floats, tokens: int, samples: int, rng: Generator, shifted: bool) -> Dataset:
+    """A Wiener plant from rest: a first-order state, of which the absolute value is measured.
+
+    `mixtures` holds two unit vectors. The first mixes the inputs that drive the state, and the
+    second those that reach the target directly. The shift adds an offset to every input's reading.
+    """
+    drive, direct = mixtures
+    pole, gain, through = (0.7, 0.5, 0.0) if len(drive) == 1 else (0.6, 0.6, 0.3)
+    u = rng.uniform(-0.85, 0.85, (samples, tokens, len(drive)))
+    state = gain * u @ drive
+    for step in range(1, tokens):
+        state[:, step] += pole * state[:, step - 1]
+    y = abs(state) - 0.3 + through * u @ direct + 0.03 * rng.standard_normal(state.shape)
+    offset = _WIENER_RADIUS / math.sqrt(len(drive)) if shifted else 0.0
+    return Dataset(u + offset, np.clip(y, -1, 1)[..., None])
+
+
 def sunspots() -> tuple[Floats, Floats]:
     """Return the years 1700 to 2008 and their sunspot numbers. The file gives the source."""
     with files("dro_transformer.studies").joinpath("sunspots.csv").open() as stream:
@@ -105,6 +122,7 @@ def sunspots() -> tuple[Floats, Floats]:
 
 RADII = (0.01, 0.03, 0.1)
 
+_WIENER_RADIUS = 0.05
 _TEST_SAMPLES = 1000
 _BYTES_PER_SAMPLE = 1024  # an upper estimate, with the generators' temporary arrays
 _ERAS = ((1700, 1879), (1880, 1939), (1940, 2008))
@@ -145,13 +163,13 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True)
 class _Preset:
-    data: Callable[[int | None, int | None, Generator], Splits]
+    data: Callable[..., Splits]  # from the two sample sizes and a generator
     dim: int = 2
     heads: int = 1
     levels: int = 21
     sampled: int = 100
     designed: Callable[[], ActionSet] | None = None  # actions that come before the sampled ones
-    label_weight: float = 1.0
+    balls: tuple[WassersteinBall, ...] = tuple(map(WassersteinBall, RADII))
     options: dict[str, Any] = field(default_factory=dict)
     references: dict[str, Callable[[Floats], Floats]] = field(default_factory=dict)
 
@@ -168,6 +186,8 @@ def make_task(
     width: int | None = None,
     heads: int | None = None,
     hidden: int | None = None,
+    tokens: int | None = None,
+    inputs: int | None = None,
 ) -> Task:
     """Return a built-in task. What is left out takes the task's own setting.
 
@@ -177,7 +197,7 @@ def make_task(
     ----------
     name : str
         ``"fragile-feature"``, ``"attention"``, ``"denoise"``, ``"sunspots"``, ``"teacher"``,
-        ``"in-context"`` or ``"filter"``.
+        ``"in-context"``, ``"filter"`` or ``"wiener"``.
     rng : int or Generator
     samples, test_samples : int, optional
         The size of the training set, and of each test set.
@@ -188,6 +208,8 @@ def make_task(
         The number of sampled actions. Some tasks have designed ones as well.
     width, heads, hidden : int, optional
         The coordinates of a token, and the heads and hidden units of the sampled actions.
+    tokens, inputs : int, optional
+        The length of a sequence and the number of inputs, for ``"wiener"`` only: 16 and 1.
 
     Returns
     -------
@@ -201,12 +223,15 @@ def make_task(
     preset = _PRESETS[one_of(name, "task", _PRESETS)]
     data_rng, action_rng = generator(rng).spawn(2)
     sizes = _size(samples, "samples"), _size(test_samples, "test_samples")
-    train, test, shifted = preset.data(*sizes, data_rng)
+    given = {"tokens": tokens, "inputs": inputs}
+    shape = {key: whole_number(value, key) for key, value in given.items() if value is not None}
+    if shape and name != "wiener":
+        raise InputError(f"The task {name} has one shape. Leave out {next(iter(shape))}=.")
+    train, test, shifted = preset.data(*sizes, data_rng, **shape)
     count = preset.sampled if actions is None else whole_number(actions, "actions")
     position = preset.options.get("position", False)
-    dim = token_dim(
-        train.x.shape[2], train.y.shape[2], position, preset.dim if width is None else width
-    )
+    width = preset.dim + shape.get("inputs", 1) - 1 if width is None else width
+    dim = token_dim(train.x.shape[2], train.y.shape[2], position, width)
     heads = preset.heads if heads is None else heads
     action_set = ActionSet.sample(count, dim, rng=action_rng, hidden=hidden, heads=heads)
     if preset.designed is not None:
@@ -219,7 +244,7 @@ def make_task(
         ),
         test=test,
         shifted=shifted,
-        balls=tuple(WassersteinBall(radius, label_weight=preset.label_weight) for radius in RADII),
+        balls=preset.balls,
         references=dict(preset.references),
     )
 
@@ -261,6 +286,16 @@ def _teacher(samples: int | None, test_samples: int | None, rng: Generator) -> S
     return _drawn(partial(imitation, list(teacher)), 200, samples, test_samples, rng)
 
 
+def _wiener(
+    samples: int | None, test_samples: int | None, rng: Generator, tokens: int = 16, inputs: int = 1
+) -> Splits:
+    largest = max(samples or 0, test_samples or _TEST_SAMPLES)
+    require_memory(64 * largest * tokens * inputs, "The task's data", "Ask for less.")
+    mixtures = rng.standard_normal((2, inputs)) if inputs > 1 else np.ones((2, 1))
+    mixtures /= np.linalg.norm(mixtures, axis=1, keepdims=True)
+    return _drawn(partial(wiener, mixtures, tokens), 200, samples, test_samples, rng)
+
+
 def _sunspots(samples: int | None, test_samples: int | None, _: Generator) -> Splits:
     years, numbers = sunspots()
     train, test, shifted = (
@@ -288,13 +323,14 @@ def _averages() -> ActionSet:
     return ActionSet(Q=scores, K=np.ones_like(scores), V=gains)
 
 
+_FIXED_TARGETS = tuple(WassersteinBall(radius, label_weight=math.inf) for radius in RADII)
 _PRESETS = {
     "fragile-feature": _Preset(
         data=partial(_drawn, fragile_feature, 30),
         levels=11,
         sampled=5,
         designed=_mixtures,
-        label_weight=math.inf,
+        balls=_FIXED_TARGETS,
     ),
     "attention": _Preset(data=_attention),
     "denoise": _Preset(
@@ -302,7 +338,7 @@ _PRESETS = {
         dim=1,
         sampled=73,
         designed=_averages,
-        label_weight=math.inf,
+        balls=_FIXED_TARGETS,
     ),
     "sunspots": _Preset(data=_sunspots, options={"scaling": Scaling(0, 200), "position": True}),
     "teacher": _Preset(data=_teacher),
@@ -311,7 +347,7 @@ _PRESETS = {
         dim=4,
         heads=2,
         levels=101,
-        label_weight=math.inf,
+        balls=_FIXED_TARGETS,
         options={"residual": True, "scored_tokens": np.arange(8) == 7},
         references={"regression in context": regress_in_context},
     ),
@@ -320,10 +356,18 @@ _PRESETS = {
         dim=4,
         heads=2,
         levels=61,
-        label_weight=math.inf,
+        balls=_FIXED_TARGETS,
         options={"residual": True, "causal": True, "position": True},
         references={"Kalman filter": kalman},
     ),
+    "wiener": _Preset(
+        data=_wiener,
+        dim=4,
+        heads=2,
+        levels=61,
+        balls=(WassersteinBall(_WIENER_RADIUS, math.inf, order=2, support="continuous"),),
+        options={"residual": True, "causal": True},
+    ),
 }
 TASKS = tuple(_PRESETS)
-FITTED_TASKS = ("in-context", "filter")  # whose sampled actions are only a start for `refine`
+FITTED_TASKS = ("in-context", "filter", "wiener")  # whose sampled actions are only a start
