@@ -29,13 +29,15 @@ _TARGETS = 4  # for each sample, if they may move: its own, two that did well, a
 
 
 class Particles:
-    """It starts from the inputs of the floor's law. Arrays have the inputs last, and are float32.
+    """A smoothed adversary: a population of grid inputs, which starts from the floor's law.
+
+    Arrays are float32, with the particles on the last axis.
 
     Attributes
     ----------
-    budget : float
+    transport_budget : float
         ``ρ^p``, within the range in which it matters.
-    price : float
+    multiplier : float
         ``γ``, which `respond` moves until the budget is just spent, unless told to keep it.
     """
 
@@ -49,55 +51,62 @@ class Particles:
     ):
         self._setting, self._centre, self._rng = setting, centre, rng
         self._cost, self._on_grid = ground_cost(ball), not kind_of(ball).raw
-        self.budget = (
+        self.transport_budget = (
             setting.diameter**ball.order
             * float(np.clip(ball.radius / setting.diameter, 1e-6, 1)) ** ball.order
         )
         self._scored = np.nonzero(np.outer(setting.loss.masses, setting.scored))
         self._roots = np.sqrt(setting.loss.masses[self._scored[0]], dtype=np.float32)
         self._hash = rng.random(centre.x[0].size)
-        self._meetings = self._levels(law.x[rng.permutation(len(law.x))[:_REMEMBERED]])
-        self._memory = self._some(self._meetings, _REMEMBERED)
-        self._survivors = self._some(self._meetings, SURVIVORS)
-        self.price = 1.0
+        self._floor_inputs = self._levels(law.x[rng.permutation(len(law.x))[:_REMEMBERED]])
+        self._memory = self._some(self._floor_inputs, _REMEMBERED)
+        self._survivors = self._some(self._floor_inputs, SURVIVORS)
+        self.multiplier = 1.0
         self.draw_samples()
 
     def draw_samples(self) -> None:
-        """Choose the samples that the next responses are about."""
+        """Draw the minibatch of training samples that `respond` works on."""
         centre, rows = self._centre, np.flatnonzero(self._centre.weights)
         weights = centre.weights[rows]
         if len(rows) > MOST_SAMPLES:
             rows, weights = self._rng.choice(rows, MOST_SAMPLES, p=weights), np.ones(MOST_SAMPLES)
-        self._x, self._homes = centre.x[rows].astype(np.float32), self._levels(centre.x[rows])
+        self._x, self._sample_inputs = (
+            centre.x[rows].astype(np.float32),
+            self._levels(centre.x[rows]),
+        )
         self._weights = (weights / weights.sum()).astype(np.float32)
         own = centre.y[rows][:, self._scored[0], self._scored[1]].astype(np.float32)
         self._targets = np.tile(own, (_TARGETS if self._cost.moves_targets else 1, 1, 1))
 
     def remember(self, inputs: Floats) -> None:
-        """Take in inputs that another adversary found."""
+        """Add inputs that an exact attack found to the population."""
         levels = self._levels(inputs[self._rng.permutation(len(inputs))[:MOST_SAMPLES]])
         self._memory[self._rng.integers(_REMEMBERED, size=len(levels))] = levels
         self._survivors = np.concatenate([self._survivors, levels])
 
     def propose(self) -> Floats:
-        """Return the next generation as tokens, of shape (tokens, dim, inputs)."""
+        """Return the next generation of particles as tokens, of shape (tokens, dim, particles).
+
+        It holds the samples' own inputs, the survivors and their mutations, points between two
+        samples, and some remembered inputs.
+        """
         rng, grid, movable = self._rng, self._setting.grid, self._setting.movable
         parents = self._some(self._survivors, SURVIVORS)
         chance = 2 ** rng.integers(3, size=(SURVIVORS, 1, 1)) / max(parents[0, :, movable].size, 1)
         strides = np.ceil(grid.levels / 32 * rng.random((SURVIVORS, 1, 1))).astype(np.int64)
         draws = rng.uniform(-1, 1, parents.shape)
         jumps = np.where(draws > 0, strides, -strides) * (abs(draws) < chance)
-        first, second = (self._some(self._homes, SURVIVORS // 3) for _ in range(2))
+        first, second = (self._some(self._sample_inputs, SURVIVORS // 3) for _ in range(2))
         second[::3] = rng.random(second[::3].shape) * grid.levels
-        ways = np.rint((second - first) * rng.random((len(first), 1, 1)) ** 0.7).astype(np.int64)
+        between = np.rint((second - first) * rng.random((len(first), 1, 1)) ** 0.7).astype(np.int64)
         levels = np.concatenate(
             [
-                self._homes,
+                self._sample_inputs,
                 self._survivors,
                 np.clip(parents + jumps * movable, 0, grid.levels - 1),
-                first + ways * movable,
+                first + between * movable,
                 self._some(self._memory, SURVIVORS // 2),
-                self._some(self._meetings, SURVIVORS // 8),
+                self._some(self._floor_inputs, SURVIVORS // 8),
             ]
         )
         self._inputs = levels[np.unique(levels.reshape(len(levels), -1) @ self._hash, True)[1]]
@@ -106,37 +115,40 @@ class Particles:
         )
         return self._tokens
 
-    def respond(self, outputs: Floats, temperature: float, keep_price: bool) -> Floats:
-        """Return the gradient of the soft worst case in the outputs, up to a factor."""
+    def respond(self, outputs: Floats, temperature: float, keep_multiplier: bool) -> Floats:
+        """Return the gradient of the smoothed dual in the particles' outputs, up to a factor.
+
+        This also selects the survivors, and moves the multiplier unless told to keep it.
+        """
         scaled, targets = outputs[self._scored] * self._roots[:, None], self._targets * self._roots
-        ways = self._ways()
-        costs = ways
+        distances = self._distances()
+        costs = distances
         if self._cost.moves_targets:
             costs = (
-                ways
+                distances
                 + self._cost.label_weight * np.linalg.norm(targets - targets[0], axis=2)[..., None]
             )
         costs = np.broadcast_to(
-            costs**2 if self._cost.order == 2 else costs, (len(targets), *ways.shape)
+            costs**2 if self._cost.order == 2 else costs, (len(targets), *distances.shape)
         )
         scores = (
             (scaled**2).sum(axis=0) - 2 * targets @ scaled + (targets**2).sum(axis=2)[..., None]
         )
-        scores -= self.price * costs
+        scores -= self.multiplier * costs
         scores -= scores.max(axis=(0, 2), keepdims=True)
         shares = np.exp(np.maximum(scores / temperature, -40))
         shares /= shares.sum(axis=(0, 2), keepdims=True)
-        if not keep_price:
-            self._adjust_price(shares, costs, temperature)
-        self._select(scores, ways, outputs)
+        if not keep_multiplier:
+            self._adjust_multiplier(shares, costs, temperature)
+        self._select(scores, distances, outputs)
         shares *= self._weights[:, None]
         gradient = np.zeros_like(outputs)
         pulls = shares.sum(axis=(0, 1)) * scaled - (targets.mT @ shares).sum(axis=0)
         gradient[self._scored] = pulls * self._roots[:, None]
         return gradient
 
-    def _ways(self) -> Floats:
-        """Return the distance from each sample to each input or, around raw data, to its cell."""
+    def _distances(self) -> Floats:
+        """Return the distance from each sample to each particle or, for raw data, to its cell."""
         setting, step = self._setting, self._setting.grid.step
         squares = np.zeros((len(self._x), self._tokens.shape[2]), np.float32)
         varying = setting.movable | np.ptp(self._x, axis=0).any(axis=0)
@@ -152,44 +164,50 @@ class Particles:
             squares += np.square(gaps, out=gaps)
         return np.sqrt(squares / setting.tokens)
 
-    def _adjust_price(self, shares: Floats, costs: Floats, temperature: float) -> None:
-        """Take a step of Newton's method on the logarithms of the price and of what is spent."""
+    def _adjust_multiplier(self, shares: Floats, costs: Floats, temperature: float) -> None:
+        """Move ``γ`` toward spending just the transport budget, by a Newton step in logarithms."""
         paid = shares * costs
         each = paid.sum(axis=(0, 2))
         spent = self._weights @ each + 1e-30
         spread = self._weights @ (np.einsum("tki,tki->k", paid, costs) - each**2)
         step = (
-            np.log(spent / self.budget) * spent * temperature / (abs(spread) * self.price + 1e-30)
+            np.log(spent / self.transport_budget)
+            * spent
+            * temperature
+            / (abs(spread) * self.multiplier + 1e-30)
         )
-        self.price *= float(np.exp(np.clip(np.nan_to_num(step), -0.1, 0.1)))
+        self.multiplier *= float(np.exp(np.clip(np.nan_to_num(step), -0.1, 0.1)))
 
-    def _select(self, scores: Floats, ways: Floats, outputs: Floats) -> None:
+    def _select(self, scores: Floats, distances: Floats, outputs: Floats) -> None:
+        """Keep the particles that score best, and replace each sample's weakest moved target."""
         rng = self._rng
         # The samples' own inputs come back anyway.
-        appeal = np.where(ways.min(axis=0) > 0, scores.max(axis=(0, 1)), -np.inf)
-        self._survivors = self._inputs[np.argsort(-appeal)[:SURVIVORS]]
+        attraction = np.where(distances.min(axis=0) > 0, scores.max(axis=(0, 1)), -np.inf)
+        self._survivors = self._inputs[np.argsort(-attraction)[:SURVIVORS]]
         self._memory[rng.integers(_REMEMBERED, size=8)] = self._some(
             self._survivors[: SURVIVORS // 2], 8
         )
         if self._cost.moves_targets:
             samples, best = np.arange(len(self._x)), scores.max(axis=0).argmax(axis=1)
             worst = 1 + scores[1:].max(axis=2).argmin(axis=0)
-            self._targets[worst, samples] = self._fled(outputs[self._scored].T[best])
+            self._targets[worst, samples] = self._moved_targets(outputs[self._scored].T[best])
 
-    def _fled(self, outputs: Floats) -> Floats:
-        """Return targets that have moved away from these outputs, at a random price of moving."""
+    def _moved_targets(self, outputs: Floats) -> Floats:
+        """Return each target's best response to these outputs, for a random cost of moving it."""
         grid, own, coordinates = self._setting.grid, self._targets[0], self._scored[1]
         low, high, step = grid.low[coordinates], grid.high[coordinates], grid.step[coordinates]
-        price = self._rng.uniform(0, 2, (len(own), 1))
-        upward = low + high - 2 * outputs > price * (low + high - 2 * own)
-        pushed = np.clip(own + (own - outputs) * 200 ** (price - 1) / 50, low, high)
-        fled = np.where(price < 1, np.where(upward, high, low), pushed)
-        return np.asarray(low + np.rint((fled - low) / step) * step if self._on_grid else fled)
+        multiplier = self._rng.uniform(0, 2, (len(own), 1))
+        upward = low + high - 2 * outputs > multiplier * (low + high - 2 * own)
+        pushed = np.clip(own + (own - outputs) * 200 ** (multiplier - 1) / 50, low, high)
+        moved = np.where(multiplier < 1, np.where(upward, high, low), pushed)
+        return np.asarray(low + np.rint((moved - low) / step) * step if self._on_grid else moved)
 
     def _levels(self, tokens: Floats) -> Ints:
+        """Return the grid indices of tokens."""
         return to_levels(self._setting.grid, tokens).astype(np.int64)
 
     def _some(self, levels: Ints, count: int) -> Ints:
+        """Draw `count` of the rows of `levels`, with replacement."""
         return levels[self._rng.integers(len(levels), size=count)]
 
 
@@ -203,12 +221,12 @@ class Stage(NamedTuple):
 
     steps: int
     rates: tuple[float, float]
-    temperatures: tuple[float, float]  # in units of the budget's worth at the floor's price
+    temperatures: tuple[float, float]  # in units of γ ρ^p, at the floor's γ
     rounded: bool = True
 
 
 class Descent:
-    """Moves rows of a `WeightSpace`. `check` is called often, and may raise to end the work."""
+    """Adam on rows of a `WeightSpace`. `check` is called often, and may raise to end the work."""
 
     def __init__(
         self,
@@ -218,16 +236,11 @@ class Descent:
         rng: np.random.Generator,
         check: Callable[[], None],
     ):
-        self._space, self._particles, self._scale, self._rng, self._check = (
-            space,
-            particles,
-            scale,
-            rng,
-            check,
-        )
+        self._space, self._particles, self._scale = space, particles, scale
+        self._rng, self._check = rng, check
         setting = space.setting
-        self._paces = np.tile(space.units, (space.layers, 1))
-        W, _, _, Q, V = space.split(self._paces)
+        self._step_sizes = np.tile(space.units, (space.layers, 1))
+        W, _, _, Q, V = space.split(self._step_sizes)
         W *= math.sqrt(2 * setting.dim / space.hidden)
         Q *= 2
         # With a residual path and spare coordinates, inner layers write only to those. The data
@@ -243,17 +256,17 @@ class Descent:
         rows = space.draw(self._rng, space.layers)
         if not space.setting.residual:  # a deep stack of random layers would lose its input
             rows[:-1] = 0.5 * (rows[:-1] + space.near_identity)
-        rows *= self._paces / space.units
+        rows *= self._step_sizes / space.units
         _, A, b, _, _ = space.split(rows)
         A *= 2
         b *= 2
         return rows
 
-    @np.errstate(all="ignore")  # rows that overflow lose the selection
-    def run(self, rows: Floats, stage: Stage, price: float | None = None) -> Floats:
-        """Return where the stage takes the rows. Without a `price`, it follows the budget."""
+    @np.errstate(all="ignore")  # rows that overflow are never selected
+    def run(self, rows: Floats, stage: Stage, multiplier: float | None = None) -> Floats:
+        """Return the rows after a stage of Adam, at a fixed `multiplier` or an adaptive one."""
         particles, (hot, cold), (fast, slow) = self._particles, stage.temperatures, stage.rates
-        particles.price = price or particles.price
+        particles.multiplier = multiplier or particles.multiplier
         rows, mean, square = rows.astype(np.float32), np.zeros(rows.shape), np.zeros(rows.shape)
         for step in range(1, stage.steps + 1):
             self._check()
@@ -261,17 +274,18 @@ class Descent:
                 particles.draw_samples()
             done = step / stage.steps
             temperature = self._scale * hot * (cold / hot) ** done
-            gradient = self._gradient(rows, stage.rounded, temperature, price is not None)
+            gradient = self._gradient(rows, stage.rounded, temperature, multiplier is not None)
             mean += 0.1 * (gradient - mean)
             square += 0.01 * (gradient**2 - square)
             rate = slow + (fast - slow) * (1 + math.cos(math.pi * done)) / 2
             rate *= min(step / _WARM_STEPS, 1) * math.sqrt(1 - 0.99**step)
-            rows -= rate * self._paces * np.nan_to_num(mean / np.sqrt(square))
+            rows -= rate * self._step_sizes * np.nan_to_num(mean / np.sqrt(square))
         return rows.astype(np.float64)
 
     def _gradient(
-        self, rows: Floats, rounded: bool, temperature: float, keep_price: bool
+        self, rows: Floats, rounded: bool, temperature: float, keep_multiplier: bool
     ) -> Floats:
+        """Return the gradient of the smoothed dual in the rows, on a new set of particles."""
         space, grid, layer = self._space, self._space.setting.grid, self._space.setting.layer
         low, high, step = (
             side.astype(np.float32)[:, None] for side in (grid.low, grid.high, grid.step)
@@ -287,7 +301,7 @@ class Descent:
             passes.append((weights, trace, moved - tokens))
             if rounded or not last:
                 tokens = low + np.rint((tokens - low) / step) * step
-        seeds = self._particles.respond(tokens, temperature, keep_price)
+        seeds = self._particles.respond(tokens, temperature, keep_multiplier)
         seeds /= np.linalg.norm(seeds) + 1e-30
         gradient = np.empty_like(rows)
         for (used, trace, excess), row in zip(reversed(passes), gradient[::-1], strict=True):
@@ -298,10 +312,10 @@ class Descent:
 
 _STEPS = 100  # of a short stage, at effort 1
 _SHORT_TOKENS = 8  # longer sequences get fewer steps, since each takes longer
-_MARKUPS = np.linspace(1.05, 1.33, 8).tolist()
+_MULTIPLIER_FACTORS = np.linspace(1.05, 1.33, 8).tolist()
 
 
-def approach(
+def descend_to_floor(
     problem: Problem,
     space: WeightSpace,
     floor: Floor,
@@ -309,17 +323,17 @@ def approach(
     effort: float,
     rng: np.random.Generator,
 ) -> Iterator[float]:
-    """Enter one descent after another in the selection, and yield how much is done.
+    """Offer the result of one descent after another to `selection`, and yield the share done.
 
-    The first has outputs that are not rounded. Rounding raises the best price above the floor's,
-    and makes the worst case jagged in it. So the next descents each hold one of several higher
-    prices, and the last two go on from the best model so far.
+    The first has outputs that are not rounded. Rounding raises the best multiplier above the
+    floor's, and makes the worst case jagged in it. So the next descents each hold one of several
+    higher multipliers, and the last two go on from the best model so far.
     """
     setting, ball = space.setting, floor.ball
     centre = kind_of(ball).centred(samples_of(problem), setting)
     particles = Particles(setting, ball, centre, setting.to_box(floor.law), rng)
-    scale = max(floor.price * particles.budget, 0.05 * floor.value, setting.tolerance)
-    fair = best = particles.price = scale / particles.budget
+    scale = max(floor.price * particles.transport_budget, 0.05 * floor.value, setting.tolerance)
+    at_floor = best = particles.multiplier = scale / particles.transport_budget
     descent = Descent(space, particles, scale, rng, selection.check_clock)
     steps = math.ceil(effort * _STEPS * min(_SHORT_TOKENS / setting.tokens, 1) ** 2)
 
@@ -331,11 +345,13 @@ def approach(
 
     smooth = Stage(4 * steps, (0.015, 0.005), (0.9, 0.25), rounded=False)
     rows = descent.run(descent.start(), smooth)
-    for turn, markup in enumerate(_MARKUPS):
-        yield turn / (len(_MARKUPS) + 1)
-        rows = descent.run(rows, Stage(steps, (0.006, 0.0003), (0.23, 0.09)), markup * fair)
-        best = particles.price if wins(rows) else best
-    for price, rate in ((best, 0.004), (None, 0.001)):
-        yield len(_MARKUPS) / (len(_MARKUPS) + 1)
-        rows = descent.run(selection.rows, Stage(2 * steps, (rate, 0.0001), (0.15, 0.06)), price)
+    for turn, factor in enumerate(_MULTIPLIER_FACTORS):
+        yield turn / (len(_MULTIPLIER_FACTORS) + 1)
+        rows = descent.run(rows, Stage(steps, (0.006, 0.0003), (0.23, 0.09)), factor * at_floor)
+        best = particles.multiplier if wins(rows) else best
+    for multiplier, rate in ((best, 0.004), (None, 0.001)):
+        yield len(_MULTIPLIER_FACTORS) / (len(_MULTIPLIER_FACTORS) + 1)
+        rows = descent.run(
+            selection.rows, Stage(2 * steps, (rate, 0.0001), (0.15, 0.06)), multiplier
+        )
         wins(rows)

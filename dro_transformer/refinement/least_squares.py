@@ -34,6 +34,8 @@ class Fit(NamedTuple):
 
 
 class _Pass(NamedTuple):
+    """A forward pass over a batch, with what its derivatives need."""
+
     traces: list[Trace]
     inside: list[Bools]  # for each layer, where clipping lets a change through
     residuals: Floats
@@ -116,7 +118,7 @@ class Batch:
         return Fit(rows, now.loss, damping)
 
     def curvature(self, rows: Floats) -> Floats:
-        """Return the matrix whose form is the mean squared change of the outputs, in `units`."""
+        """Return the Gauss-Newton matrix of the loss in the weights, measured in `units`."""
         return self._derivatives(rows, self._run(rows))[1]
 
     def solve_last_layer(self, rows: Floats) -> Floats:
@@ -140,7 +142,7 @@ class Batch:
         return last
 
     def _targets(self, outputs: Floats) -> tuple[Floats, float]:
-        """Return the targets in the order of their outputs, and the cost of that order."""
+        """Return the targets in the order that matches them to the outputs, and its cost."""
         setting = self.space.setting
         if setting.matched:
             return self.y, 0.0
@@ -149,6 +151,7 @@ class Batch:
         return np.take_along_axis(self.y, order.T[:, None], axis=0), cost
 
     def _run(self, rows: Floats) -> _Pass:
+        """Run the layers on the batch, with noise in place of rounding, and take the residuals."""
         layer, grid = self.space.setting.layer, self.space.setting.grid
         low, high = grid.low[:, None], grid.high[:, None]
         traces, inside = [forward(layer, self.space.split(rows[0]), self.x)], []
@@ -177,6 +180,7 @@ class Batch:
         return self._derivatives_in(np.float64, rows, now)
 
     def _derivatives_in(self, dtype: Any, rows: Floats, now: _Pass) -> tuple[Floats, Floats]:
+        """Compute `_derivatives` in one precision, by a backward pass for each probe."""
         seeds = (np.concatenate([now.residuals[None], self.probes]) * self.scale).astype(dtype)
         parts, layer = [], self.space.setting.layer
         for depth in reversed(range(len(rows))):
@@ -190,11 +194,11 @@ class Batch:
         return jacobian[:, 0].sum(axis=1, dtype=float), (probed @ probed.T).astype(float)
 
 
-_STARTS = 6  # of one race
+_STARTS = 6  # of one round of successive halving
 _STAGES = ((8, 3), (12, 1), (30, 1))  # steps for each run, and how many runs then go on
 _POLISH_STEPS = 8
-_CONTENDER = 1.1
-_RACE_TOKENS, _POLISH_TOKENS, _MOST_TOKENS = 256, 1024, 4096
+_NEAR_BEST = 1.1
+_HALVING_TOKENS, _POLISH_TOKENS, _MOST_TOKENS = 256, 1024, 4096
 
 
 class Proposer:
@@ -211,45 +215,45 @@ class Proposer:
         self._large = self._batch(samples, self._polish_tokens(samples))
         self._best: dict[int, Fit] = {}  # by the number of fitted layers
 
-    def race(self, depth: int) -> list[Floats]:
-        """Fit the last `depth` layers from several starts, and return variants of the winner.
+    def fit_from_starts(self, depth: int) -> list[Floats]:
+        """Fit the last `depth` layers by successive halving, and return variants of the best fit.
 
         The layers before them are the identity, which adds no rounding error.
         """
-        batch = self._batch(self._samples, _RACE_TOKENS)
+        batch = self._batch(self._samples, _HALVING_TOKENS)
         fits = [Fit(self._start(depth, turn)) for turn in range(_STARTS)]
         for steps, kept in _STAGES:
-            fits = sorted((self._descend(batch, f, steps) for f in fits), key=lambda f: f.loss)[
-                :kept
-            ]
-        fit = self._descend(self._large, fits[0], _POLISH_STEPS)
+            fits = sorted(
+                (batch.descend(f, steps, self._check) for f in fits), key=lambda f: f.loss
+            )[:kept]
+        fit = self._large.descend(fits[0], _POLISH_STEPS, self._check)
         if depth not in self._best or fit.loss < self._best[depth].loss:
-            fit = self._best[depth] = self._descend(self._large, fit, 3 * _POLISH_STEPS)
+            fit = self._best[depth] = self._large.descend(fit, 3 * _POLISH_STEPS, self._check)
         # A clearly worse fit could win only by lucky roundings, which new data would not repeat.
-        contends = fit.loss <= _CONTENDER * min(best.loss for best in self._best.values())
-        return self._variants(self._large, fit.rows) if contends else []
+        near_best = fit.loss <= _NEAR_BEST * min(best.loss for best in self._best.values())
+        return self._variants(self._large, fit.rows) if near_best else []
 
-    def continued(self, rows: Floats, samples: Law) -> list[Floats]:
-        """Return points on the way from a model to its fit on other samples."""
+    def refitted(self, rows: Floats, samples: Law) -> list[Floats]:
+        """Fit a model further on other samples, and return the fit and points on the way to it."""
         batch = self._batch(samples, self._polish_tokens(samples))
-        own = self._fitted(rows)
-        fitted = self._descend(batch, Fit(own), _POLISH_STEPS).rows
+        own = self._unpadded(rows)
+        fitted = batch.descend(Fit(own), _POLISH_STEPS, self._check).rows
         between = [self._padded(own + share * (fitted - own)) for share in (0.5, 0.25, 0.1)]
         return self._variants(batch, fitted) + between
 
     def fitted(self, rows: Floats | None, steps: int) -> Floats:
         """Return a model after further steps of fitting, or one fitted layer if there is none."""
-        start = self._start(1, 0) if rows is None else self._fitted(rows)
-        return self._padded(self._descend(self._large, Fit(start), steps).rows)
+        start = self._start(1, 0) if rows is None else self._unpadded(rows)
+        return self._padded(self._large.descend(Fit(start), steps, self._check).rows)
 
-    def nearby(self, rows: Floats, policies: int) -> dict[int, Floats]:
+    def neighbours_of(self, rows: Floats, policies: int) -> dict[int, Floats]:
         """Return random neighbours of one or two layers, enough to make about so many policies.
 
         Steps are shaped by the curvature, so that each moves the outputs by a chosen small amount.
         """
         space, rng, size = self._space, self._rng, self._space.size
-        own = self._fitted(rows)
-        curvature = self._batch(self._samples, _RACE_TOKENS).curvature(own)
+        own = self._unpadded(rows)
+        curvature = self._batch(self._samples, _HALVING_TOKENS).curvature(own)
         layers = rng.permutation(len(own))[:2]
         count = round(policies ** (1 / len(layers)))
         step = float(np.linalg.norm(space.setting.grid.step[space.setting.scored]))
@@ -257,8 +261,8 @@ class Proposer:
         for layer in layers.tolist():
             block = slice(layer * size, (layer + 1) * size)
             values, axes = eigh(curvature[block, block])
-            reach = step * np.exp(rng.uniform(math.log(0.003), math.log(0.5), (count, 1)))
-            spread = reach / np.sqrt(size * (abs(values) + 1e-3 * space.area))
+            lengths = step * np.exp(rng.uniform(math.log(0.003), math.log(0.5), (count, 1)))
+            spread = lengths / np.sqrt(size * (abs(values) + 1e-3 * space.area))
             moves = (rng.standard_normal((count, size)) * spread) @ axes.T
             neighbours[len(rows) - len(own) + layer] = own[layer] + moves * space.units
         return neighbours
@@ -278,29 +282,31 @@ class Proposer:
             fresh[:-1] = 0.5 * (fresh[:-1] + space.near_identity)
         return fresh
 
-    def _descend(self, batch: Batch, fit: Fit, steps: int) -> Fit:
-        return batch.descend(fit, steps, self._check)
-
     def _variants(self, batch: Batch, rows: Floats) -> list[Floats]:
+        """Return a fit as it is, and with its last layer solved on the rounded flow."""
         solved = np.concatenate([rows[:-1], batch.solve_last_layer(rows)[None]])
         return [self._padded(rows), self._padded(solved)]
 
     def _padded(self, rows: Floats) -> Floats:
+        """Put identity layers before the rows, up to the model's depth."""
         return np.vstack([*[self._space.identity] * (self._space.layers - len(rows)), rows])
 
-    def _fitted(self, rows: Floats) -> Floats:
-        """Invert `_padded`."""
+    def _unpadded(self, rows: Floats) -> Floats:
+        """Drop the leading identity layers, keeping at least one row."""
         while len(rows) > 1 and np.array_equal(rows[0], self._space.identity):
             rows = rows[1:]
         return rows
 
     def _polish_tokens(self, samples: Law) -> int:
+        """Return how many tokens the batch for the last steps of a fit should hold."""
         return min(max(_POLISH_TOKENS, len(samples.x) * self._space.setting.tokens), _MOST_TOKENS)
 
     def _batch(self, samples: Law, tokens: int) -> Batch:
-        """Draw about so many tokens, but enough samples to pin down every weight."""
+        """Draw a batch of about so many tokens, with enough samples to determine every weight."""
         space, setting = self._space, self._space.setting
         probes = min(int(setting.loss.scored_tokens.sum() * setting.scored.sum()), PROBES)
-        least = max(4 * space.layers * space.size // probes, 16) * math.sqrt(tokens / _RACE_TOKENS)
+        least = max(4 * space.layers * space.size // probes, 16) * math.sqrt(
+            tokens / _HALVING_TOKENS
+        )
         size = max(tokens / setting.tokens, min(least, len(samples.x)))  # copies would pin no more
         return Batch.draw(space, samples, int(size), self._rng)

@@ -20,7 +20,9 @@ from dro_transformer.model import Status, network_of, setting_of
 from dro_transformer.refinement.least_squares import Proposer
 from dro_transformer.refinement.space import WeightSpace
 from dro_transformer.robust import (
+    Attack,
     Attacks,
+    Support,
     WassersteinBall,
     budget_of,
     finish,
@@ -28,7 +30,6 @@ from dro_transformer.robust import (
     minimax,
     support_around,
 )
-from dro_transformer.robust.adversaries import Attack, Support
 from dro_transformer.search import Run, search
 
 # Policies times samples of 4 tokens and 2 coordinates, in one search. Nearly all sampled policies
@@ -37,7 +38,7 @@ _GIVEN_CELLS = 2e8
 _NEAR_CELLS = 2e6
 _LARGEST_SET = 2**16
 _KEPT_ACTIONS = 64
-LEAST_ROOM, _MOST_ROOM = 64, 2500
+_LEAST_POLICIES, _MOST_POLICIES = 64, 2500
 
 
 class OutOfTime(Exception):
@@ -51,7 +52,7 @@ class Selection:
     ----------
     rows, value
         The incumbent and its objective, which is infinite before the first search.
-    room : int
+    policy_count : int
         About how many policies a search near the incumbent should have.
     """
 
@@ -71,10 +72,11 @@ class Selection:
         self._law = (kind_of(ball) if ball else Support).centred(samples_of(problem), setting)
         scores = space.heads * setting.tokens**2 * setting.dim
         self._cells = len(problem.data) * max(scores, space.size) / 32
-        self.room = int(np.clip(_NEAR_CELLS / self._cells, LEAST_ROOM, _MOST_ROOM))
+        self.policy_count = int(np.clip(_NEAR_CELLS / self._cells, _LEAST_POLICIES, _MOST_POLICIES))
         self.rows, self.value = np.empty((0, space.size)), math.inf
 
     def check_clock(self) -> None:
+        """Raise `OutOfTime` if the time is spent."""
         if self.seconds_left == 0:
             raise OutOfTime
 
@@ -83,7 +85,7 @@ class Selection:
         return max(self._deadline - self._run.seconds, 0.0)
 
     def search_given(self, sets: Sequence[ActionSet], *, thorough: bool = False) -> None:
-        """Search sets that were not made for this incumbent: their first actions, if too many.
+        """Search whole action sets for a better incumbent: only their first actions, if too many.
 
         Where an adversary must judge the winners, only a `thorough` search goes on to a proof.
         """
@@ -91,23 +93,23 @@ class Selection:
         while math.prod(map(len, sets)) > allowed:
             layer = max(range(len(sets)), key=lambda t: len(sets[t]))
             sets[layer] = sets[layer][: min(len(sets[layer]) * 3 // 4, _LARGEST_SET)]
-        self._compete(sets, thorough)
+        self._search(sets, thorough)
 
     def search_models(self, models: Sequence[Floats]) -> None:
         """Search all combinations of the layers of the incumbent and of other models.
 
         Where that would be too many, each model is tried whole.
         """
-        if self.value == math.inf or (len(models) + 1) ** self._space.layers > self.room:
+        if self.value == math.inf or (len(models) + 1) ** self._space.layers > self.policy_count:
             for rows in models:
-                self._compete(self._sets([rows]))
+                self._search(self._sets([rows]))
         elif models:
-            self._compete(self._sets([self.rows, *models]))
+            self._search(self._sets([self.rows, *models]))
 
     def search_around(self, neighbours: Mapping[int, Floats]) -> None:
         """Search the incumbent with other rows for some of its layers."""
         layers = (np.vstack([row, *neighbours.get(t, ())]) for t, row in enumerate(self.rows))
-        self._compete([self._space.action_set(rows) for rows in layers])
+        self._search([self._space.action_set(rows) for rows in layers])
 
     def stop_with(self, rows: Floats) -> None:
         """End all work at once. If there is no incumbent yet, `rows` becomes it."""
@@ -132,34 +134,39 @@ class Selection:
         outcome = replace(outcome, policy=tuple(policy), status=stopped or outcome.status)
         return finish(problem.replace(actions=sets), self._centred_by, outcome, self._run)
 
-    def _compete(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
-        problem = self._over(sets)
+    def _search(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
+        """Search the sets exactly, and make the winner the incumbent unless it is worse."""
+        problem = self._problem_over(sets)
         outcome = search(problem, [self._law], self._part(self._run.options.gap))
         if (
             outcome.value <= self.value + 1e-3 * setting_of(problem).tolerance
         ):  # sums may round otherwise
             self._won = problem, outcome
             self.rows, self.value = self._rows_of(problem, outcome.policy), outcome.value
-        self._heed(outcome.status)
+        self._raise_if_stopped(outcome.status)
 
     def _part(self, gap: float = 0.0) -> Run:
         """Return a run for one piece of work, whose size is bounded already."""
         return Run(replace(self._run.options, time_limit=self.seconds_left, gap=gap, progress=None))
 
-    def _heed(self, status: Status) -> None:
+    def _raise_if_stopped(self, status: Status) -> None:
+        """Raise if Ctrl-C ended a search with this status, or if the time is spent."""
         if status == "interrupted":
             raise KeyboardInterrupt
         self.check_clock()
 
     def _sets(self, models: Sequence[Floats]) -> list[ActionSet]:
+        """Return one action set for each layer, which holds that layer of every model."""
         return [self._space.action_set(rows) for rows in np.stack(models, axis=1)]
 
-    def _over(self, sets: Sequence[ActionSet]) -> Problem:
+    def _problem_over(self, sets: Sequence[ActionSet]) -> Problem:
+        """Return the problem with these action sets, marked as chosen from the data."""
         # Even a given set counts as chosen: it is kept only if the data prefers it to the others.
         chosen = [marked(actions, "chosen", self._space.seen) for actions in sets]
         return self._problem.replace(actions=chosen)
 
     def _rows_of(self, problem: Problem, policy: Policy) -> Floats:
+        """Return a policy's weights as rows of the weight space."""
         chosen = zip(problem.actions, policy, strict=True)
         return np.stack([self._space.rows(actions[index]) for actions, index in chosen])
 
@@ -168,8 +175,8 @@ ATTACK_WORK = 5e7  # at most, on one proposal
 _LEAST_WORK = 2e6  # charged for an attack and its search, however small the grid
 _PROBE_WORK = 3e6  # on one proposal, where only its lower bound is sought
 _TRIAL_WORK, _TRIAL_SAMPLES = 3e7, 8  # on one model, to see how tight its bound is
-_TAME, _TAMEST = 0.03, 1e-3  # how small fits keep attention, where the bound is not `_TIGHT`
-_TIGHT, _TAMING_ROUNDS, _TAMING_STEPS = 1.5, 3, 12
+_LESS_ATTENTION, _LEAST_ATTENTION = 0.03, 1e-3  # values of `WeightSpace.attention`
+_TIGHT, _REGULARIZED_ROUNDS, _REGULARIZED_STEPS = 1.5, 3, 12
 _PROOF_TURN, _SETTLED = 7e7, 0.99  # a tight bound that a turn leaves this high has settled
 _SHARE = 0.7  # of a time limit. The rest is for bounding the winner's worst case.
 _ATTEMPTS = 3  # attacks in one search
@@ -180,7 +187,9 @@ _RECENT_LAWS = 12  # older ones seldom refute a proposal, and slow its search
 
 
 @dataclass(frozen=True, eq=False)
-class _Contender:
+class _Candidate:
+    """A model that was attacked, with the most harmful law that the attack found."""
+
     rows: Floats
     attack: Attack
     value: float  # of the most harmful law found
@@ -204,9 +213,9 @@ class RobustSelection(Selection):
         )
         # Laws of measures cannot be searched over, so there nearly every policy is attacked.
         self._searchable = self._support.of_sequences
-        self.room = self.room if self._searchable else LEAST_ROOM
+        self.policy_count = self.policy_count if self._searchable else _LEAST_POLICIES
         self._laws = [self._law]
-        self._finalists: list[_Contender] = []
+        self._finalists: list[_Candidate] = []
         self._attacked, self.work = 0, 0.0
 
     @property
@@ -227,10 +236,10 @@ class RobustSelection(Selection):
     def solution(self, stopped: Status | None) -> Solution:
         """Solve the robust problem over the layers of the best few models, with true bounds."""
         if not self.closes:
-            return self._least_proved(stopped)
-        most = int(self.room ** (1 / self._space.layers))
+            return self._bracketed_solution(stopped)
+        most = int(self.policy_count ** (1 / self._space.layers))
         finalists = self._finalists[:most]
-        problem = self._over(self._sets([one.rows for one in finalists]))
+        problem = self._problem_over(self._sets([one.rows for one in finalists]))
         attacks = Attacks(problem, self._ball)
         attacks.made = {(k,) * problem.layers: one.attack for k, one in enumerate(finalists)}
         run = self._run.until(0.0) if stopped == "interrupted" else self._run
@@ -239,24 +248,24 @@ class RobustSelection(Selection):
             outcome = replace(outcome, status=stopped)
         return finish(problem, self._ball, outcome, self._run, self._attacked + attacked)
 
-    def _least_proved(self, stopped: Status | None) -> Solution:
-        """Prove a bound for the model whose bound promises to be least."""
+    def _bracketed_solution(self, stopped: Status | None) -> Solution:
+        """Where no attack is exact, pick one model and bracket its worst case."""
         run, budget, best = self._run, budget_of(self._ball), self._finalists[0]
         with catching_interrupt() as interruption:
             if stopped != "interrupted":
-                best = best if stopped else self._tightest()
+                best = best if stopped else self._candidate_to_prove()
                 self._prove(best.attack)
         lower, upper = best.attack.plan(budget).value, best.attack.upper(budget)
         status: Status = "gap_reached" if upper - lower <= run.options.gap else "bracketed"
         status = "optimal" if upper == lower else status
         if interruption.happened or stopped or run.seconds_left <= 0:
             status = "interrupted" if interruption.happened else stopped or "time_limit"
-        problem = self._over(self._sets([best.rows]))
+        problem = self._problem_over(self._sets([best.rows]))
         outcome = Outcome((0,) * problem.layers, upper, lower, status)
         return finish(problem, self._ball, outcome, run, self._attacked)
 
     def _prove(self, attack: Attack) -> None:
-        """Tighten a bound until the run ends or, with no limit or gap given, it has settled."""
+        """Tighten an attack's bounds until the budget ends or, with no limit, they stop moving."""
         run, budget = self._run, budget_of(self._ball)
         free = run.options.time_limit is None and run.options.gap == 0
         while not run.stop_reason() and attack.gap(budget) > run.options.gap:
@@ -266,29 +275,36 @@ class RobustSelection(Selection):
             if free and _SETTLED * before <= upper <= _TIGHT * lower:
                 return
 
-    def _tightest(self) -> _Contender:
-        """Return the incumbent, or a fit with less attention, which is what loosens the bound."""
+    def _candidate_to_prove(self) -> _Candidate:
+        """Return the model whose upper bound is estimated to be least.
+
+        That is the incumbent, unless its bracket is wide. Attention is what loosens the token-wise
+        bound, so then fits whose attention is regularized are tried too.
+        """
         best, rng = self._finalists[0], np.random.default_rng(0)
         with suppress(OutOfTime):
-            least = best.value + self._looseness(best)
-            for attention, start in ((_TAME, best.rows), (_TAMEST, None)):
+            least = best.value + self._bracket_width(best)
+            for attention, start in ((_LESS_ATTENTION, best.rows), (_LEAST_ATTENTION, None)):
                 if least <= _TIGHT * self.value:
                     break
                 space, fits, rows = replace(self._space, attention=attention), [], start
-                for _ in range(_TAMING_ROUNDS):
+                for _ in range(_REGULARIZED_ROUNDS):
                     proposer = Proposer(space, self.hard_samples(rng), rng, self.check_clock)
-                    rows = proposer.fitted(rows, _TAMING_STEPS)
-                    self._attack(self._over(self._sets([rows])), (0,) * space.layers)
+                    rows = proposer.fitted(rows, _REGULARIZED_STEPS)
+                    self._attack(self._problem_over(self._sets([rows])), (0,) * space.layers)
                     self.check_clock()
                     fits.append(self._latest)
-                tame = min(fits, key=lambda one: one.value)
-                if tame.value < least and (promise := tame.value + self._looseness(tame)) < least:
-                    best, least = tame, promise
+                fit = min(fits, key=lambda one: one.value)
+                if fit.value < least and (estimate := fit.value + self._bracket_width(fit)) < least:
+                    best, least = fit, estimate
         return best
 
-    def _looseness(self, contender: _Contender) -> float:
-        """Return the width of a quick bracket around the samples that the adversary likes best."""
-        leader, problem = self._finalists[0].attack, self._over(self._sets([contender.rows]))
+    def _bracket_width(self, candidate: _Candidate) -> float:
+        """Estimate the gap of a model's bracket, from the few samples that lose most in attacks."""
+        leader, problem = (
+            self._finalists[0].attack,
+            self._problem_over(self._sets([candidate.rows])),
+        )
         harm = leader.envelopes.dual(leader.plan(budget_of(self._ball)).price / 2) * leader.weights
         rows = np.argsort(-harm, kind="stable")[:_TRIAL_SAMPLES]
         samples = Law(self._law.x[rows], self._law.y[rows], np.full(len(rows), 1 / len(rows)))
@@ -298,14 +314,14 @@ class RobustSelection(Selection):
         self.check_clock()
         return attack.gap(budget_of(self._ball))
 
-    def _compete(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
-        """Attack the winners over the known laws until none could beat the incumbent."""
-        problem, limit = self._over(sets), self.work + _THOROUGH_WORK
+    def _search(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
+        """Search over the known laws and attack the winner, until none can beat the incumbent."""
+        problem, limit = self._problem_over(sets), self.work + _THOROUGH_WORK
         if not self._searchable:
             outcome, attacked = minimax(problem, self._ball, self._part())
             self._attacked += attacked - 1
             self._attack(problem, outcome.policy)
-            return self._heed(outcome.status)
+            return self._raise_if_stopped(outcome.status)
         for attempt in itertools.count():
             if (self.work >= limit) if thorough else (attempt == _ATTEMPTS):
                 return
@@ -313,13 +329,13 @@ class RobustSelection(Selection):
             laws = self._laws if thorough else list(dict.fromkeys(recent))
             outcome = search(problem, laws, self._part())
             if outcome.value >= self.value - setting_of(problem).tolerance:
-                return self._heed(outcome.status)
+                return self._raise_if_stopped(outcome.status)
             if outcome.status == "optimal" or self.value == math.inf:
                 self._attack(problem, outcome.policy, outcome.value)
-            self._heed(outcome.status)
+            self._raise_if_stopped(outcome.status)
 
     def _attack(self, problem: Problem, policy: Policy, known: float = 0.0) -> None:
-        """Attack a model whose worst case is `known` to be at least so much, and enter it."""
+        """Attack a policy whose worst case is `known` to be at least so much, and rank it."""
         attack, part = self._support.attack(network_of(problem.model(policy))), self._part()
         whole, least = False, _LEAST_WORK if attack.closes else ATTACK_WORK / 3
         try:
@@ -329,15 +345,16 @@ class RobustSelection(Selection):
             self._attacked, self.work = self._attacked + 1, self.work + max(part.work, least)
             # An attack cut short flatters its model, so it counts only for want of another.
             if whole or not self._finalists:
-                self._enter(self._rows_of(problem, policy), attack, known)
+                self._rank(self._rows_of(problem, policy), attack, known)
 
-    def _enter(self, rows: Floats, attack: Attack, known: float) -> None:
+    def _rank(self, rows: Floats, attack: Attack, known: float) -> None:
+        """Keep an attack's law, and place its model among the best few by that law's risk."""
         plan, law = attack.plan(budget_of(self._ball)), self._law
         if self._searchable:
             law = self._support.law(plan)
             self._laws.append(law)
         value = plan.value if attack.closes else max(plan.value, known)
-        self._latest = _Contender(rows, attack, value, law)
+        self._latest = _Candidate(rows, attack, value, law)
         ranked = sorted([*self._finalists, self._latest], key=lambda one: one.value)
         self._finalists = ranked[:_FINALISTS]
         self.rows, self.value = self._finalists[0].rows, self._finalists[0].value

@@ -75,6 +75,7 @@ class WeightSpace:
         )
 
     def weights(self, rows: Floats) -> Weights:
+        """Return rows as the weights of layers."""
         W, A, b, Q, V = self.split(rows)
         return Weights(W, A, b, Q, np.broadcast_to(np.eye(self.setting.dim), Q.shape), V)
 
@@ -143,6 +144,7 @@ class WeightSpace:
         return rows
 
     def _identity(self, argument: float) -> Floats:
+        """Return the row of an identity layer whose activations see at most `argument`."""
         setting = self.setting
         if setting.residual:
             return np.zeros(self.size)

@@ -31,7 +31,7 @@ from dro_transformer.refinement import (
     RobustSelection,
     Selection,
     WeightSpace,
-    approach,
+    descend_to_floor,
 )
 from dro_transformer.robust import WassersteinBall, kind_of
 from dro_transformer.robust.floor import TIME_SHARE, has_floor, robust_floor
@@ -39,7 +39,7 @@ from dro_transformer.search import Run
 from dro_transformer.training.gradient import STEPS, train_by_gradient
 
 # At effort 1.
-_RACES = 16
+_FITS = 16
 _LOCAL_ROUNDS = 3
 _ROBUST_ROUNDS = 12
 _ROBUST_WORK = 6 * ATTACK_WORK
@@ -140,18 +140,18 @@ def refine_with(
     if start is not None:
         space = replace(space, seen=space.seen | seen_by(start.provenance))
     run = Run(options)
-    plan = _Plan(problem, space, effort, random, use_torch)
+    schedule = _Schedule(problem, space, effort, random, use_torch)
     if ball is None or ball.radius == 0:
         selection = plain = Selection(
             problem, space, run, ball if ball and kind_of(ball).raw else None
         )
-        rounds = plan.empirical(selection, first)
+        rounds = schedule.empirical(selection, first)
     else:
         selection, plain = (
             RobustSelection(problem, space, run, ball),
             Selection(problem, space, run, share=0.3),
         )
-        rounds = plan.robust(selection, plain, first, ball)
+        rounds = schedule.robust(selection, plain, first, ball)
 
     stopped: Status | None = "time_limit"
     # On matrices this small, more threads only slow BLAS down, and could change its roundings.
@@ -169,8 +169,8 @@ def refine_with(
 Rounds = Iterator[tuple[str, float, float | None]]  # a stage, how much is done, and the risk
 
 
-class _Plan:
-    """Which searches to make, in which order."""
+class _Schedule:
+    """The rounds of a refinement: which proposals are made and searched, in which order."""
 
     def __init__(
         self,
@@ -184,18 +184,19 @@ class _Plan:
         self._rng, self._use_torch = rng, use_torch
 
     def empirical(self, selection: Selection, first: Floats | None) -> Rounds:
-        # Large models and long sequences get fewer races, since each takes longer.
+        """Search the given sets, then fits from many starts, then the incumbent's neighbours."""
+        # Large models and long sequences get fewer fits, since each takes longer.
         space = self._space
         share = min(1, (100 / (space.layers * space.size)) ** 2, 32 / space.setting.tokens)
-        races, local = 1 + self._scaled(_RACES * max(share, 0.12)), self._scaled(_LOCAL_ROUNDS)
+        fits, local = 1 + self._scaled(_FITS * max(share, 0.12)), self._scaled(_LOCAL_ROUNDS)
         self._search_without_data(selection, first)
         yield "refining", 0.0, selection.value
         proposer, samples = self._proposer(selection), samples_of(self._problem)
         if first is not None:
-            selection.search_models(proposer.continued(first, samples))
-        for race in range(races):
-            selection.search_models(proposer.race(self._depth(race)))
-            yield "refining", (race + 1) / (races + local), selection.value
+            selection.search_models(proposer.refitted(first, samples))
+        for turn in range(fits):
+            selection.search_models(proposer.fit_from_starts(self._depth(turn)))
+            yield "refining", (turn + 1) / (fits + local), selection.value
         if self._use_torch:
             model = train_by_gradient(
                 self._problem,
@@ -205,10 +206,10 @@ class _Plan:
             )
             rows = _rows_of(model, space)
             selection.search_models([rows])
-            selection.search_models(proposer.continued(rows, samples))
+            selection.search_models(proposer.refitted(rows, samples))
         for turn in range(local):
-            selection.search_around(proposer.nearby(selection.rows, selection.room))
-            yield "refining", (races + turn + 1) / (races + local), selection.value
+            selection.search_around(proposer.neighbours_of(selection.rows, selection.policy_count))
+            yield "refining", (fits + turn + 1) / (fits + local), selection.value
 
     def robust(
         self,
@@ -234,7 +235,7 @@ class _Plan:
         if floored and (large or selection.closes):
             seconds = TIME_SHARE * selection.seconds_left
             floor = robust_floor(problem, ball, functions="transformers", time_limit=seconds)
-            descents = approach(problem, space, floor, selection, self._effort, self._rng)
+            descents = descend_to_floor(problem, space, floor, selection, self._effort, self._rng)
             rounds = chain((("approaching the floor", done, None) for done in descents), rounds)
             enough = _NEAR_FLOOR * floor.value
         yield from takewhile(lambda _: selection.value > enough, rounds)
@@ -242,13 +243,14 @@ class _Plan:
         selection.search_given(problem.actions, thorough=True)
 
     def _against_laws(self, selection: RobustSelection, plain: Selection) -> Rounds:
+        """Refit on mixtures of the worst-case laws found so far, and search the neighbours."""
         proposer, rounds = self._proposer(selection), self._scaled(_ROBUST_ROUNDS)
         spent, done = selection.work, 0.0
         for turn in range(rounds):
             yield "refining against the adversary", done, None
             source = plain.rows if turn % 4 == 0 else selection.rows
-            selection.search_models(proposer.continued(source, selection.hard_samples(self._rng)))
-            selection.search_around(proposer.nearby(selection.rows, selection.room))
+            selection.search_models(proposer.refitted(source, selection.hard_samples(self._rng)))
+            selection.search_around(proposer.neighbours_of(selection.rows, selection.policy_count))
             done = max(
                 (turn + 1) / rounds, (selection.work - spent) / (self._effort * _ROBUST_WORK)
             )
@@ -256,6 +258,7 @@ class _Plan:
                 break
 
     def _search_without_data(self, selection: Selection, first: Floats | None) -> None:
+        """Search the start, the problem's own actions and the structured ones."""
         problem, space = self._problem, self._space
         if first is not None:
             selection.search_models([first])
@@ -266,21 +269,23 @@ class _Plan:
         identity = space.action_set(space.identity[None])
         selection.search_given([identity] * (problem.layers - 1) + [structured])
 
-    def _depth(self, race: int) -> int:
-        """Return how many layers a race fits. Shallow models are quick to fit and round less."""
+    def _depth(self, turn: int) -> int:
+        """Return how many layers a round fits. Shallow models are quick to fit and round less."""
         layers = self._space.layers
-        if race == 0:
+        if turn == 0:
             return 1
-        return int(self._rng.integers(2, layers)) if layers > 2 and race % 3 == 2 else layers
+        return int(self._rng.integers(2, layers)) if layers > 2 and turn % 3 == 2 else layers
 
     def _proposer(self, selection: Selection) -> Proposer:
         return Proposer(self._space, samples_of(self._problem), self._rng, selection.check_clock)
 
     def _scaled(self, count: float) -> int:
+        """Return a count for effort 1 at this effort."""
         return math.ceil(self._effort * count)
 
 
 def _rows_of(start: Transformer, space: WeightSpace) -> Floats:
+    """Return a model's weights as rows of the space, or refuse a model that does not fit it."""
     layers = instance_of(start, "start", Transformer).weights
     dim, hidden = space.setting.dim, max(len(layer.b) for layer in layers)
     heads, own = max(layer.heads for layer in layers), (len(layers), len(layers[0].W))
