@@ -9,6 +9,7 @@ from dro_transformer.robust.ball import (
     ground_cost,
     kind_of,
     shape_of,
+    shift_sizes,
     stays_open,
     support_around,
 )

@@ -1,18 +1,27 @@
 """The set of laws that the adversary chooses from."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from dro_transformer._support import NOTHING, InputError, Seen, one_of, real_number, seen_by
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dro_transformer._support import NOTHING, Floats, InputError, Seen, one_of, real_number, seen_by
+from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
 from dro_transformer.measures import GroundCost, Law
-from dro_transformer.model import Setting
+from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.exact.tables import Measures, Scenarios
 from dro_transformer.robust.sequences import Continuous, Sequences
 from dro_transformer.robust.support import CLOSABLE_DIGITS, Support, input_digits
+from dro_transformer.tables import names_or_numbers
 
 SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Continuous, Measures)}
+
+# One size for all inputs, one for each, or pairs of a name and a size.
+Shift = float | tuple[float, ...] | tuple[tuple[str, float], ...]
 
 _LABEL_WEIGHTS = (1e-12, 1e12)  # beyond these, costs and their slopes leave the range of floats
 _UNBOUNDED = 1e100  # a radius that reaches every law, and whose square is still finite
@@ -29,7 +38,7 @@ class WassersteinBall:
     radius : float
         From 0, which leaves the data alone, to infinity. See `radius_in_units`.
     label_weight : float
-        ``κ``, the price of moving targets. At infinity they stay as they are.
+        ``κ``, the cost of moving a target, relative to an input. At infinity targets stay fixed.
     order : {1, 2}
         Order 1 bounds the mean distance that mass moves, and order 2 its root mean square.
     support : {"sequences", "continuous", "measures"} or Dataset
@@ -38,6 +47,8 @@ class WassersteinBall:
         about moves of real samples. The others start from the data rounded to the grid, and go to
         any pair of grid sequences; to any pair of quantized measures, which only tiny problems
         allow; or to the samples of a list of scenarios and of the data.
+    shift : optional
+        Set by `from_shift`. The radius is then a multiple of the shift.
 
     Examples
     --------
@@ -49,6 +60,7 @@ class WassersteinBall:
     label_weight: float = 1.0
     order: int = 1
     support: Literal["sequences", "continuous", "measures"] | Dataset = "sequences"
+    shift: Shift | None = None
 
     def __post_init__(self) -> None:
         radius = real_number(self.radius, "radius", infinite=True)
@@ -69,6 +81,48 @@ class WassersteinBall:
         object.__setattr__(self, "radius", radius)
         object.__setattr__(self, "label_weight", weight)
         object.__setattr__(self, "order", int(one_of(self.order, "order", (1, 2))))
+        if self.shift is not None:
+            object.__setattr__(self, "shift", _checked_shift(self.shift))
+            if (weight, self.order, self.support) != (math.inf, 2, "continuous"):
+                raise InputError(
+                    "The ball of a shift has order 2, fixed targets and the support 'continuous'. "
+                    "Make it with WassersteinBall.from_shift, and change only its radius."
+                )
+
+    @classmethod
+    def from_shift(cls, shift: ArrayLike | Mapping[str, float]) -> "WassersteinBall":
+        """Return the ball of a shift whose size is given in the inputs' own units.
+
+        It is the smallest ball of order 2 that holds every input that has a size off by that size
+        at once: with ``k`` of them, ``(1/k) Σ_j mean(δ_j²) / size_j² ≤ 1``. So it covers an offset,
+        a gain error or noise of that root mean square. It lies around the raw data, keeps the
+        targets fixed, and is not cut off at the box. Its radius is 1, and multiplies the sizes.
+
+        Parameters
+        ----------
+        shift : float, sequence of float, or dict
+            One size for all inputs, one for each, or sizes by name. Inputs that are not named, or
+            have the size 0, stay as they are.
+
+        Returns
+        -------
+        WassersteinBall
+
+        Examples
+        --------
+        >>> WassersteinBall.from_shift({"valve": 0.5, "flow": 2})
+        WassersteinBall.from_shift({'flow': 2.0, 'valve': 0.5})
+        """
+        return cls(1.0, math.inf, 2, "continuous", _checked_shift(shift))
+
+    def __repr__(self) -> str:
+        if self.shift is not None and self.radius == 1:
+            return f"WassersteinBall.from_shift({_as_given(self.shift)!r})"
+        shift = "" if self.shift is None else f", shift={_as_given(self.shift)!r}"
+        return (
+            f"WassersteinBall(radius={self.radius!r}, label_weight={self.label_weight!r}, "
+            f"order={self.order}, support={self.support!r}{shift})"
+        )
 
     @property
     def _seen(self) -> Seen:
@@ -76,6 +130,71 @@ class WassersteinBall:
         return (
             seen_by(self.support) if self.radius and isinstance(self.support, Dataset) else NOTHING
         )
+
+
+def _checked_shift(given: Any) -> Shift:
+    """Validate the sizes of a shift, and return them in a hashable form."""
+    if (
+        isinstance(given, tuple)
+        and given
+        and all(isinstance(one, tuple) and len(one) == 2 for one in given)
+    ):
+        given = dict(given)  # the form that a ball holds
+    checked: Shift
+    if hasattr(given, "items"):
+        if not all(isinstance(name, str) for name, _ in given.items()):
+            raise InputError(
+                f"shift={dict(given)!r} has keys that are not names. Give sizes by the inputs' "
+                "names, or a list with one size for each input."
+            )
+        named = {name: real_number(size, f"shift[{name!r}]") for name, size in given.items()}
+        checked, sizes = tuple(sorted(named.items())), list(named.values())
+    elif np.iterable(given) and not isinstance(given, str):
+        sizes = [real_number(size, f"shift[{place}]") for place, size in enumerate(given)]
+        checked = tuple(sizes)
+    else:
+        sizes = [checked := real_number(given, "shift")]
+    if not any(sizes):
+        raise InputError(f"shift={given!r} moves no input. Give at least one size above 0.")
+    return checked
+
+
+def _as_given(shift: Any) -> float | list[float] | dict[str, float]:
+    """Return a ball's shift as `from_shift` takes it, which is also how JSON holds it."""
+    if isinstance(shift, float):
+        return shift
+    return dict(shift) if isinstance(shift[0], tuple) else list(shift)
+
+
+def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem) -> Floats:
+    """Return the size of a shift ball for each input, in its own units, with shape (input_dim,).
+
+    It is 0 for the inputs that stay, and is not multiplied by the radius. A single size is for all
+    the inputs that a model or a problem has as `movable`.
+    """
+    names = (subject.data if isinstance(subject, Problem) else subject).input_names
+    if isinstance(subject, Dataset):
+        movable = np.ones(subject.x.shape[2], bool)
+    else:
+        movable = subject.movable[: setting_of(subject).input_dim]
+    names, given = list(names_or_numbers(names, "x", len(movable))), _as_given(ball.shift)
+    listed = ", ".join(map(repr, names))
+    if isinstance(given, dict):
+        if unknown := [name for name in given if name not in names]:
+            raise InputError(f"The shift names {unknown[0]!r}, but the inputs are {listed}.")
+        given = [given.get(name, 0.0) for name in names]
+    elif isinstance(given, list) and len(given) != len(names):
+        raise InputError(
+            f"The shift has {len(given)} sizes, but there are {len(names)} inputs: {listed}. Give "
+            "one size for each, one for all, or sizes by name."
+        )
+    sizes = np.array(given) if isinstance(given, list) else given * (movable | ~movable.any())
+    if len(held := np.flatnonzero(sizes * ~movable)):
+        raise InputError(
+            f"The shift moves {names[held[0]]!r}, which is not movable. Leave that input out of "
+            "the shift, or make it movable."
+        )
+    return sizes
 
 
 def budget_of(ball: WassersteinBall) -> float:
@@ -94,7 +213,8 @@ def shape_of(ball: WassersteinBall) -> WassersteinBall:
 
 def ball_record(ball: WassersteinBall) -> dict[str, Any]:
     """Return the ball as `Training` holds it."""
-    return {"radius": ball.radius, **ground_cost(ball)._asdict(), "support": kind_of(ball).name}
+    record = {"radius": ball.radius, **ground_cost(ball)._asdict(), "support": kind_of(ball).name}
+    return record if ball.shift is None else record | {"shift": _as_given(ball.shift)}
 
 
 def kind_of(ball: WassersteinBall) -> type[Support]:
@@ -109,6 +229,11 @@ def stays_open(setting: Setting, ball: WassersteinBall) -> bool:
 
 def support_around(samples: Law, setting: Setting, ball: WassersteinBall) -> Support:
     """Return where the ball lets samples in the box go, or refuse it if it cannot be honoured."""
+    if ball.shift is not None:
+        raise InputError(
+            f"{ball!r} is not cut off at the box, so the search over policies does not cover it. "
+            "Train with refine or robust_linear, or give a WassersteinBall with a radius."
+        )
     if isinstance(ball.support, Dataset):
         return Scenarios(setting, samples, ground_cost(ball), ball.support)
     return SUPPORTS[ball.support](setting, samples, ground_cost(ball))

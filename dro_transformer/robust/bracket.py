@@ -76,6 +76,8 @@ class WorstCase:
     ball : WassersteinBall
     quantized : bool
         False if the bounds are about the base model.
+    multipliers : optional
+        The dual multipliers that prove `upper`, if it comes from the quadratic bound.
     """
 
     lower: float
@@ -87,6 +89,7 @@ class WorstCase:
     distances: Floats = field(repr=False)
     quantized: bool = True
     curve: Floats = field(default_factory=lambda: np.empty((3, 0)), repr=False)
+    multipliers: Any = field(default=None, repr=False)
 
     @property
     def gap(self) -> float:

@@ -180,6 +180,8 @@ def has_floor(problem: Problem, ball: WassersteinBall) -> bool:
 
 def _obstacle(problem: Problem, ball: WassersteinBall) -> str | None:
     setting = setting_of(problem)
+    if ball.shift is not None:
+        return "A floor needs a ball in the box, and that of a shift is not. Give a radius."
     if ball.support not in ("sequences", "continuous"):
         return "A floor needs a ball with support='sequences' or support='continuous'."
     if not setting.matched:
