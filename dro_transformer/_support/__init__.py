@@ -18,6 +18,17 @@ from dro_transformer._support.betting import (
     upper_mean,
     upper_mean_of_sample,
 )
+from dro_transformer._support.budget import (
+    DEFAULT_MEMORY,
+    LEAST_MEMORY,
+    WORK_LIMIT,
+    Budget,
+    OutOfTime,
+    Progress,
+    ProgressCallback,
+    catching_interrupt,
+    default_threads,
+)
 from dro_transformer._support.checks import (
     at_most,
     finite_array,
@@ -50,7 +61,6 @@ from dro_transformer._support.files import (
     to_json,
     write_text,
 )
-from dro_transformer._support.interrupts import catching_interrupt
 from dro_transformer._support.limits import (
     MAX_FILE_BYTES,
     format_bytes,
@@ -58,7 +68,7 @@ from dro_transformer._support.limits import (
     format_duration,
     require_memory,
 )
-from dro_transformer._support.options import DEFAULT_MEMORY, LEAST_MEMORY, Options
+from dro_transformer._support.options import Options, Run
 from dro_transformer._support.origin import (
     NOTHING,
     ORIGINS,
@@ -73,5 +83,4 @@ from dro_transformer._support.origin import (
 )
 from dro_transformer._support.overflow import exponential, log_product, logarithm, product
 from dro_transformer._support.pickling import FieldsOnly
-from dro_transformer._support.progress import Progress, ProgressCallback
 from dro_transformer._support.rows import as_words, distinct_rows

@@ -1,67 +1,45 @@
-"""What one call may spend, where it runs, and whom it tells."""
+"""The earlier spelling of `Budget`, until its last caller is converted."""
+# mypy: ignore-errors
 
-import os
+import copy
+import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
 
-from dro_transformer._support.checks import real_number, whole_number
-from dro_transformer._support.cluster import connect
-from dro_transformer._support.files import PathLike
-from dro_transformer._support.progress import ProgressCallback
+from dro_transformer._support.budget import WORK_LIMIT, Budget, _Meter
 
-DEFAULT_MEMORY = 2**30
-LEAST_MEMORY = 2**24
+Options = Budget
+_init = Budget.__init__
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The options that `solve` documents. A public function builds them once, and hands them on.
-
-    The time limit holds for each search, unless a `deadline` on the clock of `time.time` holds for
-    all of them together. Then each gets its limit from `stage`.
-    """
-
-    time_limit: float | None = None
-    gap: float = 0.0
-    threads: int | None = None
-    memory_limit: int = DEFAULT_MEMORY
-    device: str | None = None
-    client: Any = None
-    checkpoint: PathLike | None = None
-    progress: ProgressCallback | None = None
-    deadline: float | None = None
-
-    def __post_init__(self) -> None:
-        checked = vars(self)
-        if self.time_limit is not None:
-            checked["time_limit"] = real_number(self.time_limit, "time_limit", infinite=True)
-        if self.threads is not None:
-            checked["threads"] = whole_number(self.threads, "threads", most=1024)
-        checked["gap"] = real_number(self.gap, "gap")
-        checked["memory_limit"] = whole_number(
-            self.memory_limit, "memory_limit", least=LEAST_MEMORY
-        )
-
-    @property
-    def thread_count(self) -> int:
-        return self.threads or available_cores()
-
-    def stage(self, of_rest: float = 1.0, of_limit: float = 1.0) -> "Options":
-        """Return a stage's options, with a share of the time to the deadline, or of the limit."""
-        if self.deadline is None:
-            return replace(self, time_limit=self.time_limit and of_limit * self.time_limit)
-        seconds = of_rest * max(self.deadline - (now := time.time()), 0.0)
-        return replace(self, time_limit=seconds, deadline=now + seconds)
-
-    @contextmanager
-    def connected(self) -> Iterator["Options"]:
-        """Yield the options with a running client in place of a scheduler's address."""
-        with nullcontext() if self.client is None else connect(self.client) as client:
-            yield replace(self, client=client)
+def _old_init(self, *, options=None, work=None, deadline=None, **fields):
+    if options is not None:
+        names = "time_limit", "gap", "threads", "memory_limit", "device", "client", "progress"
+        fields.update({name: getattr(options, name) for name in names})
+    if deadline is not None:
+        fields["started"] = time.monotonic() - (time.time() - deadline + fields["time_limit"])
+    _init(self, **fields)
+    self._meter.spent = work or 0.0
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _until(self, seconds):
+    other = copy.copy(self)
+    other.time_limit, other._meter = seconds, _Meter(math.inf, None, self.work)
+    return other
+
+
+def _deadline(self):
+    return None if self.seconds_left == math.inf else time.time() + self.seconds_left
+
+
+def Run(options=None, checkpoint=None, work=0.0):
+    run = (options or Budget()).share().replace(checkpoint=checkpoint)
+    run._meter = _Meter(WORK_LIMIT if run.time_limit is None else math.inf, None, work)
+    return run
+
+
+Budget.__init__ = _old_init
+Budget.options = property(lambda self: self, lambda self, new: setattr(self, "client", new.client))
+Budget.work = Budget.work.setter(lambda self, work: self.spend(work - self.work))
+Budget.stage = lambda self, of_rest=1.0, of_limit=1.0: self.share(of_rest)
+Budget.until = _until
+Budget.deadline = property(_deadline)

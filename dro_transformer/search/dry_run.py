@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dro_transformer._support import Options, format_count, format_duration, instance_of
+from dro_transformer._support import Budget, format_count, format_duration, instance_of
 from dro_transformer.control import Problem, empirical_law
 from dro_transformer.model import setting_of
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.local_search import first_guess, improve
 from dro_transformer.search.planting import plant
-from dro_transformer.search.run import Run
 from dro_transformer.search.walk import Walk
 
 _PROBES, _LEAST_PROBES = 8, 3
@@ -40,7 +39,7 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     """Time a few random parts of the empirical search, and scale them to the whole.
 
     This takes a second or two. The estimate tends to be high, because the search prunes more as it
-    finds better policies. A lattice's repeated actions are not counted in the time. A robust run
+    finds better policies. A lattice's repeated actions are not counted in the time. A robust budget
     makes one such search for each policy that it attacks.
 
     Returns
@@ -55,22 +54,22 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     30
     """
     instance_of(problem, "problem", Problem)
-    run, rng = Run(Options(threads=threads)), np.random.default_rng(0)
-    tree = plant(problem, [empirical_law(problem)], run.options)
+    budget, rng = Budget(threads=threads), np.random.default_rng(0)
+    tree = plant(problem, [empirical_law(problem)], budget)
     guess = Walk(
-        tree, first_guess(tree, Incumbent(setting_of(problem).tolerance))[0], run.stop_reason
+        tree, first_guess(tree, Incumbent(setting_of(problem).tolerance))[0], budget.stop_reason
     )
     improve(guess, 0)
     incumbent = guess.incumbent
     started, times = time.perf_counter(), list[float]()
     while len(times) < (_PROBES if time.perf_counter() - started < _SECONDS else _LEAST_PROBES):
-        times.append(_probe(Walk(tree, incumbent, run.stop_reason), rng))
+        times.append(_probe(Walk(tree, incumbent, budget.stop_reason), rng))
     seconds = np.median(times)  # since the first probe may have to load kernels
     return Estimate(
         policies=problem.policy_count,
         samples=len(problem.data),
-        threads=run.options.thread_count,
-        seconds=float(seconds) / run.options.thread_count,
+        threads=budget.thread_count,
+        seconds=float(seconds) / budget.thread_count,
     )
 
 

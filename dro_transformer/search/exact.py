@@ -14,6 +14,9 @@ from dataclasses import replace
 from typing import Any
 
 from dro_transformer._support import (
+    WORK_LIMIT,
+    Budget,
+    OutOfTime,
     at_most,
     catching_interrupt,
     format_count,
@@ -23,15 +26,13 @@ from dro_transformer._support import (
 from dro_transformer.control import Outcome, Policy, Problem
 from dro_transformer.measures import Law
 from dro_transformer.model import Status, setting_of
-from dro_transformer.search.checkpoint import digest, stored
+from dro_transformer.search.checkpoint import Checkpoint, digest, stored
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.local_search import first_guess
 from dro_transformer.search.planting import hastened, is_small, plant
 from dro_transformer.search.relaxation import by_rows, by_samples
-from dro_transformer.search.run import WORK_LIMIT, Run
 from dro_transformer.search.streams import LocalSearches, Stream, Sweep
 from dro_transformer.search.tree import LARGE, Tree
-from dro_transformer.search.walk import Stopped
 from dro_transformer.search.workers import Job, Workers
 
 _WINDOW = 32  # jobs handed out ahead of their reports
@@ -45,11 +46,12 @@ _LONG_SECONDS = 3600.0
 def search(
     problem: Problem,
     laws: Sequence[Law],
-    run: Run,
+    budget: Budget,
     *,
     hints: Sequence[Policy] = (),
     lower_bound: float = 0.0,
     above: float = -math.inf,
+    checkpoint: Checkpoint | None = None,
 ) -> Outcome:
     """Minimize, over policies, the largest of the risks under `laws`.
 
@@ -57,21 +59,24 @@ def search(
     is one already proved. With `above`, only values greater than it count, and the value is
     infinite if there is none. Ctrl-C gives the status "interrupted" instead of raising.
     """
-    tree = hastened(plant(problem, laws, run.options), run.options)
-    if is_small(tree) and run.work_left > 0:
-        run.work += tree.cells
-        run = replace(run, work=-math.inf)
+    tree = hastened(plant(problem, laws, budget), budget)
+    if is_small(tree) and budget.work_left > 0:
+        budget.spend(tree.cells)
+        budget = budget.share(work=math.inf)
     tried = [(policy, tree.value(policy)) for policy in hints or [(0,) * problem.layers]]
     state = _Search(
-        tree, run, Incumbent(setting_of(problem).tolerance, above).offered(tried), lower_bound
+        tree, budget, Incumbent(setting_of(problem).tolerance, above).offered(tried), lower_bound
+    )
+    state.checkpoint = checkpoint or (
+        budget.checkpoint if isinstance(budget.checkpoint, Checkpoint) else None
     )
     state.resume(laws)
     status: Status = "interrupted"
     try:
         with catching_interrupt():
             status = state.finish()
-    except Stopped:
-        status = "work_limit" if run.options.time_limit is None else "time_limit"
+    except OutOfTime:
+        status = "work_limit" if budget.time_limit is None else "time_limit"
     finally:
         state.save()
     candidates = state.incumbent.candidates or [(tried[0][0], math.inf)]
@@ -83,13 +88,17 @@ def search(
 class _Search:
     """A search in progress. Reports are taken in a fixed order, so its course is repeatable."""
 
-    def __init__(self, tree: Tree, run: Run, incumbent: Incumbent, lower: float):
-        self.tree, self.run, self.incumbent, self.lower = tree, run, incumbent, lower
+    def __init__(self, tree: Tree, budget: Budget, incumbent: Incumbent, lower: float):
+        self.tree, self.budget, self.incumbent, self.lower = tree, budget, incumbent, lower
         self.proved = False
-        self.sweep = Sweep(tree, run.stop_reason)
+        self.checkpoint: Checkpoint | None = None
+        self.sweep = Sweep(tree, budget.stop_reason)
         self.low_sweep: Sweep | None = None
         self.guesses = LocalSearches(tree)
-        self.rows, self.subsets = by_rows(tree, run.stop_reason), by_samples(tree, run.stop_reason)
+        self.rows, self.subsets = (
+            by_rows(tree, budget.stop_reason),
+            by_samples(tree, budget.stop_reason),
+        )
         self._low_work = 0.0  # of the low sweeps that are complete
         self._started = self._saved = self._reported = time.monotonic()
         self._warned = False
@@ -97,7 +106,7 @@ class _Search:
 
     def resume(self, laws: Sequence[Law]) -> None:
         """Take up the checkpoint's search, if it was for these laws."""
-        if (checkpoint := self.run.checkpoint) is not None:
+        if (checkpoint := self.checkpoint) is not None:
             arrays = (
                 array for law in laws for array in stored(law, self.tree.objective.setting.grid)
             )
@@ -106,37 +115,37 @@ class _Search:
                 self._restore(section[0])
 
     def finish(self) -> Status:
-        """Work until the optimum is proved or the gap is reached. Raise `Stopped` at a limit."""
+        """Work until the optimum is proved or the gap is reached. Raise `OutOfTime` at a limit."""
         if self.proved:
             return "optimal"
         self.lower = max(self.lower, self.tree.objective.floor())
         self.incumbent, work = first_guess(self.tree, self.incumbent)
-        self.run.work += work
+        self.budget.spend(work)
         self._started = time.monotonic()
         pending: deque[tuple[Stream, Job, Any]] = deque()
-        with Workers(self.tree, self.run) as workers:
+        with Workers(self.tree, self.budget) as workers:
             # Only where the result cannot depend on it does the window grow with the workers.
-            exact = self.run.options.time_limit is not None and self.run.options.gap == 0
+            exact = self.budget.time_limit is not None and self.budget.gap == 0
             window, widest = 3, max(_WINDOW, 4 * workers.count) if exact else _WINDOW
             while not (status := self._conclusion()):
                 self._keep_watch()
                 if len(pending) < window and (stream := self._neediest()):
                     before = stream.work
-                    if stream is self.sweep and self.run.options.gap > 0:
-                        wanted = self.incumbent.value - self.run.options.gap
+                    if stream is self.sweep and self.budget.gap > 0:
+                        wanted = self.incumbent.value - self.budget.gap
                         self.sweep.ceiling = min(self.sweep.ceiling, wanted)
                     if (job := stream.next_job(self.incumbent)) is not None:
                         pending.append((stream, job, workers.submit(job)))
-                    self.run.work += stream.work - before
+                    self.budget.spend(stream.work - before)
                     if job is not None or not pending:
                         continue
                 stream, job, future = pending.popleft()
                 report = workers.wait(future)
                 if job.part is None:
                     self.incumbent = self.incumbent.offered(report.candidates)
-                self.run.work += report.work
+                self.budget.spend(report.work)
                 if not report.finished:
-                    raise Stopped
+                    raise OutOfTime
                 stream.job_done(job, report)
                 window = min(window + 1, widest)
         return status
@@ -155,9 +164,7 @@ class _Search:
             self.incumbent = replace(self.incumbent, floors=tuple(self.rows.proved))
         if self.proved:
             return "optimal"
-        within = (
-            self.run.options.gap > 0 and self.incumbent.value - self.lower <= self.run.options.gap
-        )
+        within = self.budget.gap > 0 and self.incumbent.value - self.lower <= self.budget.gap
         return "gap_reached" if within or self.sweep.complete else None
 
     def _neediest(self) -> Stream | None:
@@ -178,7 +185,7 @@ class _Search:
         value = self.incumbent.value
         if self.low_sweep is None and self.lower < 0.8 * value < math.inf:
             ceiling = min(max(2 * self.lower, value / 256), (self.lower + value) / 2)
-            self.low_sweep = Sweep(self.tree, self.run.stop_reason, ceiling)
+            self.low_sweep = Sweep(self.tree, self.budget.stop_reason, ceiling)
         if self.low_sweep is not None and not self.low_sweep.exhausted:
             loads[self.low_sweep] = (self._low_work + self.low_sweep.load) / share
         if share > 1 and not self.subsets.exhausted:
@@ -191,13 +198,13 @@ class _Search:
 
     def _shortfall(self) -> float:
         """Return the ratio of what the full sweep needs to what is left."""
-        if self.run.options.time_limit is None:
-            return self.sweep.work_left / max(self.run.work_left, 1.0)
+        if self.budget.time_limit is None:
+            return self.sweep.work_left / max(self.budget.work_left, 1.0)
         if (
-            self.run.options.gap > 0 or self.run.options.time_limit == math.inf
+            self.budget.gap > 0 or self.budget.time_limit == math.inf
         ):  # the clock must not steer these
             return self.sweep.work_left / (100 * WORK_LIMIT)
-        return self._seconds_needed() / max(self.run.seconds_left, 1e-3)
+        return self._seconds_needed() / max(self.budget.seconds_left, 1e-3)
 
     def _work(self) -> float:
         low = 0.0 if self.low_sweep is None else self.low_sweep.work
@@ -206,15 +213,15 @@ class _Search:
 
     def _keep_watch(self) -> None:
         """Stop at a limit; warn of a search that is out of reach; report and save now and then."""
-        run, now = self.run, time.monotonic()
-        if run.stop_reason():
-            raise Stopped
+        budget, now = self.budget, time.monotonic()
+        if budget.stop_reason():
+            raise OutOfTime
         stage = "searching"
         if self.sweep.work >= _TRIAL_WORK and self.sweep.work_left < math.inf:
             needed = format_duration(self._seconds_needed())
             stage = f"searching (about {needed} to a proof)"
-            hopeless = run.options.time_limit is None and self._shortfall() > 10
-            endless = run.options.time_limit == math.inf and self._seconds_needed() > _LONG_SECONDS
+            hopeless = budget.time_limit is None and self._shortfall() > 10
+            endless = budget.time_limit == math.inf and self._seconds_needed() > _LONG_SECONDS
             if (hopeless or endless) and not self._warned:
                 self._warned = True
                 warn(
@@ -222,15 +229,15 @@ class _Search:
                     f"would take about {needed}. Use fewer layers or actions, or set a time limit."
                 )
             if hopeless and self._work() > WORK_LIMIT / 10:
-                raise Stopped
+                raise OutOfTime
         if now - self._reported >= _REPORT_SECONDS:
             self._reported = now
-            run.report(stage, self.sweep.fraction, self.lower, self.incumbent.value)
+            budget.report(stage, self.sweep.fraction, self.lower, self.incumbent.value)
         if now - self._saved >= _SAVE_SECONDS:
             self.save()
 
     def save(self) -> None:
-        if self.run.checkpoint is not None:
+        if self.checkpoint is not None:
             low = self.low_sweep
             record = {
                 "objective": self._key,
@@ -244,7 +251,7 @@ class _Search:
                 "rows": self.rows.proved,
                 "subsets": self.subsets.proved,
             }
-            self.run.checkpoint.put("search", record)
+            self.checkpoint.put("search", record)
         self._saved = time.monotonic()
 
     def _restore(self, record: dict[str, Any]) -> None:
@@ -257,7 +264,7 @@ class _Search:
             done = saved["done"][:depth]
             if 0 < depth < len(saved["done"]):
                 done[-1] -= 1
-            return Sweep(self.tree, self.run.stop_reason, float(saved["ceiling"]), tuple(done))
+            return Sweep(self.tree, self.budget.stop_reason, float(saved["ceiling"]), tuple(done))
 
         self.rows.restore(record.get("rows", []))
         self.subsets.restore(record.get("subsets", []))
@@ -267,8 +274,6 @@ class _Search:
         self.guesses = LocalSearches(self.tree, record["seed"])
         self.low_sweep = record["low_sweep"] and sweep(record["low_sweep"])
         # A sweep that was content with a wider gap has skipped policies that now matter.
-        needed = (
-            self.incumbent.value - self.run.options.gap if self.run.options.gap > 0 else math.inf
-        )
+        needed = self.incumbent.value - self.budget.gap if self.budget.gap > 0 else math.inf
         if float(record["sweep"]["ceiling"]) >= needed:
             self.sweep = sweep(record["sweep"])

@@ -4,29 +4,30 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dro_transformer._support import Budget, OutOfTime
 from dro_transformer.control import Policy, Problem, empirical_law
 from dro_transformer.model import setting_of
 from dro_transformer.search.block import Block
 from dro_transformer.search.incumbent import Incumbent
 from dro_transformer.search.planting import plant
-from dro_transformer.search.run import Run
-from dro_transformer.search.walk import Stopped, Walk
+from dro_transformer.search.walk import Walk
 
 
-def policies_below(problem: Problem, ceiling: float, run: Run) -> Iterator[Policy]:
+def policies_below(problem: Problem, ceiling: float, budget: Budget) -> Iterator[Policy]:
     """Yield the policies of empirical risk at most `ceiling`, in lexicographic order.
 
-    The list ends early if the run reaches a limit, which ``run.stop_reason()`` then names.
+    The list ends early if the run reaches a limit, which ``budget.stop_reason()`` then names.
     """
-    tree = plant(problem, [empirical_law(problem)], run.options, reduced=False)
+    tree = plant(problem, [empirical_law(problem)], budget, reduced=False)
     # The bounds that prune are exact but for rounding, so they get the room of a tie.
-    walk = Walk(tree, Incumbent(setting_of(problem).tolerance, ceiling=ceiling), run.stop_reason)
+    walk = Walk(tree, Incumbent(setting_of(problem).tolerance, ceiling=ceiling), budget.stop_reason)
     try:
         for leaves, alive in walk.descend(tree.root(), problem.layers - 1, merge=False):
             for piece in leaves.pieces(2**16) if alive else ():
                 yield from _passing(walk, piece, ceiling)
-            run.work, walk.work = run.work + walk.work, 0.0
-    except Stopped:
+            budget.spend(walk.work)
+            walk.work = 0.0
+    except OutOfTime:
         return
 
 

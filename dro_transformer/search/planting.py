@@ -8,7 +8,7 @@ answer, and such a search is charged the same work on either back end.
 import math
 from collections.abc import Sequence
 
-from dro_transformer._support import Options
+from dro_transformer._support import Budget
 from dro_transformer.control import Problem
 from dro_transformer.measures import Law
 from dro_transformer.model import setting_of
@@ -21,7 +21,7 @@ _PATIENCE = 2**24
 _spent = 0.0  # cells that this process has searched
 
 
-def plant(problem: Problem, laws: Sequence[Law], options: Options, *, reduced: bool = True) -> Tree:
+def plant(problem: Problem, laws: Sequence[Law], options: Budget, *, reduced: bool = True) -> Tree:
     """Return a problem's tree, on the back end that its size and the options call for."""
     objective = Objective(setting_of(problem), laws)
     tree = Tree(objective, problem.actions, options.device, options.memory_limit, reduced)
@@ -32,7 +32,7 @@ def is_small(tree: Tree) -> bool:
     return tree.cells <= _SMALL
 
 
-def hastened(tree: Tree, options: Options) -> Tree:
+def hastened(tree: Tree, options: Budget) -> Tree:
     """Count a search, and return its tree on the kernels if they are worth having by now."""
     global _spent
     if options.device is not None:

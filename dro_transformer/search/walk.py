@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Levels
+from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Levels, OutOfTime
 from dro_transformer.control import Policy
 from dro_transformer.layers import Weights, from_levels, weights_at
 from dro_transformer.search.block import Block
@@ -15,12 +15,8 @@ from dro_transformer.search.tree import Tree
 _NUMPY_WORK = 30  # a cell in NumPy takes about as long as this many compiled ones
 
 
-class Stopped(Exception):
-    """The run must end before the work in hand is done."""
-
-
 class Walk:
-    """One thread's way through a tree. It counts `work`, and raises `Stopped` once `stop()`."""
+    """One thread's way through a tree. It counts `work`, and raises `OutOfTime` once `stop()`."""
 
     def __init__(self, tree: Tree, incumbent: Incumbent, stop: Callable[[], object]):
         self.tree, self.incumbent, self.work = tree, incumbent, 0.0
@@ -184,7 +180,7 @@ class Walk:
 
     def _threshold(self, block: Block) -> float:
         if self.stop():
-            raise Stopped
+            raise OutOfTime
         return self.incumbent.threshold(self.tree.first_policy(block))
 
     def _unseen(self, depth: int, states: Levels) -> Bools:
