@@ -1,23 +1,22 @@
-"""The `dro-transformer` command, and how errors and warnings reach the terminal."""
+"""The `dro-transformer` command."""
 
 import gc
 import io
 import sys
 import time
-import warnings
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from dro_transformer._launch import STARTED
-from dro_transformer._support import InputError, MissingExtraError
 from dro_transformer._version import __version__
 from dro_transformer.cli import ecct as _ecct
 from dro_transformer.cli.certify import certify
 from dro_transformer.cli.compare import compare
 from dro_transformer.cli.console import note, running
 from dro_transformer.cli.evaluate import evaluate
-from dro_transformer.cli.flags import add_command, in_flags
+from dro_transformer.cli.flags import add_command
 from dro_transformer.cli.predict import predict
 from dro_transformer.cli.train import train
 
@@ -56,21 +55,14 @@ def main(arguments: list[str] | None = None) -> None:
         arguments = sys.argv[1:]
         gc.freeze()  # what was imported lives as long as the command, so no collection need scan it
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for labels that the terminal lacks
-    shown: set[str] = set()
-
-    def show_once(message: Warning | str, *_: object) -> None:
-        text = str(message)
-        if text.startswith("Glyph "):  # Matplotlib warns of each character in turn
-            text = "The figures' font lacks some characters of your labels, and shows boxes."
-        if text not in shown:
-            shown.add(text)
-            note(f"warning: {in_flags(text)}")
-
-    with running(started), warnings.catch_warnings():
-        warnings.showwarning = show_once  # type: ignore[assignment]
+        # Redirected output is UTF-8 on Windows too. A terminal may lack some characters of a name.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace", line_buffering=True)
+    with running(started):
         try:
             app(arguments, prog_name="dro-transformer", obj=arguments)
-        except (InputError, MissingExtraError) as error:
-            note(f"error: {in_flags(str(error))}")
+        except OSError as error:  # such as standard output on a full disk
+            note(f"error: {error.filename or 'The output'} failed: {error.strerror or error}.")
+            with suppress(OSError):
+                sys.stdout.close()  # or Python would try again to write it, on leaving
             sys.exit(2)

@@ -19,7 +19,7 @@ from dro_transformer.cli.console import (
     print_text,
     progress_bar,
 )
-from dro_transformer.cli.flags import in_flags, panel
+from dro_transformer.cli.flags import panel, with_flags
 from dro_transformer.cli.options import (
     BallOptions,
     ModelOptions,
@@ -40,6 +40,7 @@ from dro_transformer.studies import stamp
 from dro_transformer.training import solve_with
 
 _DEFAULT_HOLDOUT = 0.25
+_FLAGS = ("holdout", "data", "target_range", "assume_fixed", "assume_independent", "empirical")
 
 _option = panel("Certificate")
 
@@ -201,10 +202,10 @@ def _ball(model: Transformer, radius: float | None, options: BallOptions) -> Was
 def _print(certificate: Certificate, model: Transformer, data: Dataset | None, json: bool) -> None:
     errors = {} if data is None else quantization_errors(model, data)
     routes = {
-        name: replace(route, withheld=route.withheld and in_flags(route.withheld))
+        name: replace(route, withheld=route.withheld and with_flags(route.withheld, _FLAGS))
         for name, route in certificate.routes.items()
     }
-    caveats = tuple(map(in_flags, certificate.caveats))
+    caveats = tuple(with_flags(caveat, _FLAGS) for caveat in certificate.caveats)
     certificate = replace(certificate, routes=routes, caveats=caveats)
     if json:
         record = stamp("certificate") | certificate.to_dict()

@@ -79,7 +79,8 @@ def compare(
         return
     options, validation = search.options(), study.read(source.validation, task.problem)
     design = Design(effort, baseline, study.auto, validation, delta, references=task.references)
-    destination = None if out is None else Destination(out, overwrite, files=_report_files)
+    inputs = [*study.files, search.checkpoint]
+    destination = None if out is None else Destination(out, overwrite, inputs, _report_files)
     command = shlex.join(["dro-transformer", *(context.obj or ["compare"])])
     overlap = _overlap(source, task) if repeats > 1 else 0.0
 

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from textwrap import TextWrapper
 from typing import Annotated, Any
@@ -27,7 +27,13 @@ INTERRUPTED = 130  # the exit status after Ctrl-C
 
 _WRAPPER = TextWrapper(100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 _SECONDS_BETWEEN_LINES = 10.0
-_UNBOUNDED_WIDTH = 10_000
+_HUGE = 10_000  # columns and lines
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) != "\n"}
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters in a user's names, which a terminal would obey."""
+    return text.translate(_CONTROLS)
 
 
 def print_json(result: dict[str, Any]) -> None:
@@ -36,28 +42,31 @@ def print_json(result: dict[str, Any]) -> None:
 
 def print_text(*paragraphs: str) -> None:
     for text in paragraphs:
-        print(_WRAPPER.fill(text))
+        print(_WRAPPER.fill(printable(text)))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], title: str = "") -> None:
     """Print a table at its natural width, since a narrower one would cut digits off."""
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(*map(printable, columns), box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     if title:
-        print(title)
-    Console(width=_UNBOUNDED_WIDTH, markup=False, emoji=False, highlight=False).print(table)
+        print_text(title)
+    # Without a height as well, rich takes a dumb terminal to be 80 columns wide.
+    Console(width=_HUGE, height=_HUGE, markup=False, emoji=False, highlight=False).print(table)
 
 
-def note(message: str) -> None:
-    print(message, file=sys.stderr)
+def note(*lines: str) -> None:
+    """Write to standard error. If that fails, there is nowhere left to say so."""
+    with suppress(OSError):
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
 
 
 @contextmanager
 def progress_bar() -> Iterator[ProgressCallback]:
     """Yield a callback that draws a bar on a terminal, and writes a line now and then elsewhere."""
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if not console.is_terminal or console.is_dumb_terminal:
         last = time.monotonic()
 
         def write_line(progress: Progress) -> None:

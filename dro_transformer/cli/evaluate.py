@@ -57,7 +57,6 @@ from dro_transformer.studies import (
 from dro_transformer.tables import names_or_numbers, write_csv, write_dataset
 
 _RESULTS = "evaluation.json"
-_LAW_FILES = (".npz", ".csv", "-moves.csv", ".png", ".pdf")
 
 
 def evaluate(
@@ -105,14 +104,8 @@ def evaluate(
     scenarios = adversary.scenario_file
     ball = adversary.ball(usual, None if scenarios is None else table.read(scenarios, model))
     balls = [replace(ball, radius=each) for each in dict.fromkeys(radii)]
-    names = [_RESULTS, *(_stem(ball) + end for ball in balls for end in _LAW_FILES)]
-    destination = (
-        None
-        if out is None
-        else Destination(
-            out, overwrite, [file, data], lambda folder: [folder / name for name in names]
-        )
-    )
+    inputs = file, data, scenarios
+    destination = None if out is None else Destination(out, overwrite, inputs, _result_files)
     options = for_the_whole_command(Options(time_limit=time_limit))
     # An attack warns about its own centre.
     warn_of_clipping(setting_of(model), dict(list(datasets.items())[bool(balls) :]))
@@ -149,12 +142,14 @@ def evaluate(
             print_text("", describe_adversary(model, ball))
 
     def write(folder: Path) -> None:
-        write_text(folder / _RESULTS, to_json(record) + "\n")
         for ball, worst in rows:
             _write_law(folder / _stem(ball), model, centre, worst)
+        listed = {"files": sorted({_RESULTS, *(path.name for path in folder.glob("*"))})}
+        write_text(folder / _RESULTS, to_json(record | listed) + "\n")
 
     if destination is not None:
         destination.save(write)
+        note(f"Wrote {_RESULTS} to {out}, with each worst-case law and a figure of its moves.")
     elif rows and not json:
         note("Add --out DIR to write each law, and a figure of which samples moved where.")
     if interrupted:
@@ -175,6 +170,10 @@ def _task_of(model: Transformer, name: str, seed: int) -> Task:
     return task
 
 
+def _result_files(folder: Path) -> list[Path]:
+    return [folder / _RESULTS, *sorted(folder.glob("worst-case-*"))]
+
+
 def _stem(ball: WassersteinBall) -> str:
     return f"worst-case-{ball.radius:.15g}"
 
@@ -192,4 +191,3 @@ def _write_law(stem: Path, model: Transformer, data: Dataset, worst: WorstCase) 
         write_dataset(f"{stem}{suffix}", law)
     write_csv(f"{stem}-moves.csv", ["sequence", "origin", "weight", "distance"], moves)
     save_figure(plot_worst_case(model, data, worst), stem)
-    note(f"Wrote the law as {stem}.npz and .csv, and its moves as .png, .pdf and -moves.csv.")

@@ -1,4 +1,4 @@
-"""How a function's parameters become flags: in --help, and in the library's messages.
+"""How a function becomes a command: its flags, and how its errors and warnings are shown.
 
 A group is a dataclass whose fields are options. A command takes a group as one parameter, and Typer
 sees its fields.
@@ -7,23 +7,20 @@ sees its fields.
 import copy
 import functools
 import inspect
-import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from typing import Annotated, Any, get_args
 
-from typer import Option, Typer
+from typer import Exit, Option, Typer
 from typer.models import OptionInfo
+
+from dro_transformer._support import InputError, MissingExtraError
+from dro_transformer.cli.console import note
 
 # The library's arguments whose flags have other names.
 _RENAMED = {"ball": "radius", "client": "scheduler", "parity_check": "code", "rng": "seed"}
-# What is quoted is the user's text. An argument is a whole word: name=value, name= or two_words.
-_ARGUMENT = re.compile(
-    r"""(?<![^\s(\[])(?:'[^']*'|"[^"]*"|(?P<name>[a-z]\w*)"""
-    r"""(?:(?P<is>=)(?P<value>'[^']*'|\[[^]]*]|[-+]?\w+(?:\.\d[-+\de]*)?)?)?(?=[.,;:)]*(?:\s|$)))"""
-)
-
-_running: set[str] = set()  # the parameters of the command that was called last
 
 
 def panel(title: str) -> Callable[..., Any]:
@@ -42,11 +39,10 @@ def add_command(app: Typer, command: Callable[..., None], common: str) -> None:
 
     @functools.wraps(command)
     def gather(**values: Any) -> None:
-        _running.clear()
-        _running.update(values)
-        for name, group in groups.items():
-            values[name] = group(**{field: values.pop(field) for field in members[name]})
-        command(**values)
+        with _reporting(flat):
+            for name, group in groups.items():
+                values[name] = group(**{field: values.pop(field) for field in members[name]})
+            command(**values)
 
     listed = [_listed(flat[name], name in first) for name in dict.fromkeys([*first, *flat])]
     gather.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
@@ -63,15 +59,31 @@ def _listed(parameter: inspect.Parameter, common: bool) -> inspect.Parameter:
     return parameter.replace(kind=parameter.KEYWORD_ONLY)
 
 
-def in_flags(message: str) -> str:
-    """Write the Python arguments that a message names as the running command's flags."""
+@contextmanager
+def _reporting(parameters: Collection[str]) -> Iterator[None]:
+    """Print each warning once, and end on bad input with one message and status 2."""
+    shown: set[str] = set()
 
-    def flag(match: re.Match[str]) -> str:
-        word, value = match["name"], match["value"]
-        name = word if word in _running else _RENAMED.get(word)
-        if name not in _running or not (match["is"] or "_" in word):
-            return match[0]
-        shown = "" if value in (None, "True") else " " + value.strip("[]").replace(", ", ",")
-        return f"--{name.replace('_', '-')}{shown}"
+    def show_once(message: Warning | str, *_: object) -> None:
+        text = str(message)
+        if text.startswith("Glyph "):  # Matplotlib warns of each character in turn
+            text = "The figures' font lacks some characters of your labels, and shows boxes."
+        if text not in shown:
+            shown.add(text)
+            note(f"warning: {with_flags(text, parameters)}")
 
-    return _ARGUMENT.sub(flag, message)
+    with warnings.catch_warnings():
+        warnings.showwarning = show_once  # type: ignore[assignment]
+        try:
+            yield
+        except (InputError, MissingExtraError) as error:
+            note(f"error: {with_flags(str(error), parameters)}")
+            raise Exit(2) from None
+
+
+def with_flags(message: str, parameters: Collection[str]) -> str:
+    """Follow a library's message with the flags of the `parameters` that it names as ``name=``."""
+    named = [word.partition("=")[0].lstrip("(") for word in message.split() if "=" in word]
+    own = dict.fromkeys(n if n in parameters else _RENAMED.get(n, n) for n in named)
+    flags = [f"--{name.replace('_', '-')}" for name in own if name in parameters]
+    return f"{message} (See {', '.join(flags)}.)" if flags else message

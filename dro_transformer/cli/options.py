@@ -22,15 +22,15 @@ from dro_transformer._support import (
     generator,
     whole_number,
 )
-from dro_transformer.cli.console import for_the_whole_command, note, print_json
-from dro_transformer.cli.flags import in_flags, panel
+from dro_transformer.cli.console import for_the_whole_command, note, print_json, print_text
+from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, Scaling, arrangement_of
 from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall
 from dro_transformer.search import estimate as estimate_search
-from dro_transformer.studies import stamp
+from dro_transformer.studies import TASKS, stamp
 from dro_transformer.tables import (
     Inputs,
     Layout,
@@ -42,7 +42,7 @@ from dro_transformer.tables import (
 )
 from dro_transformer.training import default_problem
 
-TASK_HELP = "fragile-feature, attention, denoise, sunspots or teacher."
+TASK_HELP = f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."
 
 
 data_option, _table = panel("Data"), panel("Tables")
@@ -136,6 +136,7 @@ def require_one_source(task: str | None, data: Path | None) -> None:
 
 
 SAMPLED_ACTIONS = 100
+_MOST = {"hidden": 1024, "width": 256, "heads": 64}
 _LATTICE_BITS = 47  # about the most that one layer is proved for in minutes
 
 _NAMED = ", ".join(SUPPORTS)
@@ -207,6 +208,9 @@ class ModelOptions:
     resolution: Annotated[int | None, _model("ℓ, of masses.", show_default="tokens")] = None
 
     def __post_init__(self) -> None:
+        for name, most in _MOST.items():
+            if (size := getattr(self, name)) is not None and size > most:
+                raise LimitError(f"--{name} {size} is above the limit of {most:,}. Give less.")
         if self.lattice is not None:
             whole_number(self.lattice, "--lattice", least=2)
             if self.actions is not None:
@@ -428,7 +432,7 @@ class SearchOptions:
         if json:
             print_json(stamp("estimate") | asdict(estimate))
             return
-        print(description, in_flags(str(estimate)), sep="\n")
+        print_text(description, *str(estimate).splitlines())
         print("That is one search at radius 0. A robust radius and --effort each take several.")
 
 

@@ -8,7 +8,7 @@ from typer import Option
 
 from dro_transformer._support import InputError
 from dro_transformer.cli import options as shared
-from dro_transformer.cli.console import Json, Overwrite, note, print_json
+from dro_transformer.cli.console import Json, Overwrite, note, print_json, printable
 from dro_transformer.cli.options import TableOptions
 from dro_transformer.cli.output import Destination
 from dro_transformer.model import Transformer
@@ -57,6 +57,6 @@ def predict(
     if json:
         print_json(stamp("predictions") | {"labels": inputs.labels, "columns": names, "y": outputs})
     elif out is None:
-        sys.stdout.write(
-            csv_text(prediction_header(inputs, outputs, names), token_rows(inputs, outputs))
-        )
+        text = csv_text(prediction_header(inputs, outputs, names), token_rows(inputs, outputs))
+        text = text.replace("\r\n", "\n")  # the stream adds its own line ends
+        sys.stdout.write(printable(text) if sys.stdout.isatty() else text)

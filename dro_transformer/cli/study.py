@@ -75,6 +75,13 @@ class Study:
         return self.source.task or str(self.source.data)
 
     @property
+    def files(self) -> list[Path | None]:
+        """Every file that the study reads."""
+        source = self.source
+        read = source.data, source.test, source.shifted, source.validation
+        return [*read, self.adversary.scenario_file]
+
+    @property
     def has_actions(self) -> bool:
         """Whether the actions are the ones wanted, rather than a start for proposals."""
         return self.source.task not in (None, *FITTED_TASKS) or self.model.lattice is not None

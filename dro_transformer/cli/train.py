@@ -18,7 +18,6 @@ from dro_transformer.cli.console import (
     progress_bar,
     seconds_taken,
 )
-from dro_transformer.cli.flags import in_flags
 from dro_transformer.cli.options import (
     BallOptions,
     ModelOptions,
@@ -79,8 +78,7 @@ def train(
         search.print_estimate(problem, description, json)
         return
     files = ModelFiles(None if source.holdout is None else task.test)
-    inputs = source.data, source.test, source.shifted, source.validation, search.checkpoint
-    destination = Destination(out, overwrite, inputs, files.at)
+    destination = Destination(out, overwrite, [*study.files, search.checkpoint], files.at)
     validation = study.read(source.validation, problem)
     warn_of_clipping(setting_of(problem), task.test_sets)
     # With a checkpoint, the same command must be able to run again.
@@ -120,4 +118,4 @@ def train(
 def _guarantee(certificate: Certificate, tested: bool) -> list[str]:
     if certificate.vacuous and not tested:
         return ["To get a test error and a certificate, set data aside with --holdout 0.25."]
-    return [in_flags(line) for line in (*certificate_summary(certificate), *certificate.caveats)]
+    return [*certificate_summary(certificate), *certificate.caveats]

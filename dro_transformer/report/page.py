@@ -1,7 +1,6 @@
 """Everything that `compare --out` writes: models, JSON, tables, figures and the HTML page."""
 
 import base64
-import json
 import platform
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -120,11 +119,8 @@ def results_record(
 def write_report(
     folder: Path, name: str, command: str, comparison: Comparison, repeats: Repeats | None
 ) -> None:
-    """Write the report, and then remove what is left of an earlier one, lest the two be mixed."""
-    listed = _listed_files(folder)
-    before = {path: path.stat().st_ino for path in earlier_results(folder)}
+    """Write the report into an empty folder."""
     record = results_record(name, command, comparison, repeats)
-    write_text(folder / "results.json", to_json(record) + "\n")
     for result in comparison.results:
         result.solution.model.save(folder / f"model-radius-{result.ball.radius:.15g}.npz")
         if result.floor is not None:
@@ -140,20 +136,8 @@ def write_report(
         *_settings(record),
     ]
     write_text(folder / "report.html", page(f"Robust against empirical: {name}", parts))
-    # A file that was written anew has replaced the earlier one, and so has another inode.
-    written = [path for path in earlier_results(folder) if path.stat().st_ino != before.get(path)]
-    record["files"] = [path.name for path in written]
+    record["files"] = sorted({"results.json", *(path.name for path in earlier_results(folder))})
     write_text(folder / "results.json", to_json(record) + "\n")
-    for path in before.keys() - written:
-        if path.name in listed:
-            path.unlink()
-
-
-def _listed_files(folder: Path) -> set[str]:
-    """Return the names that an earlier report lists as its own. No other file may be removed."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        return set(json.loads((folder / "results.json").read_bytes())["files"])
-    return set()
 
 
 def _results(folder: Path, comparison: Comparison, repeats: Repeats | None) -> Iterator[str]:
