@@ -23,10 +23,10 @@ _MOVED = {
     "layers._families": "layers.families",
     "layers._grid": "layers.grid",
     "layers._layer": "layers.layer",
-    "model._provenance": "model.provenance",
+    "model._provenance": "model",
     "model._setting": "model.setting",
     "model._transformer": "model.transformer",
-    "model._units": "model.units",
+    "model._units": "model",
     "robust._ball": "robust.ball",
     "training._estimator": "training.estimator",
 }

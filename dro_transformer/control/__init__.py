@@ -1,4 +1,4 @@
-"""The training problem, its explicit MDP and the exact search."""
+"""The training problem, its solution, and its explicit MDP with Bellman's recursion."""
 
 from dro_transformer.control.problem import Arguments, Policy, Problem, empirical_law, samples_of
 from dro_transformer.control.recursion import BellmanSolution, bellman

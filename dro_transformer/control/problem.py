@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
-    FieldsOnly,
+    Floats,
     InputError,
+    Origin,
     Seen,
     combined_origin,
     format_count,
     instance_of,
     origin_of,
+    require_memory,
     seen_by,
     warn,
     whole_number,
@@ -29,37 +31,18 @@ from dro_transformer.model import HasSetting, Provenance, Setting, Transformer, 
 MAX_LAYERS = 64
 
 Policy = tuple[int, ...]
-
-
-class Arguments(TypedDict, total=False):
-    """The arguments of a `Problem`."""
-
-    data: Dataset
-    actions: ActionSet | Sequence[ActionSet]
-    layers: int | None
-    grid: Grid | None
-    beta: float
-    activation: str
-    position_weight: float | None
-    resolution: int | None
-    scaling: Scaling | None
-    scored: ArrayLike | None
-    movable: ArrayLike | None
-    position: bool
-    residual: bool
-    causal: bool
-    scored_tokens: ArrayLike | None
-    width: int | None
+Arguments = dict[str, Any]  # of a `Problem`, by name
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Problem(HasSetting, FieldsOnly):
+class Problem(HasSetting):
     """Choose one action per layer so that the quantized flow takes the inputs to their targets.
 
     Parameters
     ----------
     data : Dataset
-        The training samples. They must lie in the box, or within the bounds of `scaling`.
+        The training samples. They must lie in the box, or within the bounds of `scaling`;
+        with a `linear` path, only the inputs must.
     actions : ActionSet, or a sequence with one per layer
         Their `dim` is the `width`. They may have any number of heads.
     layers : int, optional
@@ -94,6 +77,12 @@ class Problem(HasSetting, FieldsOnly):
         The coordinates of a token, up to 64. By default those of the wider of inputs and targets,
         plus one if `position` is set. Further ones start at the middle of the box, and are neither
         scored nor movable.
+    linear : bool or (B, c)
+        Add a linear path: the prediction is ``B x + c``, plus the last layer's distance from the
+        middle of the box in the targets' units. `B` and `c` are in the user's units, and act on
+        flattened, unclipped sequences: their shapes are (tokens * target_dim, tokens * input_dim)
+        and (tokens * target_dim,). ``True`` fits them by least squares. The search then fits the
+        residuals; it is slower if some exceed half of the targets' range.
 
     Attributes
     ----------
@@ -104,7 +93,7 @@ class Problem(HasSetting, FieldsOnly):
     data: Dataset
     actions: tuple[ActionSet, ...]
     _setting: Setting
-    _options: dict[str, Any]
+    _options: Arguments  # as they were given
 
     def __init__(
         self,
@@ -125,23 +114,10 @@ class Problem(HasSetting, FieldsOnly):
         causal: bool = False,
         scored_tokens: ArrayLike | None = None,
         width: int | None = None,
+        linear: bool | tuple[ArrayLike, ArrayLike] | None = False,
     ):
-        options: dict[str, Any] = {
-            "grid": grid,
-            "beta": beta,
-            "activation": activation,
-            "position_weight": position_weight,
-            "resolution": resolution,
-            "scaling": scaling,
-            "scored": scored,
-            "movable": movable,
-            "position": position,
-            "residual": residual,
-            "causal": causal,
-            "scored_tokens": scored_tokens,
-            "width": width,
-        }
-        self._fill(data, actions, layers, options)
+        given = locals()
+        self._fill(data, actions, layers, {name: given[name] for name in _OPTIONS})
         if leak := self._leak:
             warn(leak)
 
@@ -150,23 +126,10 @@ class Problem(HasSetting, FieldsOnly):
         data: Dataset,
         actions: ActionSet | Sequence[ActionSet],
         layers: int | None,
-        options: dict[str, Any],
+        options: Arguments,
     ) -> None:
-        _, tokens, input_dim = instance_of(data, "data", Dataset).x.shape
-        if options["grid"] is None:
-            options["grid"] = Grid()
-        if data.one_target and options.get("scored_tokens") is None:
-            options["scored_tokens"] = np.arange(tokens) == tokens - 1
-        setting = Setting.build(
-            tokens=tokens, input_dim=input_dim, target_dim=data.y.shape[2], **options
-        )
-        for units, values in ((setting.inputs, data.x), (setting.targets, data.y)):
-            if outside := units.describe_outside(values):
-                own = "target " if setting.scaling is not None and units is setting.targets else ""
-                raise InputError(
-                    f"{outside}. Training data must lie inside: widen the {own}low and high, or "
-                    "fit a Scaling to the data."
-                )
+        """Check the arguments, and set the fields."""
+        setting = _setting_for(instance_of(data, "data", Dataset), options)
         object.__setattr__(self, "data", data)
         object.__setattr__(self, "actions", _per_layer(actions, layers, setting.dim))
         object.__setattr__(self, "_setting", setting)
@@ -181,7 +144,7 @@ class Problem(HasSetting, FieldsOnly):
         """The number of policies."""
         return math.prod(len(actions) for actions in self.actions)
 
-    def replace(self, **changes: Unpack[Arguments]) -> "Problem":
+    def replace(self, **changes: Any) -> "Problem":
         """Return the problem with some of its arguments changed.
 
         Returns
@@ -195,6 +158,8 @@ class Problem(HasSetting, FieldsOnly):
         >>> problem.replace(layers=3).layers
         3
         """
+        if unknown := changes.keys() - {"data", "actions", "layers", *_OPTIONS}:
+            raise TypeError(f"A Problem has no argument {min(unknown)!r}.")
         shared = all(actions is self.actions[0] for actions in self.actions)
         kept: dict[str, Any] = {
             "data": self.data,
@@ -235,7 +200,7 @@ class Problem(HasSetting, FieldsOnly):
             )
         provenance = Provenance(
             actions=combined_origin(origin_of(actions) for actions in self.actions),
-            scaling="fixed" if self.scaling is None else origin_of(self.scaling),
+            scaling=self._origin_of_units(),
             radius="fixed",
             action_sets=self.actions,
             policy=tuple(
@@ -249,8 +214,17 @@ class Problem(HasSetting, FieldsOnly):
             _arrangement=arrangement_of(self.data),
             _seen=self._seen,
         )
-        names = self.data.input_names, self.data.target_names
-        return Transformer(self._setting, provenance, *names)
+        setting = self._setting
+        return Transformer(
+            setting if setting.targets_in_box else replace(setting, targets_in_box=True), provenance
+        )
+
+    def _origin_of_units(self) -> Origin:
+        """Return where the map into the box came from: the scaling, and any linear path."""
+        origins: list[Origin] = ["fixed" if self.scaling is None else origin_of(self.scaling)]
+        if self.linear is not None:
+            origins.append("chosen" if self._options["linear"] is True else "unknown")
+        return combined_origin(origins)
 
     def __repr__(self) -> str:
         policies = format_count(self.policy_count)
@@ -288,9 +262,61 @@ class Problem(HasSetting, FieldsOnly):
         return seen
 
 
-def samples_of(problem: Problem) -> Law:
-    """Return the training data in the box, not rounded."""
-    return setting_of(problem).to_box(problem.data)
+_OPTIONS = tuple(Problem.__init__.__kwdefaults__ or ())
+
+
+def _setting_for(data: Dataset, options: Arguments) -> Setting:
+    """Fill in the defaults that depend on the data, and check that it lies in the model's range."""
+    (_, tokens, input_dim), target_dim = data.x.shape, data.y.shape[2]
+    given = options | {"tokens": tokens, "input_dim": input_dim, "target_dim": target_dim}
+    given |= {"input_names": data.input_names, "target_names": data.target_names}
+    if data.one_target and given["scored_tokens"] is None:
+        given["scored_tokens"] = np.arange(tokens) == tokens - 1
+    if given["linear"] is True:
+        given["linear"] = least_squares_path(data, bool(given["causal"]))
+    setting = Setting.build(given)
+    setting.require_squarable_errors()
+    for units, values in (setting.inputs, data.x), (setting.targets, data.y):
+        is_target = units is setting.targets
+        if is_target and setting.linear is not None:
+            y, grid = setting.to_box(data).rounded(setting.grid).y, setting.grid
+            return replace(setting, targets_in_box=np.array_equal(y, grid.quantize(y)))
+        if outside := units.describe_outside(values):
+            own = "target " if setting.scaling is not None and is_target else ""
+            raise InputError(
+                f"{outside}. Training data must lie inside: widen the {own}low and high, or "
+                "fit a Scaling to the data."
+            )
+    return setting
+
+
+def least_squares_path(data: Dataset, causal: bool) -> tuple[Floats, Floats]:
+    """Return the affine map ``(B, c)`` of least weighted squared error, on flattened sequences.
+
+    If `causal`, each token's target reads only the inputs up to that token.
+    """
+    samples, tokens, input_dim = data.x.shape
+    x, y = data.x.reshape(samples, -1), data.y.reshape(samples, -1)
+    require_memory(8 * x.shape[1] * y.shape[1], "The linear path", "Use fewer tokens or columns.")
+    x_mean, y_mean, roots = data.weights @ x, data.weights @ y, np.sqrt(data.weights)[:, None]
+    # With columns of one size, neither the rank nor the least-norm answer depends on the units.
+    spans = np.ptp(x[data.weights > 0], axis=0)
+    spans = np.where(spans > 0, spans, np.inf)
+    features, targets = roots * (x - x_mean) / spans, roots * (y - y_mean)
+    if causal:
+        B = np.zeros((y.shape[1], x.shape[1]))
+        for token, rows in enumerate(np.split(np.arange(len(B)), tokens)):
+            past = (token + 1) * input_dim
+            B[rows, :past] = np.linalg.lstsq(features[:, :past], targets[:, rows])[0].T
+    else:
+        B = np.linalg.lstsq(features, targets)[0].T
+    B = B / spans
+    return B, y_mean - B @ x_mean
+
+
+def samples_of(problem: Problem, *, clip: bool = True) -> Law:
+    """Return the training data in the box, not rounded. `clip` is as in `Setting.to_box`."""
+    return setting_of(problem).to_box(problem.data, clip=clip)
 
 
 def empirical_law(problem: Problem) -> Law:
@@ -301,6 +327,7 @@ def empirical_law(problem: Problem) -> Law:
 def _per_layer(
     actions: ActionSet | Sequence[ActionSet], layers: int | None, dim: int
 ) -> tuple[ActionSet, ...]:
+    """Return one checked action set for each layer."""
     if layers is not None:
         layers = whole_number(layers, "layers", most=MAX_LAYERS)
     if isinstance(actions, list | tuple):

@@ -129,7 +129,7 @@ def interrupted_after(solutions: list[Solution]) -> Interrupted:
 def make_solution(
     problem: Problem, outcome: Outcome, seconds: float, attacked: int = 0, **ball: Any
 ) -> Solution:
-    """Build the model of an outcome, and record its training. `ball` is as in `Training`."""
+    """Build the model of an outcome, and record its training. `ball` holds fields of `Training`."""
     model = problem.model(outcome.policy)
     data, scored = problem.data, scored_entries(setting_of(model))
     losses, errors = losses_and_errors(network_of(model), data)

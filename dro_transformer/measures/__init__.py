@@ -1,8 +1,13 @@
-"""Measures with positions, their push-forward, quantizer and Wasserstein distances."""
+"""Measures with positions and their laws, Wasserstein distances, the ground cost and the loss."""
 
-from dro_transformer.measures.distance import transport_cost, wasserstein
-from dro_transformer.measures.law import Law, MeasureLaw
-from dro_transformer.measures.loss import Loss
-from dro_transformer.measures.measure import Measure, positional_encodings
-from dro_transformer.measures.metric import GroundCost, Metric
-from dro_transformer.measures.quantizer import reznik_counts
+from dro_transformer.measures.loss import GroundCost, Loss, Metric, SquaredLoss
+from dro_transformer.measures.measure import (
+    Law,
+    Measure,
+    MeasureLaw,
+    positional_encodings,
+    reznik_counts,
+    rounded_targets,
+    transport_cost,
+    wasserstein,
+)

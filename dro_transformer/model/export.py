@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from dro_transformer._support import InputError
 from dro_transformer.layers import Weights
 from dro_transformer.layers.torch import torch_level
-from dro_transformer.model.network import Network
+from dro_transformer.model.network import Network, causal_windows
 
 
 class TorchTransformer(nn.Module):
@@ -23,6 +24,8 @@ class TorchTransformer(nn.Module):
     input_scale: Tensor
     target_low: Tensor
     target_scale: Tensor
+    B: Tensor | None
+    c: Tensor | None
 
     def __init__(self, network: Network):
         super().__init__()
@@ -47,22 +50,37 @@ class TorchTransformer(nn.Module):
         }
         for name, array in buffers.items():
             self.register_buffer(name, torch.tensor(array))
+        for name, part in zip("Bc", setting.linear or (None, None), strict=True):
+            self.register_parameter(
+                name, None if part is None else nn.Parameter(torch.tensor(part))
+            )
 
     def forward(self, x: Tensor) -> Tensor:
-        own = (
-            self.low[: len(self.input_low)]
-            + (x.to(self.low.dtype) - self.input_low) / self.input_scale
-        )
+        inputs, length, tokens = x.to(self.low.dtype), x.shape[-2], len(self.filler)
+        if length == tokens:
+            outputs = self._predict(inputs)
+        elif self._layer.causal:
+            each = self._predict(inputs[..., torch.tensor(causal_windows(length, tokens)), :])
+            outputs = torch.cat([each[..., 0, :length, :], each[..., 1:, -1, :]], dim=-2)
+        else:
+            raise InputError(f"x has {length} tokens, but the model takes sequences of {tokens}.")
+        return outputs.to(x.dtype) if x.is_floating_point() else outputs
+
+    def _predict(self, x: Tensor) -> Tensor:
+        """Map sequences of the trained length, in the module's own dtype."""
+        own = self.low[: len(self.input_low)] + (x - self.input_low) / self.input_scale
         tokens = self._settle(torch.cat([own, self.filler.expand(*x.shape[:-1], -1)], dim=-1))
         for layer in self.layers:
             weights = [getattr(layer, name) for name in Weights._fields]
             tokens = self._settle(self._layer.unclipped(tokens, weights, torch))
-        outputs = (
-            self.target_low + (tokens - self.low)[..., : len(self.target_low)] * self.target_scale
-        )
-        return outputs.to(x.dtype) if x.is_floating_point() else outputs
+        width = len(self.target_low)
+        if self.B is None:
+            return self.target_low + (tokens - self.low)[..., :width] * self.target_scale
+        correction = (tokens - (self.low + self.high) / 2)[..., :width] * self.target_scale
+        return nn.functional.linear(x.flatten(-2), self.B, self.c).view_as(correction) + correction
 
     def _settle(self, tokens: Tensor) -> Tensor:
+        """Clip tokens to the box, and round them if the model is quantized."""
         if self._layer.quantized:
             return self.low + torch_level(tokens, self.low, self.high, self.step) * self.step
         return tokens.clamp(self.low, self.high)

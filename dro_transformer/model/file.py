@@ -1,7 +1,7 @@
-"""The model file: a JSON header and arrays in one ``.npz``."""
+"""What is recorded about a model beside its weights, and the ``.npz`` file that holds it all."""
 
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from dro_transformer._support import (
     NOTHING,
     ORIGINS,
     Array,
+    Floats,
     Origin,
     PathLike,
     Seen,
@@ -16,6 +17,7 @@ from dro_transformer._support import (
     one_of,
     open_archive,
     origin_of,
+    read_only,
     save_archive,
     seen_by,
     whole_number,
@@ -24,18 +26,130 @@ from dro_transformer.data import Arrangement, Scaling, arrangement_of
 from dro_transformer.layers import (
     ActionSet,
     Grid,
+    Weights,
     action_set,
     describe,
     family_of,
     restore,
     weights_at,
 )
-from dro_transformer.model.provenance import Provenance, Training, steered_by, trained_on
 from dro_transformer.model.setting import Setting, token_dim
 
-# Format 2 holds a sampled set as its seed, the chosen weights beside the sets, hashes of all of the
-# samples' digits, and the errors of training in the user's units.
-FORMAT_VERSION = 2
+# "optimal" is proved. The others say why a run ended first: the clock, the fixed amount of work,
+# Ctrl-C, the gap that the user accepts, or an adversary whose bounds did not meet.
+Status = Literal["optimal", "time_limit", "work_limit", "interrupted", "gap_reached", "bracketed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The outcome of the search that chose a model's policy.
+
+    Attributes
+    ----------
+    value, lower_bound, status
+        As in `Solution`.
+    train_risk, base_train_risk : float
+        The empirical risk of the quantized and of the base model.
+    train_mse, base_train_mse, mean_mse : float or None
+        Their mean squared errors in the user's units, and that of predicting the mean target. None
+        in a model from release 0.1.0.
+    radius, label_weight, order, support
+        The ball. The support is one of those of `WassersteinBall`, or ``"scenarios"``.
+    shift : float, list, dict or None
+        What `WassersteinBall.from_shift` was given, if that made the ball.
+    note : str or None
+        A plain remark on the outcome, such as why the linear model was returned.
+    """
+
+    value: float
+    lower_bound: float
+    status: Status
+    train_risk: float
+    base_train_risk: float
+    train_mse: float | None = None
+    base_train_mse: float | None = None
+    mean_mse: float | None = None
+    radius: float = 0.0
+    label_weight: float = 1.0
+    order: int = 1
+    support: str = "sequences"
+    shift: float | list[float] | dict[str, float] | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """What prediction intervals are made from, all in the user's units.
+
+    Attributes
+    ----------
+    residuals : ndarray, shape (samples, tokens, target_dim)
+        The absolute errors on data that training did not see, sorted along the first axis.
+    widening : ndarray, shape (tokens, target_dim)
+        How far the shift can move each output.
+    shift : ndarray of shape (input_dim,), or None
+    windows : bool
+        Whether that data was windows of a series, so that coverage is measured and not proved.
+    """
+
+    residuals: Floats
+    widening: Floats
+    shift: Floats | None
+    windows: bool
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Provenance:
+    """What a model was chosen from, and with which data.
+
+    Attributes
+    ----------
+    actions, scaling, radius : {"fixed", "chosen", "unknown"}
+        Whether each was fixed without the data, was chosen from it, or was passed as arrays. A
+        linear path counts with the scaling.
+    action_sets : tuple of ActionSet
+        The class of policies, as one set per layer.
+    policy : tuple of int
+        The model's place in that class.
+    samples : int
+        The number of training samples.
+    equal_weights, windows : bool
+        Whether they were weighted equally, and whether they were windows of one series.
+    training : Training or None
+        None if no search chose the policy.
+    """
+
+    actions: Origin
+    scaling: Origin
+    radius: Origin
+    action_sets: tuple[ActionSet, ...]
+    policy: tuple[int, ...]
+    samples: int
+    equal_weights: bool
+    windows: bool
+    training: Training | None
+    _arrangement: Arrangement = field(repr=False)
+    # The training samples come first, and then all others that steered a choice.
+    _seen: Seen = field(repr=False)
+
+
+def chosen_weights(provenance: Provenance) -> tuple[Weights, ...]:
+    """Return the weights of each layer, as the policy picks them from its sets."""
+    chosen = zip(provenance.action_sets, provenance.policy, strict=True)
+    return tuple(actions[index] for actions, index in chosen)
+
+
+def trained_on(provenance: Provenance) -> Seen:
+    """Return the hashes of the training samples."""
+    return provenance._seen[: provenance.samples]
+
+
+def steered_by(provenance: Provenance) -> Seen:
+    """Return the other samples that steered a choice."""
+    return provenance._seen[provenance.samples :]
+
+
+FORMAT_VERSION = 3
 
 # What a model file holds of its setting, and what a checkpoint must match, in format 1. A later
 # field is to be written only where it differs from its default, so that older files still match.
@@ -43,8 +157,6 @@ _SETTING = (
     "tokens", "input_dim", "target_dim", "position", "grid", "beta", "activation",
     "position_weight", "resolution", "scaling", "scored", "movable",
 )  # fmt: skip
-
-Names = tuple[str, ...] | None
 
 
 def describe_setting(setting: Setting) -> dict[str, Any]:
@@ -55,6 +167,8 @@ def describe_setting(setting: Setting) -> dict[str, Any]:
         record["scored_tokens"] = setting.scored_tokens
     if setting.dim > token_dim(setting.input_dim, setting.target_dim, setting.position):
         record["width"] = setting.dim
+    if setting.linear is not None:
+        record["linear"] = setting.linear
     scaling = None
     if setting.scaling is not None:
         bounds = asdict(setting.scaling)
@@ -76,11 +190,7 @@ def describe_action_sets(
 
 
 def write_model(
-    path: PathLike,
-    setting: Setting,
-    provenance: Provenance,
-    input_names: Names,
-    target_names: Names,
+    path: PathLike, setting: Setting, provenance: Provenance, calibration: Calibration | None
 ) -> None:
     arrays: dict[str, Array] = {
         "trained_on": trained_on(provenance).samples,
@@ -89,10 +199,10 @@ def write_model(
     }
     if (exact := seen_by(provenance).exact) is not None:
         arrays["saw_exactly"] = exact
-    header = {
+    header: dict[str, Any] = {
         "setting": describe_setting(setting),
-        "input_names": input_names,
-        "target_names": target_names,
+        "input_names": setting.input_names,
+        "target_names": setting.target_names,
         **describe_action_sets(provenance.action_sets, arrays, brief=True),
         "policy": provenance.policy,
         "origins": {name: getattr(provenance, name) for name in ("actions", "scaling", "radius")},
@@ -102,15 +212,20 @@ def write_model(
         "arrangement": {k: v for k, v in vars(arrangement_of(provenance)).items() if v is not None},
         "training": None if provenance.training is None else asdict(provenance.training),
     }
+    if linear := header["setting"].pop("linear", None):
+        arrays["linear_B"], arrays["linear_c"] = linear
+    if calibration is not None:
+        header["calibration"] = {"shift": calibration.shift, "windows": calibration.windows}
+        arrays |= {"residuals": calibration.residuals, "widening": calibration.widening}
     arrays |= _chosen_weights(provenance.action_sets, provenance.policy)
     save_archive(path, "model", FORMAT_VERSION, header, arrays)
 
 
-def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
+def read_model(path: PathLike) -> tuple[Setting, Provenance, Calibration | None]:
     with open_archive(path, "model", FORMAT_VERSION) as (header, arrays):
         prints = np.append(arrays["trained_on"], arrays["also_saw"])
         seen = Seen(prints, arrays["stretches"], arrays.get("saw_exactly"))
-        setting = _restore_setting(header["setting"], seen)
+        setting = _restore_setting(header, arrays, seen)
         sets = [
             action_set(restore(record, arrays), *_origin(record["origin"], seen))
             for record in header["sets"]
@@ -137,8 +252,12 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Names, Names]:
             _arrangement=Arrangement(**header["arrangement"]),
             _seen=seen,
         )
-        inputs, targets = header["input_names"], header["target_names"]
-        return setting, provenance, inputs and tuple(inputs), targets and tuple(targets)
+        calibration = None
+        if record := header.get("calibration"):
+            shift = record["shift"] and np.array(record["shift"], float)
+            parts = read_only(arrays["residuals"]), read_only(arrays["widening"])
+            calibration = Calibration(*parts, shift, record["windows"])
+        return setting, provenance, calibration
 
 
 def _chosen_weights(sets: tuple[ActionSet, ...], policy: tuple[int, ...]) -> dict[str, Array]:
@@ -163,9 +282,13 @@ def _restore_training(record: dict[str, Any]) -> Training:
     return Training(**record)
 
 
-def _restore_setting(record: dict[str, Any], seen: Seen) -> Setting:
+def _restore_setting(header: dict[str, Any], arrays: dict[str, Array], seen: Seen) -> Setting:
+    record = header["setting"]
+    record |= {key: header[key] and tuple(header[key]) for key in ("input_names", "target_names")}
+    if "linear_B" in arrays:
+        record["linear"] = arrays["linear_B"], arrays["linear_c"]
     if (scaling := record["scaling"]) is not None:
         origin = _origin(scaling.pop("origin"), seen)
         scaling = marked(Scaling(**scaling), *origin)
     record.update(grid=Grid(**record["grid"]), scaling=scaling)
-    return Setting.build(**record)
+    return Setting.build(record)

@@ -1,25 +1,23 @@
 """The trained model and its risk."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import (
-    FieldsOnly,
-    Floats,
-    PathLike,
-    Seen,
-    instance_of,
-    require_extra,
-    seen_by,
-)
+from dro_transformer._support import Floats, PathLike, Seen, instance_of, require_extra, seen_by
 from dro_transformer.data import Dataset, sequences
 from dro_transformer.layers import Weights, stacked
-from dro_transformer.model.file import read_model, write_model
+from dro_transformer.model.file import (
+    Calibration,
+    Provenance,
+    chosen_weights,
+    read_model,
+    write_model,
+)
 from dro_transformer.model.network import Network
-from dro_transformer.model.provenance import Provenance, chosen_weights
 from dro_transformer.model.setting import HasSetting, Setting, setting_of
 
 if TYPE_CHECKING:
@@ -27,12 +25,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Transformer(HasSetting, FieldsOnly):
+class Transformer(HasSetting):
     """A Transformer with fixed weights, which alone defines its predictions and its loss.
 
     Get one from `Solution.model`, `Problem.model` or `load`. It has the attributes ``grid``,
     ``beta``, ``activation``, ``position_weight``, ``resolution``, ``scaling``, ``scored``,
-    ``movable``, ``residual``, ``causal``, ``scored_tokens`` and ``width`` of its `Problem`.
+    ``movable``, ``residual``, ``causal``, ``scored_tokens``, ``width`` and ``linear`` of its
+    `Problem`.
 
     Attributes
     ----------
@@ -41,27 +40,28 @@ class Transformer(HasSetting, FieldsOnly):
     provenance : Provenance
         What the model was chosen from, and with which data.
     input_names, target_names : tuple of str, or None
-        The training data's names for its coordinates.
+        The training data's names for its coordinates. Data with names is matched to them.
+    calibration : Calibration or None
+        What its prediction intervals are made from, if it has any.
     """
 
     _setting: Setting
     provenance: Provenance
-    input_names: tuple[str, ...] | None
-    target_names: tuple[str, ...] | None
-    weights: tuple[Weights, ...] = ()
+    calibration: Calibration | None = None
 
-    def __post_init__(self) -> None:
-        vars(self)["weights"] = self.weights or chosen_weights(self.provenance)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self.__post_init__()
+    @cached_property
+    def weights(self) -> tuple[Weights, ...]:
+        return chosen_weights(self.provenance)
 
     def predict(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
         """Map inputs of shape (samples, tokens, dim) to outputs, both in the user's units.
 
-        Inputs outside the trained range are clipped, with a warning. With ``quantized=False`` this
-        is the base model, which rounds neither tokens nor masses.
+        The Transformer clips inputs outside its trained range, with a warning; a linear path
+        follows them. With ``quantized=False`` this is the base model, which rounds neither tokens
+        nor masses.
+
+        A causal model takes sequences of any length. Past the trained length, each output is its
+        last one on the latest window of that length.
 
         Returns
         -------
@@ -92,8 +92,10 @@ class Transformer(HasSetting, FieldsOnly):
         >>> model.flow(data.x).round(9).ravel()
         array([0.4, 0.2])
         """
-        tokens = self._setting.inputs.to_box(sequences(x, "x"))
-        return np.stack(list(network_of(self, quantized).flow(tokens)))
+        network, inputs = network_of(self, quantized), sequences(x, "x")
+        tokens = self._setting.inputs.to_box(inputs, quiet=True)
+        network.warn_of_clipping(inputs)
+        return np.stack(list(network.flow(tokens)))
 
     def attention(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
         """Return the share of its attention that each token gives to each, in every layer.
@@ -118,7 +120,7 @@ class Transformer(HasSetting, FieldsOnly):
 
     def save(self, path: PathLike) -> None:
         """Write the model to an ``.npz`` file, which every later release can read."""
-        write_model(path, self._setting, self.provenance, self.input_names, self.target_names)
+        write_model(path, self._setting, self.provenance, self.calibration)
 
     @classmethod
     def load(cls, path: PathLike) -> "Transformer":
@@ -151,6 +153,7 @@ class Transformer(HasSetting, FieldsOnly):
 
 
 def network_of(model: Transformer, quantized: bool = True) -> Network:
+    """Return the forward pass of a model, or of its base model."""
     return Network(setting_of(model, quantized), model.weights)
 
 
@@ -159,6 +162,7 @@ def with_provenance(model: Transformer, **changes: Any) -> Transformer:
 
 
 def having_seen(model: Transformer, seen: Seen) -> Transformer:
+    """Record that more data steered the choice of a model, so that it is no hold-out."""
     return with_provenance(model, _seen=seen_by(model.provenance) | seen)
 
 
@@ -167,6 +171,7 @@ def risk(model: Transformer, data: Dataset, *, quantized: bool = True) -> float:
 
     Inputs and targets are rounded to the grid, and clipped with a warning if they lie outside the
     model's range. With ``quantized=False`` this is the risk of the base model, on unrounded data.
+    With a linear path the targets are the residuals that it leaves, which are never clipped.
 
     Returns
     -------

@@ -5,7 +5,7 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.measures.quantizer import reznik_counts
+from dro_transformer.measures import reznik_counts
 from dro_transformer.model.setting import setting_of
 
 

@@ -1,3 +1,3 @@
 """Transport between many short sequences. Importing this loads numba."""
 
-from dro_transformer.measures.compiled.kernels import squared_distances
+from dro_transformer.measures.kernels import squared_distances

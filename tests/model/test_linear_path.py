@@ -1,0 +1,121 @@
+"""The linear path, and causal models on sequences of other lengths."""
+
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import dro_transformer as dt
+
+ZERO = dt.ActionSet(V=np.zeros((1, 2, 2)))
+
+
+def plant(seed, samples=12):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(100, 300, (samples, 3, 2))
+    return dt.Dataset(
+        x, np.cumsum(x[..., :1], axis=1) / 50 + np.sin(x[..., 1:]), rng.random(samples)
+    )
+
+
+def problem_of(data, actions=None, **options):
+    actions = (
+        dt.ActionSet.sample(4, 2 + options.get("position", 0), rng=1)
+        if actions is None
+        else actions
+    )
+    return dt.Problem(data, actions, scaling=dt.Scaling.fit(data), **{"linear": True} | options)
+
+
+@pytest.mark.parametrize("size", [0.0, 0.002, 0.1])  # at 0.1, residuals lie far outside the box
+@pytest.mark.parametrize("seed", range(3))
+def test_solve_equals_brute_force_on_the_residuals(seed, size):
+    data, rng = plant(seed), np.random.default_rng(seed)
+    B, c = problem_of(data).linear
+    B = B + size * rng.normal(size=B.shape)
+    problem, scale = problem_of(data, linear=(B, c)), np.ptp(data.y) / 2
+    line = (data.x.reshape(12, 6) @ B.T + c)[..., None]
+    residuals = (data.y - line) / scale
+    targets = np.where(abs(residuals) > 1.05, residuals, residuals.round(1))
+    risks = {}
+    for policy in itertools.product(range(4), repeat=2):
+        tokens = problem.replace(linear=False).model(policy).flow(data.x)[-1][..., :1]
+        assert problem.model(policy).predict(data.x) == pytest.approx(line + scale * tokens)
+        risks[policy] = data.weights @ ((tokens - targets) ** 2).mean(axis=(1, 2))
+        assert dt.risk(problem.model(policy), data) == pytest.approx(risks[policy])
+    for solution in dt.solve(problem), dt.bellman(problem):
+        assert solution.status == "optimal"
+        assert [solution.value, risks[solution.policy]] == pytest.approx([min(risks.values())] * 2)
+        errors = ((solution.model.predict(data.x) - data.y) ** 2).mean(axis=(1, 2))
+        assert solution.model.provenance.training.train_mse == pytest.approx(data.weights @ errors)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_fitted_path_solves_the_normal_equations(causal):
+    data = plant(0, 40)
+    model = problem_of(data, ZERO, causal=causal).model((0, 0))
+    errors = (model.predict(data.x) - data.y)[..., 0] * data.weights[:, None]
+    read = np.kron(np.tril(np.ones((3, 3))) if causal else np.ones((3, 3)), [1, 1]) > 0
+    assert abs(errors.T @ data.x.reshape(40, 6))[read].max() < 1e-9 > abs(errors.sum(axis=0)).max()
+    assert not model.linear[0][~read].any()
+    assert model.provenance.scaling == "chosen"
+
+
+def test_only_the_transformers_correction_saturates():
+    data = plant(0)
+    far = dt.Dataset(data.x * 10, data.y * 10)
+    line = problem_of(data, ZERO).model((0, 0))
+    B, c = line.linear
+    expected = (far.x.reshape(12, 6) @ B.T + c)[..., None]
+    assert line.predict(far.x) == pytest.approx(expected)
+    errors = ((expected - far.y) / (np.ptp(data.y) / 2)) ** 2
+    assert dt.risk(line, far, quantized=False) == pytest.approx(errors.mean())
+    for model in (
+        problem_of(data).model((0, 0)),
+        problem_of(data, ZERO, residual=True).model((0, 0)),
+    ):
+        with pytest.warns(dt.DROWarning, match="correction saturates"):
+            model.predict(far.x)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"linear": (np.ones((3, 3)), np.ones(3))}, r"shapes \(3, 6\) and \(3,\)"),
+        ({"linear": (np.ones((3, 6)), np.ones(3)), "causal": True}, "read later ones"),
+        ({"position_weight": 0.1}, "linear path needs each token to keep its position"),
+    ],
+)
+def test_a_path_that_does_not_fit_is_refused(options, message):
+    with pytest.raises(dt.InputError, match=message):
+        problem_of(plant(0), **options)
+
+
+@pytest.mark.parametrize("linear", [False, True])
+@pytest.mark.parametrize("length", [1, 2, 3, 7])
+def test_a_causal_model_runs_on_any_length(length, linear):
+    model = problem_of(plant(0), causal=True, position=True, linear=linear).model((1, 2))
+    x = np.random.default_rng(1).uniform(150, 250, (4, 7, 2))
+    later = [model.predict(x[:, end - 3 : end])[:, -1:] for end in range(4, 8)]
+    expected = np.concatenate([model.predict(x[:, :3]), *later], axis=1)[:, :length]
+    assert model.predict(x[:, :length]) == pytest.approx(expected)
+    torch = pytest.importorskip("torch")
+    assert model.to_torch()(torch.tensor(x[:, :length])).detach().numpy() == pytest.approx(expected)
+
+
+def test_a_saved_model_on_a_fine_grid_predicts_the_same_without_numba(tmp_path):
+    data = plant(0)
+    model = problem_of(data, grid=dt.Grid(levels=65_535)).model((1, 2))
+    model.save(tmp_path / "model.npz")
+    assert np.array_equal(
+        dt.Transformer.load(tmp_path / "model.npz").predict(data.x), model.predict(data.x)
+    )
+    script = (
+        "import sys, numpy as np, dro_transformer as dt\n"
+        "x = np.random.default_rng(0).uniform(150, 250, (200_000, 3, 2))\n"
+        "dt.Transformer.load(sys.argv[1]).predict(x)\n"
+        "assert 'numba' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "model.npz"], check=True)
