@@ -1,8 +1,31 @@
-"""Datasets, their generators, readers and writers, scaling and windows."""
+"""Datasets, their scaling into the box, windows of a series, and splits without leaks."""
 
-from dro_transformer.data.dataset import Arrangement, Dataset, arrangement_of, sequences
-from dro_transformer.data.fingerprints import STRETCH, lone, needs_all_digits, run_prints
+from dro_transformer.data.dataset import (
+    STRETCH,
+    Arrangement,
+    Dataset,
+    arranged,
+    arrangement_of,
+    by_names,
+    lone,
+    needs_all_digits,
+    plain,
+    printable,
+    run_prints,
+    sequences,
+)
 from dro_transformer.data.scaling import Scaling
-from dro_transformer.data.splitting import fold_rows, split, without_latest
-from dro_transformer.data.timeline import shown_targets
-from dro_transformer.data.windows import cut_windows
+from dro_transformer.data.splitting import (
+    copy_groups,
+    distinct_count,
+    fold_rows,
+    split,
+    without_latest,
+)
+from dro_transformer.data.windows import (
+    cut_windows,
+    naive_forecast,
+    overlap_evidently,
+    shown_targets,
+    window_steps,
+)

@@ -1,28 +1,35 @@
-"""Samples, each a pair of sequences."""
+"""Samples, each a pair of sequences, and the hashes by which a model recognizes them."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import hashlib
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
+    Fingerprints,
     Floats,
     InputError,
     Ints,
     Seen,
+    Singles,
     finite_array,
     normalized_weights,
     read_only,
 )
-from dro_transformer.data.fingerprints import sample_prints, stretch_prints
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """How rows were made into samples, where the user said so. A model reads later files alike."""
+    """How a table's rows were made into samples. A model saves it, and reads later files alike.
+
+    The first fields are the options of `read_dataset` of those names. The last two are found.
+    """
 
     sequence_column: str | None = None
     position_column: str | None = None
@@ -30,6 +37,9 @@ class Arrangement:
     stride: int | None = None
     missing: Sequence[str] | None = None
     date_order: str | None = None
+    known: Sequence[str] | None = None
+    season: int | None = None  # the steps in a day, week or year, if the dates tell
+    sources: Sequence[int | None] | None = None  # for each target, the input that holds its past
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -73,7 +83,6 @@ class Dataset:
     target_names: tuple[str, ...] | None
     windows: bool
     _arrangement: Arrangement
-    # Datasets that were pickled without these take the class's.
     series: tuple[str, ...] | None = None
     starts: Ints | None = None
     one_target: bool = False
@@ -105,11 +114,11 @@ class Dataset:
             "y": targets,
             "weights": normalized_weights(weights, "weights", len(inputs)),
             "labels": _names(labels, "labels", len(inputs)),
-            "input_names": _names(input_names, "input_names", inputs.shape[2]),
-            "target_names": _names(target_names, "target_names", targets.shape[2]),
+            "input_names": _names(input_names, "input_names", inputs.shape[2], printable),
+            "target_names": _names(target_names, "target_names", targets.shape[2], printable),
             "windows": bool(windows) or series is not None or starts is not None,
             "series": _names(series, "series", len(inputs)),
-            "starts": None if starts is None else _steps(starts, len(inputs)),
+            "starts": None if starts is None else _checked_starts(starts, len(inputs)),
             "one_target": one_target,
             "_arrangement": Arrangement(),
         }
@@ -138,13 +147,14 @@ class Dataset:
 
     @cached_property
     def _seen(self) -> Seen:
-        samples, exact = sample_prints(self.x, self.y)
-        if not self.windows:
-            return Seen(samples, exact=exact)
+        """The hashes of the samples, of the set as a whole, and of the stretches of a series."""
+        samples, exact = _sample_hashes(self.x, self.y)
+        # A set of a few possible values is known only as a whole, in any order.
+        stretches = [samples.sum(keepdims=True) if np.ptp(samples) else samples[:0]]
         # Only targets count: a hold-out's first inputs are rightly the last targets of training.
-        stretches = [
-            stretch_prints(self.y[rows], None if self.starts is None else self.starts[rows])
-            for rows in series_rows(self)
+        stretches += [
+            _stretch_hashes(self.y[rows], None if self.starts is None else self.starts[rows])
+            for rows in (series_rows(self) if self.windows else ())
         ]
         return Seen(samples, np.unique(np.concatenate(stretches)), exact)
 
@@ -168,6 +178,7 @@ class Arranged(Protocol):
 
 
 def arrangement_of(subject: Arranged) -> Arrangement:
+    """Return how the samples were made from a table or a series."""
     return subject._arrangement
 
 
@@ -175,6 +186,66 @@ def arranged(data: Dataset, arrangement: Arrangement) -> Dataset:
     """Set the arrangement of a dataset that has just been made."""
     object.__setattr__(data, "_arrangement", arrangement)
     return data
+
+
+def by_names(
+    data: Dataset, input_names: Sequence[str] | None, target_names: Sequence[str] | None
+) -> Dataset:
+    """Return `data` with a model's coordinates, in the model's order, or refuse it.
+
+    Names match in any case and spacing. Where the data or the model has none, the order stays.
+
+    Examples
+    --------
+    >>> data = Dataset([[[1, 2]]], [[[3]]], input_names=["b", "A"])
+    >>> by_names(data, ["a", "b"], None).x
+    array([[[2., 1.]]])
+    """
+    inputs = _places(data.input_names, input_names, data.x.shape[2], "inputs")
+    targets = _places(data.target_names, target_names, data.y.shape[2], "targets")
+    if (inputs, targets) == (list(range(data.x.shape[2])), list(range(data.y.shape[2]))):
+        return data
+    matched = Dataset(
+        data.x[..., inputs],
+        (data.y[:, -1:] if data.one_target else data.y)[..., targets],
+        data.weights,
+        labels=data.labels,
+        input_names=data.input_names and [data.input_names[index] for index in inputs],
+        target_names=data.target_names and [data.target_names[index] for index in targets],
+        windows=data.windows,
+        series=data.series,
+        starts=data.starts,
+    )
+    moved: dict[int | None, int] = {old: new for new, old in enumerate(inputs)}
+    sources = data._arrangement.sources
+    sources = sources and tuple(moved.get(sources[index]) for index in targets)
+    return arranged(matched, replace(data._arrangement, sources=sources))
+
+
+def _places(
+    own: Sequence[str] | None, wanted: Sequence[str] | None, count: int, side: str
+) -> list[int]:
+    """Return the index of each `wanted` name among the data's `own`."""
+    have, want = [plain(name) for name in own or ()], [plain(name) for name in wanted or ()]
+    if not have or not want or have == want:
+        return list(range(count))
+    if any(have.count(name) != 1 for name in want):
+        raise InputError(
+            f"The data's {side} are {list(own or ())}, but the model's are {list(wanted or ())}. "
+            "Give data with the model's columns, or rename them."
+        )
+    return [have.index(name) for name in want]
+
+
+def printable(name: object) -> str:
+    """Return text that is safe on a terminal: line breaks become spaces, other controls escapes."""
+    text = re.sub(r"[\t\n\r]+", " ", str(name))
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
+
+
+def plain(name: str) -> str:
+    """Return a name without the case and spacing that do not tell names apart."""
+    return "".join(unicodedata.normalize("NFKC", printable(name)).casefold().split())
 
 
 def sequences(value: ArrayLike, name: str) -> Floats:
@@ -190,17 +261,108 @@ def sequences(value: ArrayLike, name: str) -> Floats:
     return array
 
 
-def _steps(starts: ArrayLike, count: int) -> Ints:
+def _checked_starts(starts: ArrayLike, count: int) -> Ints:
     steps = finite_array(starts, "starts")
     if steps.shape != (count,) or (steps != steps.round().clip(0, 2**40)).any():
         raise InputError(f"starts must be {count:,} whole numbers from 0 to 2**40, one a window.")
     return read_only(steps.astype(np.int64))
 
 
-def _names(values: Iterable[object] | None, name: str, count: int) -> tuple[str, ...] | None:
+def _names(
+    values: Iterable[object] | None, name: str, count: int, as_text: Callable[[Any], str] = str
+) -> tuple[str, ...] | None:
+    """Return `values` as text, checking that there are `count` of them."""
     if values is None:
         return None
-    names = tuple(map(str, values))
+    names = tuple(map(as_text, values))
     if len(names) != count:
         raise InputError(f"{name} has {len(names):,} entries. Give {count:,}.")
     return names
+
+
+# A stretch of a series is so many steps, and so varied, that no other period repeats it by chance.
+STRETCH = 32
+_VARIED = 8
+_BLOCK = 4096  # samples
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _sample_hashes(x: Floats, y: Floats) -> tuple[Fingerprints, Fingerprints]:
+    """Return two hashes of each sample: of its values rounded to float32, and of all digits."""
+    if len(x) > _BLOCK:  # which keeps the temporary arrays in the processor's cache
+        cuts = range(_BLOCK, len(x), _BLOCK)
+        parts = map(_sample_hashes, np.split(x, cuts), np.split(y, cuts))
+        rounded, exact = map(np.concatenate, zip(*parts, strict=True))
+        return rounded, exact
+    values = np.concatenate([x, y], axis=2)
+    rows = _singles(values)
+    digests = b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
+    words = (values.reshape(len(values), -1).astype("<f8", order="C") + 0.0).view("<u8")
+    places = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
+    return np.frombuffer(digests, dtype="<u8"), _mixed(_mixed(_mixed(words) + places)).sum(axis=1)
+
+
+def needs_all_digits(x: Floats, y: Floats) -> bool:
+    """Return whether float32 blurs these samples, as it does values far from 0 for their spread."""
+    values = np.concatenate([x, y], axis=2)
+    spread, blur = np.ptp(values, axis=(0, 1)), abs(_singles(values) - values).max(axis=(0, 1))
+    return bool(np.any((blur > 1e-5 * spread) & ((spread > 0) | ~spread.any())))
+
+
+def _stretch_hashes(windows: Floats, starts: Ints | None) -> Fingerprints:
+    """Return a hash of each run of `STRETCH` steps of a series, however it was cut into windows.
+
+    Runs that are nearly flat, or that the series itself repeats as a schedule does, are left out:
+    new data could have them too.
+    """
+    steps = _singles(_joined(windows, starts)).view("<u4").astype(np.uint64)
+    if len(steps) < STRETCH:
+        return np.empty(0, np.uint64)
+    prints = np.zeros(len(steps), np.uint64)
+    for column in steps.T:
+        prints = _mixed(prints + column)
+    fresh = np.ones(len(prints), bool)  # whether a step differs from those just before it
+    for lag in range(1, _VARIED):
+        fresh[lag:] &= prints[lag:] != prints[:-lag]
+    counts = np.append(0, np.cumsum(fresh))
+    return lone(run_prints(prints, STRETCH)[counts[STRETCH:] - counts[:-STRETCH] >= _VARIED])
+
+
+def lone(prints: Fingerprints) -> Fingerprints:
+    """Return the hashes that occur only once."""
+    values, counts = np.unique(prints, return_counts=True)
+    return np.asarray(values[counts == 1])
+
+
+def run_prints(prints: Fingerprints, length: int) -> Fingerprints:
+    """Return one hash for each run of `length` consecutive hashes, in log2(length) passes."""
+    covered = 1
+    while covered < length:
+        step = min(covered, length - covered)
+        prints = _mixed(prints[:-step]) + prints[step:]
+        covered += step
+    return prints
+
+
+def _joined(windows: Floats, starts: Ints | None) -> Floats:
+    """Return the series that `windows` were cut from, with each step once if they overlap."""
+    _, length, dim = windows.shape
+    if starts is not None:
+        _, first = np.unique(starts[:, None] + np.arange(length), return_index=True)
+        return windows.reshape(-1, dim)[first]
+    stride = next(
+        (s for s in range(1, length) if np.array_equal(windows[1:, :-s], windows[:-1, s:])), length
+    )
+    return np.concatenate([windows[0], windows[1:, -stride:].reshape(-1, dim)])
+
+
+def _singles(values: Floats) -> Singles:
+    """Round to float32, so that a sample is still known after a trip through such a file."""
+    with np.errstate(over="ignore"):
+        return np.asarray(values.astype("<f4") + np.float32(0))  # no -0.0
+
+
+def _mixed(prints: Fingerprints) -> Fingerprints:
+    """Scramble the bits of each word, by a multiplication and an xor-shift."""
+    spread = prints * _MIXER
+    return np.asarray(spread ^ (spread >> np.uint64(29)))

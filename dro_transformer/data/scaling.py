@@ -17,6 +17,11 @@ from dro_transformer._support import (
 )
 from dro_transformer.data.dataset import Dataset
 
+# Up to so many distinct values, which lie this many times the range of the rest away, are wild.
+_WILD_VALUES, _WILD_DISTANCE = 3, 50
+_LEAST_REST = 8  # distinct values, below which a range says little
+_HAIR = 1e-6  # of a constant target: wider than float32's rounding
+
 
 @dataclass(frozen=True, eq=False, init=False)
 class Scaling(Choice):
@@ -65,7 +70,11 @@ class Scaling(Choice):
     def fit(cls, data: Dataset, *, margin: float = 0.0) -> "Scaling":
         """Take each coordinate's range in `data`, widened at both ends by `margin` times itself.
 
-        A constant coordinate goes to the middle of the box.
+        A constant coordinate goes to the middle of the box. A constant target gets so narrow a
+        range that every output is that constant, to six digits.
+
+        Up to three rare values that lie over 50 times the range of the others away are refused,
+        since the others would share one level of the grid. Give a `Scaling` to keep them.
 
         Returns
         -------
@@ -78,12 +87,39 @@ class Scaling(Choice):
         """
         instance_of(data, "data", Dataset)
         margin = real_number(margin, "margin")
-        (low, high), (target_low, target_high) = _range(data.x, margin), _range(data.y, margin)
+        _refuse_wild_values(data.x, "x", data.input_names)
+        _refuse_wild_values(data.y, "y", data.target_names)
+        low, high = _range(data.x, margin, 1.0)
+        target_low, target_high = _range(data.y, margin, _HAIR)
         scaling = cls(low, high, target_low=target_low, target_high=target_high)
         return marked(scaling, "chosen", seen_by(data))
 
 
-def _range(values: Floats, margin: float) -> tuple[Floats, Floats]:
+def _range(values: Floats, margin: float, flat: float) -> tuple[Floats, Floats]:
+    """Return each coordinate's widened range. A constant is widened by `flat` times its size."""
     low, high = values.min(axis=(0, 1)), values.max(axis=(0, 1))
-    room = np.where(high > low, margin * (high - low), np.maximum(abs(low), 1.0))
+    room = np.where(high > low, margin * (high - low), flat * np.maximum(abs(low), 1.0))
     return low - room, high + room
+
+
+def _refuse_wild_values(values: Floats, side: str, names: tuple[str, ...] | None) -> None:
+    """Refuse a coordinate whose range is nearly all due to a few far values."""
+    samples, tokens, dim = values.shape
+    rare = max(tokens, samples * tokens // 50)  # overlapping windows hold a step `tokens` times
+    for index in range(dim):
+        column = values[..., index]
+        if len(levels := np.unique(column)) <= _LEAST_REST:
+            continue
+        by_distance = levels[np.argsort(abs(levels - np.median(levels)))]
+        for count in range(1, min(_WILD_VALUES, len(levels) - _LEAST_REST) + 1):
+            wild, rest = by_distance[-count], by_distance[:-count]
+            low, high = rest.min(), rest.max()
+            far = max(low - wild, wild - high) / _WILD_DISTANCE > high - low
+            if far and np.count_nonzero((column < low) | (column > high)) <= rare:
+                name = repr(names[index]) if names else f"{side}[..., {index}]"
+                raise InputError(
+                    f"{name} holds {wild:.10g} (sample {np.argwhere(column == wild)[0, 0]}), while "
+                    f"nearly all its values lie from {low:g} to {high:g}, and would share one "
+                    f"level of the grid. Correct it, read the table with missing={wild:.10g}, or "
+                    "give the range yourself."
+                )

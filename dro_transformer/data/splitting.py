@@ -5,23 +5,27 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.random import Generator
 
-from dro_transformer._support import InputError, Ints, probability, whole_number
+from dro_transformer._support import InputError, Ints, distinct_rows, probability, whole_number
 from dro_transformer.data.dataset import Dataset, series_rows
-from dro_transformer.data.timeline import window_starts
+from dro_transformer.data.windows import window_starts
+
+_CHANCE = 0.01  # a repeat that is expected less often than this is a copy
 
 
 def split(data: Dataset, share: float, rng: Generator) -> tuple[Dataset, Dataset]:
     """Return the samples that are kept, and the `share` of them that is set aside.
 
-    The split is random, but windows are split by time: the latest of each series are set aside, and
-    those before them whose targets overlap theirs go to neither part. A series with a single window
-    is kept.
+    Windows are split by time: the latest of each series are set aside, and those before them whose
+    targets overlap theirs go to neither part. A series with a single window is kept. Other samples
+    are split at random, with all copies of a sample on one side.
     """
     count, share = len(data), probability(share, "holdout")
     if data.windows and (long := [rows for rows in series_rows(data) if len(rows) > 1]):
         aside = np.concatenate([rows[-max(1, round(share * len(rows))) :] for rows in long])
     else:
-        aside = np.flatnonzero(rng.permutation(count) < max(1, round(share * count)))
+        groups = copy_groups(data)
+        order = rng.permutation(int(groups.max()) + 1)
+        aside = np.flatnonzero(order[groups] < max(1, round(share * len(order))))
     if not len(kept := _apart_from(data, aside)):
         raise InputError(
             f"Setting {share:.0%} of the {count:,} samples aside leaves none to train on. Give "
@@ -33,16 +37,18 @@ def split(data: Dataset, share: float, rng: Generator) -> tuple[Dataset, Dataset
 def fold_rows(data: Dataset, folds: int, rng: Generator) -> Iterator[tuple[Ints, Ints]]:
     """Yield the rows to train on and the rows held out, for each fold of the samples with weight.
 
-    Folds are random, but a fold of windows is one period of each series, and the windows on either
-    side whose targets overlap it are not trained on.
+    A fold of windows is one period of each series, and the windows on either side whose targets
+    overlap it are not trained on. Other folds are random, with all copies of a sample in one.
     """
     rows, folds = np.flatnonzero(data.weights), whole_number(folds, "folds", least=2)
-    if len(rows) < folds:
+    groups = np.arange(len(data)) if data.windows else copy_groups(data)
+    if len(distinct := np.unique(groups[rows])) < folds:
         raise InputError(
-            f"folds={folds}, but only {len(rows)} samples have weight. Use fewer folds, or give "
-            "validation data."
+            f"folds={folds}, but only {len(distinct)} distinct samples have weight. Use fewer "
+            "folds, or give validation data."
         )
-    parts = np.array_split(rng.permutation(rows), folds)
+    dealt = np.array_split(rng.permutation(distinct), folds)
+    parts = [rows[np.isin(groups[rows], part)] for part in dealt]
     if data.windows:
         fold_of, turn = np.full(len(data), -1), 0
         for own in series_rows(data):
@@ -66,6 +72,41 @@ def without_latest(data: Dataset, share: float) -> Dataset:
     """Return windows without the latest `share` of each series."""
     kept = [rows[: len(rows) - round(share * len(rows))] for rows in series_rows(data)]
     return data[np.concatenate(kept)]
+
+
+def copy_groups(data: Dataset) -> Ints:
+    """Number the samples from 0, giving copies of a sample the same number.
+
+    Equal samples are copies unless independent draws could well repeat them, as draws of a few bits
+    or of dry days do. A sample's chance is estimated as the product, over its entries, of the share
+    of the other distinct samples that have the same value there. If all counts have a common factor
+    that chance does not explain, the whole set was copied that many times.
+
+    Examples
+    --------
+    >>> x = np.array([0.3, 1.7, 0.3, 2.9]).reshape(4, 1, 1)
+    >>> copy_groups(Dataset(x, 2 * x))
+    array([0, 1, 0, 2])
+    """
+    values = np.concatenate([data.x, data.y], axis=2).reshape(len(data), -1)
+    first, kinds = distinct_rows(values)
+    if len(first) == len(data):
+        return np.arange(len(data))
+    expected = np.full(len(first), float(len(data)))
+    for entry in values[first].T:
+        _, which, counts = np.unique(entry, return_inverse=True, return_counts=True)
+        expected *= (counts[which] - 1) / max(len(first) - 1, 1)
+    factor, leaders = int(np.gcd.reduce(np.bincount(kinds))), np.arange(len(data))
+    if float(factor) ** (1 - len(first)) < _CHANCE**2:
+        copies = np.argsort(kinds, kind="stable").reshape(-1, factor)
+        leaders[copies] = copies[:, :1]
+    leaders = np.where(expected[kinds] < _CHANCE, first[kinds], leaders)
+    return np.unique(leaders, return_inverse=True)[1]
+
+
+def distinct_count(data: Dataset) -> int:
+    """Return the number of samples that have weight, counting all copies of one as one."""
+    return len(np.unique(copy_groups(data)[data.weights > 0]))
 
 
 def _apart_from(data: Dataset, held: Ints) -> Ints:

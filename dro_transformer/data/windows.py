@@ -1,5 +1,6 @@
-"""Samples cut from a series."""
+"""Windows of a series: cutting them, their overlaps, and what they show of their targets."""
 
+import hashlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,7 +14,7 @@ from dro_transformer._support import (
     require_memory,
     whole_number,
 )
-from dro_transformer.data.dataset import Arrangement, Dataset, arranged
+from dro_transformer.data.dataset import Arrangement, Dataset, arranged, arrangement_of, series_rows
 
 
 def cut_windows(
@@ -57,8 +58,8 @@ def cut_windows(
     >>> data.x[..., 0].tolist(), data.y[..., 0].tolist()
     ([[0.0, 1.0], [2.0, 3.0]], [[2.0, 3.0], [4.0, 5.0]])
     """
-    inputs = _steps(series, "series")
-    outputs = inputs if targets is None else _steps(targets, "targets")
+    inputs = _checked_series(series, "series")
+    outputs = inputs if targets is None else _checked_series(targets, "targets")
     names = [str(time) for time in (range(len(inputs)) if times is None else times)]
     if not len(inputs) == len(outputs) == len(names):
         raise InputError(
@@ -68,6 +69,8 @@ def cut_windows(
     width = inputs.shape[1] + outputs.shape[1]
     steps, horizon, stride = window_steps(np.array([len(inputs)]), window, horizon, stride, width)
     starts = steps[:, 0]
+    equal = ([i for i, own in enumerate(inputs.T) if (own == past).all()] for past in outputs.T)
+    sources = tuple(found[0] if found else None for found in equal)
     data = Dataset(
         inputs[steps],
         outputs[steps + horizon],
@@ -76,7 +79,7 @@ def cut_windows(
         target_names=input_names if targets is None and target_names is None else target_names,
         starts=starts,
     )
-    return arranged(data, Arrangement(horizon=horizon, stride=stride))
+    return arranged(data, Arrangement(horizon=horizon, stride=stride, sources=sources))
 
 
 def window_steps(
@@ -103,8 +106,106 @@ def window_steps(
     return starts[:, None] + np.arange(window), horizon, stride
 
 
-def _steps(value: ArrayLike, name: str) -> Floats:
+def _checked_series(value: ArrayLike, name: str) -> Floats:
+    """Return `value` as a finite array of shape (steps, dim)."""
     array = finite_array(value, name)
     if array.ndim not in (1, 2):
         raise InputError(f"{name} has shape {array.shape}. Give it the shape (steps, dim).")
     return array[:, None] if array.ndim == 1 else array
+
+
+def window_starts(data: Dataset) -> Ints:
+    """Return the step of its series at which each window starts.
+
+    Windows that came as arrays do not record it. They are taken to be in the order of time, and
+    each is put as close to the one before as their values allow, so that no overlap is missed.
+    """
+    if data.starts is not None:
+        return data.starts
+    starts = np.zeros(len(data), np.int64)
+    for rows in series_rows(data):
+        starts[rows[1:]] = np.cumsum(_strides(data.x[rows], data.y[rows]))
+    return starts
+
+
+def _strides(x: Floats, y: Floats) -> Ints:
+    """Return the least stride at which each sample overlaps the one before, or else its length."""
+    steps, length = np.concatenate([x, y], axis=2), x.shape[1]
+    shifts = np.full(len(steps) - 1, length)
+    for shift in range(length - 1, 0, -1):
+        fits = (steps[1:, 0] == steps[:-1, shift]).all(axis=1)  # one step rules most pairs out
+        pairs = np.flatnonzero(fits)
+        fits[pairs] = (steps[pairs + 1, :-shift] == steps[pairs, shift:]).all(axis=(1, 2))
+        shifts[fits] = shift
+    return shifts
+
+
+def overlap_evidently(data: Dataset) -> bool:
+    """Tell whether most samples continue the one before, beyond what chance gives."""
+    length = data.x.shape[1]
+    if length < 2 or len(data) < 4:
+        return False
+    # In a random order, only flat or coarse values still seem to overlap.
+    own, by_chance = (
+        np.mean(_strides(data.x[rows], data.y[rows]) < length)
+        for rows in (slice(None), np.random.default_rng(0).permutation(len(data)))
+    )
+    return bool(own - by_chance > max(0.3, 2 / len(data) ** 0.5))
+
+
+def shown_targets(data: Dataset) -> int:
+    """Return how many leading target steps the inputs show, as with a horizon below the window.
+
+    It is the largest ``k`` at which, in every sample, a target coordinate starts with the last
+    ``k`` steps of an input coordinate. Steps that hold one value throughout show nothing. If the
+    horizon is known, only readings of the same time count: a target that follows an input with a
+    delay is a relation to learn, and no leak.
+
+    Examples
+    --------
+    >>> from dro_transformer import cut_windows
+    >>> [shown_targets(cut_windows(range(20), 4, horizon=horizon)) for horizon in (1, 4)]
+    [3, 0]
+    """
+    tokens, horizon = data.x.shape[1], arrangement_of(data).horizon
+    if horizon is not None and horizon >= tokens:
+        return 0
+    inputs, targets = _step_hashes(data.x), _step_hashes(data.y)
+    for count in range(tokens, 0, -1) if horizon is None else [tokens - horizon]:
+        endings = {column[-count:].tobytes() for column in inputs}
+        for index, column in enumerate(targets):
+            if column[:count].tobytes() in endings and np.ptp(data.y[:, :count, index]) > 0:
+                return count
+    return 0
+
+
+def _step_hashes(values: Floats) -> Ints:
+    """Return a hash of all samples' values at each coordinate and token, of shape (dim, tokens)."""
+    digests = (
+        hashlib.blake2b(step.tobytes(), digest_size=8).digest() for row in values.T for step in row
+    )
+    return np.frombuffer(b"".join(digests), np.int64).reshape(values.shape[:0:-1])
+
+
+def naive_forecast(data: Dataset, *, causal: bool = False, seasonal: bool = False) -> Floats | None:
+    """Return the matrix that repeats each target's last value, or its value a season earlier.
+
+    It maps a window's flattened inputs to its flattened targets. If `causal`, no token reads a
+    later one, and a token that has less than a season behind it takes its last value. The result is
+    None if the inputs lack a target's past or, if `seasonal`, a whole season.
+
+    Examples
+    --------
+    >>> naive_forecast(cut_windows(range(8), 2))
+    array([[0., 1.],
+           [0., 1.]])
+    """
+    (_, tokens, dim), plan = data.x.shape, arrangement_of(data)
+    period = plan.season if seasonal else 1
+    if not (plan.horizon and plan.sources and period) or None in plan.sources or period > tokens:
+        return None
+    own = np.arange(tokens)
+    wanted, latest = own + plan.horizon, own if causal else np.full(tokens, tokens - 1)
+    read = wanted - period * np.ceil((wanted - latest).clip(0) / period).astype(int)
+    steps = np.eye(tokens)[np.where(read < 0, latest, read)]
+    return np.kron(steps, np.eye(dim)[np.array(plan.sources)]).astype(float)

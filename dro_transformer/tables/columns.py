@@ -7,10 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import InputError, Ints
-from dro_transformer.tables.layout import POSITION, SEQUENCE
 from dro_transformer.tables.numbers import is_number
-from dro_transformer.tables.spreadsheet import unguarded
-from dro_transformer.tables.table import Table, plain
+from dro_transformer.tables.table import POSITION, SEQUENCE, Table, plain, unguarded
 from dro_transformer.tables.times import Time, count_ties, find_time, read_time
 
 _IDENTIFIER = r"(?i:(.*[_ .])?id|series|sequence|site|station|store|symbol|ticker)|.*[a-z]I[dD]"

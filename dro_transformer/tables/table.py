@@ -1,19 +1,69 @@
-"""A table from any source, with the names and row numbers that its user sees."""
+"""A table from any source, and the options that say how to read it."""
 
-import unicodedata
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dro_transformer._support import Array, InputError, warn
-from dro_transformer.tables.layout import Layout, Names, listed
-from dro_transformer.tables.spreadsheet import unguarded
+from dro_transformer._support import Array, InputError, one_of, warn
+from dro_transformer.data import plain
+
+SEQUENCE, POSITION, WEIGHT = "sequence", "position", "sample_weight"
+
+Names = str | Sequence[str] | None
+Codes = float | str | Sequence[float | str] | None
 
 
-def plain(name: str) -> str:
-    """Return a column name without the case and spacing that do not tell names apart."""
-    return "".join(unicodedata.normalize("NFKC", unguarded(name)).casefold().split())
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The options of `read_dataset`."""
+
+    columns: Names = None
+    targets: Names = None
+    sequence_column: str | None = None
+    position_column: str | None = None
+    decimal: str | None = None
+    window: int | None = None
+    horizon: int | None = None
+    stride: int | None = None
+    missing: Codes = None
+    date_order: str | None = None
+    sheet: str | None = None
+    known: Names = None
+
+    def __post_init__(self) -> None:
+        one_of(self.decimal or ".", "decimal", (".", ","))
+        one_of(self.date_order or "dmy", "date_order", ("dmy", "mdy", "ymd"))
+
+    @property
+    def codes(self) -> tuple[str, ...] | None:
+        return None if self.missing is None else listed(self.missing)
+
+
+def listed(value: Codes) -> tuple[str, ...]:
+    """Return an option that takes one value or several, as text."""
+    several = isinstance(value, Iterable) and not isinstance(value, str)
+    return () if value is None else tuple(map(str, value if several else [value]))  # type: ignore[arg-type]
+
+
+def names_or_numbers(names: Sequence[str] | None, prefix: str, count: int) -> tuple[str, ...]:
+    """Return the user's names, or else ones like x1, x2."""
+    return tuple(names or (f"{prefix}{index + 1}" for index in range(count)))
+
+
+# A spreadsheet runs text that starts like this as a formula. A leading apostrophe prevents it.
+_FORMULA = re.compile(r"'*(?!-\d+(\.\d*)?\Z)[=+\-@\t\r]")
+
+
+def guarded(text: str) -> str:
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def unguarded(text: str) -> str:
+    """Undo `guarded`."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 @dataclass(frozen=True, eq=False)

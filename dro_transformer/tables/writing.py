@@ -1,17 +1,27 @@
-"""Writing datasets and predictions, in the forms that the readers take."""
+"""Writing datasets and predictions, as the readers here and spreadsheets take them."""
 
-from collections.abc import Iterator, Sequence
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from dro_transformer._support import Floats, PathLike, instance_of
-from dro_transformer.data.archive import is_archive, write_archive, write_arrays
-from dro_transformer.data.dataset import Dataset
-from dro_transformer.tables.layout import POSITION, SEQUENCE, WEIGHT, names_or_numbers
-from dro_transformer.tables.samples import Inputs
-from dro_transformer.tables.spreadsheet import write_csv, write_workbook
-from dro_transformer.tables.table import plain
+from dro_transformer._support import Floats, LimitError, PathLike, atomic_write, instance_of
+from dro_transformer.data import Dataset, arrangement_of
+from dro_transformer.tables.reading import TEXTS, Inputs, is_archive
+from dro_transformer.tables.table import (
+    POSITION,
+    SEQUENCE,
+    WEIGHT,
+    guarded,
+    names_or_numbers,
+    plain,
+)
 
 
 def write_dataset(path: PathLike, data: Dataset) -> None:
@@ -77,3 +87,56 @@ def token_rows(inputs: Inputs, values: Floats) -> Iterator[list[object]]:
             keys = [inputs.series[index], str(label).removeprefix(f"{inputs.series[index]} ")]
         for place, token in zip(places, values[index].tolist(), strict=True):
             yield [*keys, place, *token]
+
+
+def write_archive(path: PathLike, data: Dataset) -> None:
+    names = "x", "y", "weights", "windows", "starts", *TEXTS
+    arrays = {name: getattr(data, name) for name in names}
+    if data.one_target:
+        arrays["y"] = data.y[:, -1:]
+    write_arrays(path, **arrays, arrangement=json.dumps(asdict(arrangement_of(data))))
+
+
+def write_arrays(path: PathLike, **arrays: Any) -> None:
+    with atomic_write(path) as stream:
+        np.savez(stream, **{name: array for name, array in arrays.items() if array is not None})
+
+
+_SHEET_ROWS, _SHEET_COLUMNS, _CELL_LENGTH = 2**20, 2**14, 2**15 - 1
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Return a table in which text cells are quoted and none is a formula. None is left empty."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow(map(guarded, header))
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([guarded(c) if isinstance(c, str) else c for c in row] for row in rows)
+    return text.getvalue()
+
+
+def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    content = csv_text(header, rows)
+    with atomic_write(path) as stream:
+        # Without the byte-order mark, Excel takes UTF-8 for the system's old code page.
+        stream.write(content.encode("ascii" if content.isascii() else "utf-8-sig"))
+
+
+def write_workbook(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write an ``.xlsx`` file. Unlike CSV it marks cells as text, so ``007`` stays ``007``."""
+    from xlsxwriter import Workbook
+
+    table = [header, *islice(rows, _SHEET_ROWS)]
+    longest = max(len(cell) for row in table for cell in row if isinstance(cell, str))
+    if len(table) > _SHEET_ROWS or len(header) > _SHEET_COLUMNS or longest > _CELL_LENGTH:
+        raise LimitError(
+            f"A sheet holds at most {_SHEET_ROWS:,} rows, {_SHEET_COLUMNS:,} columns and "
+            f"{_CELL_LENGTH:,} characters in a cell. Write CSV instead of {path}."
+        )
+    content = io.BytesIO()
+    with Workbook(content, {"in_memory": True}) as book:
+        sheet = book.add_worksheet()
+        for r, row in enumerate(table):
+            for c, cell in enumerate(row):
+                (sheet.write_string if isinstance(cell, str) else sheet.write_number)(r, c, cell)
+    with atomic_write(path) as stream:
+        stream.write(content.getvalue())

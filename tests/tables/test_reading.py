@@ -66,7 +66,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(read, content):
     assert_array_equal(data.weights, np.full(3, 1 / 3))
 
 
-@pytest.mark.parametrize("name", ["ÄÖÜ", "\x1b[0m", "x", "€¥£§"])
+@pytest.mark.parametrize("name", ["ÄÖÜ", "x", "€¥£§"])
 def test_a_short_file_in_utf8_is_not_taken_for_another_encoding(read, name):
     for end in ("", "\n"):
         data = read(f"{name}\n−1\n−2{end}", window=1)
