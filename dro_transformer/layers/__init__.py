@@ -1,14 +1,30 @@
-"""The grid, actions and their families, and the layer."""
+"""The grid, the weights and finite sets of them, and the layer in each of its forms.
 
-from dro_transformer.layers.actions import MAX_ACTIONS, ActionSet, action_set, family_of, weights_at
-from dro_transformer.layers.activations import ACTIVATIONS
+`layer.py` defines what a layer computes. `jacobian.py` has its derivatives, `bounds.py` its range
+and Lipschitz constants, and `compiled/` its kernels. `factors.py` drops repeated actions.
+"""
+
+from dro_transformer.layers.actions import (
+    MAX_ACTIONS,
+    ActionSet,
+    action_set,
+    family_of,
+    linear_layers,
+    weights_at,
+)
+from dro_transformer.layers.bounds import image, layer_constant, weight_constant
 from dro_transformer.layers.factors import (
     Factors,
+    HiddenUnits,
+    digit_rows,
     distinct_count,
     distinct_scores,
     factors_of,
     hidden_units,
+    multiset_count,
+    multisets,
     neighbours,
+    place_values,
 )
 from dro_transformer.layers.families import Family, Lattice, Listed, describe, restore, stacked
 from dro_transformer.layers.grid import (
@@ -20,21 +36,10 @@ from dro_transformer.layers.grid import (
     from_levels,
     in_steps,
     to_levels,
+    torch_level,
     with_dim,
 )
-from dro_transformer.layers.intervals import image
-from dro_transformer.layers.jacobian import Trace, backward, forward, summed_backward
-from dro_transformer.layers.layer import Layer
-from dro_transformer.layers.lipschitz import layer_constant, weight_constant
+from dro_transformer.layers.jacobian import Trace, backward, forward, linearize, summed_backward
+from dro_transformer.layers.layer import ACTIVATIONS, TORCH, Form, Layer, round_off
 from dro_transformer.layers.packing import FastLayers, Layers, pack
-from dro_transformer.layers.pullback import linearize
-from dro_transformer.layers.rounding import round_off
-from dro_transformer.layers.structured import linear_layers
-from dro_transformer.layers.units import (
-    HiddenUnits,
-    digit_rows,
-    multiset_count,
-    multisets,
-    place_values,
-)
 from dro_transformer.layers.weights import Weights, weight_shapes

@@ -48,7 +48,7 @@ class Listed:
         return self.weights.heads
 
     def take(self, indices: Ints) -> Weights:
-        return Weights(*(weight[indices] for weight in self.weights))
+        return self.weights.map(lambda weight: weight[indices])
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,11 +93,13 @@ class Sampled:
         return Listed(self._drawn(np.arange(self.size)))
 
     def _stream(self) -> np.random.PCG64:
+        """Return a generator that stands at the set's first number."""
         bits = np.random.PCG64(0)
         bits.state = {**bits.state, "state": {"state": self.state[0], "inc": self.state[1]}}
         return bits
 
     def _drawn(self, indices: Ints) -> Weights:
+        """Draw the actions at these indices, jumping over the others in the stream."""
         count, bits, reached = entry_count(self.widths, self.heads), self._stream(), 0
         rng, entries = np.random.Generator(bits), np.empty((len(indices), count))
         starts = np.flatnonzero(np.diff(indices, prepend=-2) != 1).tolist()
@@ -140,7 +142,7 @@ class Lattice:
 
 @dataclass(frozen=True, eq=False)
 class Product:
-    """Every combination of a feed-forward part, a query-key pair and a value matrix."""
+    """Every combination of a feed-forward part, ``(Q, K)`` with any position bias, and a ``V``."""
 
     members: tuple["Family", ...]
 
@@ -160,7 +162,8 @@ class Product:
     def take(self, indices: Ints) -> Weights:
         feed_forward, scores, values = self.members
         f, s, v = np.unravel_index(indices, [member.size for member in self.members])
-        return Weights(*feed_forward.take(f)[:3], *scores.take(s)[3:5], values.take(v).V)
+        (W, A, b, *_), V = feed_forward.take(f), values.take(v).V
+        return scores.take(s)._replace(W=W, A=A, b=b, V=V)
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,6 +188,8 @@ class Joined:
     def take(self, indices: Ints) -> Weights:
         zeros = np.zeros((len(indices), entry_count(self.widths, self.heads)))
         joined, start = from_entries(zeros, self.widths, self.heads), 0
+        lags = bias_length(self)
+        bias = np.full((len(indices), self.heads, lags), np.nan)
         for member in self.members:
             rows = np.flatnonzero((start <= indices) & (indices < start + member.size))
             if len(rows):
@@ -193,11 +198,39 @@ class Joined:
                 for whole, part in parts:
                     corner: Any = (rows, *map(slice, part.shape[1:]))
                     whole[corner] = part
+                if own.position_bias is not None:
+                    bias[rows, : own.heads] = _widened(own.position_bias, lags)
+                    bias[rows, own.heads :] = bias[rows, :1]  # their V is zero
             start += member.size
-        return joined
+        return Weights(*joined, bias.reshape(*joined.V.shape[:-2], lags)) if lags else joined
 
 
 Family = Listed | Sampled | Lattice | Product | Joined
+
+
+def bias_length(family: Family) -> int:
+    """Return the length ``2 R + 1`` of the longest position bias in a set, or 0 if it has none."""
+    if isinstance(family, Listed) and family.weights.position_bias is not None:
+        return int(family.weights.position_bias.shape[-1])
+    if isinstance(family, Product):
+        return bias_length(family.members[1])
+    return max(map(bias_length, family.members)) if isinstance(family, Joined) else 0
+
+
+def _widened(bias: Floats, length: int) -> Floats:
+    """Pad stacked position biases to the shape (actions, heads, length), as `Weights` describes."""
+    bias, side = bias.reshape(len(bias), -1, bias.shape[-1]), (length - bias.shape[-1]) // 2
+    padded = np.pad(bias, ((0, 0), (0, 0), (side, side)), constant_values=-np.inf)
+    return np.where(np.isnan(bias[..., :1]), np.nan, padded)
+
+
+def action_at(family: Family, index: int) -> Weights:
+    """Return one action's read-only weights, its position bias without the padding of a stack."""
+    weights = family.take(np.array([index], np.int64)).map(lambda weight: weight[0])
+    if (bias := weights.position_bias) is not None:
+        given = np.isfinite(bias).reshape(-1, bias.shape[-1])[0]
+        weights = weights._replace(position_bias=bias[..., given] if given.any() else None)
+    return weights.map(read_only)
 
 
 def join(families: Sequence[Family]) -> Joined:
@@ -220,7 +253,8 @@ def describe(family: Family, arrays: dict[str, Array], brief: bool = False) -> d
     if isinstance(family, Listed):
         key = f"actions{len(arrays)}"
         arrays.update({f"{key}_{name}": w for name, w in family.weights._asdict().items()})
-        return {"family": "listed", "arrays": key}
+        bias = {"position_bias": True} if bias_length(family) else {}
+        return {"family": "listed", "arrays": key, **bias}
     if isinstance(family, Lattice):
         sizes = {"widths": family.widths, "levels": family.levels, "scale": family.scale}
         return {"family": "lattice", **sizes, **heads}
@@ -231,8 +265,10 @@ def describe(family: Family, arrays: dict[str, Array], brief: bool = False) -> d
 def restore(record: dict[str, Any], arrays: dict[str, Array]) -> Family:
     """Invert `describe`."""
     if record["family"] == "listed":
+        key = record["arrays"]
+        bias = arrays[f"{key}_position_bias"] if record.get("position_bias") else None
         return Listed(
-            Weights(*(read_only(arrays[f"{record['arrays']}_{n}"]) for n in Weights._fields))
+            Weights(*(arrays[f"{key}_{n}"] for n in Weights._fields), bias).map(read_only)
         )
     heads = record.get("heads", 1)
     if record["family"] == "sampled":
@@ -249,5 +285,5 @@ def restore(record: dict[str, Any], arrays: dict[str, Array]) -> Family:
 
 def stacked(layers: Sequence[Weights]) -> Weights:
     """Put single actions, which may differ in their widths, along a leading axis."""
-    singles = [Listed(Weights(*(weight[None] for weight in weights))) for weights in layers]
+    singles = [Listed(weights.map(lambda weight: weight[None])) for weights in layers]
     return join(singles).take(np.arange(len(layers)))

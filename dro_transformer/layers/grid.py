@@ -1,7 +1,8 @@
-"""The state quantizer."""
+"""The state quantizer: a grid of levels in a box."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -91,6 +92,7 @@ class Grid:
 
 
 def clip_to(grid: Grid, values: Floats) -> Floats:
+    """Clip values to the grid's box."""
     return np.clip(values, *grid._ends_and_step[:2])
 
 
@@ -101,16 +103,32 @@ def to_levels(grid: Grid, values: Floats) -> Levels:
     return np.asarray(position + 0.5 + TIE_NUDGE).astype(np.uint16)  # which rounds down
 
 
+def torch_level(values: Any, low: Any, high: Any, step: Any) -> Any:
+    """Do `to_levels` on torch tensors. The levels are floats."""
+    return ((values.clamp(low, high) - low) / step + 0.5 + TIE_NUDGE).floor()
+
+
+def level_range(grid: Grid, values: Floats, margin: float) -> tuple[Levels, Levels]:
+    """Return the least and the greatest level within `margin` steps of each value."""
+    width = min(margin, MAX_LEVELS) * grid._ends_and_step[2]
+    return to_levels(grid, values - width), to_levels(grid, values + width)
+
+
 def from_levels(grid: Grid, levels: Array) -> Floats:
+    """Return the grid points at these levels."""
     low, _, step = grid._ends_and_step
     return np.asarray(low + levels * step)
 
 
 def in_steps(grid: Grid, values: Floats) -> Floats:
-    """Count values in steps from the low end, without rounding. Grid points give whole numbers."""
+    """Count values in steps from the low end, without rounding. Grid points give whole numbers.
+
+    Values outside the box are not clipped.
+    """
     step, levels = grid._ends_and_step[2], to_levels(grid, values)
-    offsets = (values - from_levels(grid, levels)) / step
-    return np.clip(levels + offsets, 0, collapsed(grid.levels.astype(float) - 1))
+    steps = levels + (values - from_levels(grid, levels)) / step
+    inside = np.clip(steps, 0, collapsed(grid.levels.astype(float) - 1))  # of round-off at the ends
+    return np.where(clip_to(grid, values) == values, inside, steps)
 
 
 def with_dim(grid: Grid, dim: int) -> Grid:

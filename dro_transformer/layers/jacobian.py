@@ -1,17 +1,71 @@
-"""The layer without rounding, with its derivative written out, so that fitting needs no torch.
+"""The layer's derivatives, written out so that fits and attacks need no torch. Rounding is ignored.
 
-Tokens have shape (tokens, dim, samples). With the samples last, NumPy's inner loops are long.
+`linearize` differentiates a whole model in its input tokens. The rest differentiate one layer in
+its weights, for tokens of shape (tokens, dim, samples): with the samples last, NumPy's inner loops
+are long even where sequences are short.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dro_transformer._support import Floats
-from dro_transformer.layers.layer import Layer
+from dro_transformer.layers.layer import Form, Layer
+from dro_transformer.layers.weights import Weights
 
+Pullback = Callable[[Floats], Floats]  # from a gradient in the outputs to that in the inputs
+
+_JACOBIAN = Form("the layer's derivative", {"residual", "causal", "position_bias"})
 _FAINTEST = -36.0  # exponent: no sum notices less, and float32 would get slow, denormal numbers
+
+
+def linearize(layer: Layer, weights: Sequence[Weights], tokens: Floats) -> tuple[Floats, Pullback]:
+    """Return a model's unrounded outputs for tokens (samples, tokens, dim), and their pullback."""
+    _JACOBIAN.require(layer)
+    steps = []
+    for one in weights:
+        tokens, step = _linearize_layer(layer, one, tokens)
+        steps.append(step)
+
+    def pullback(gradient: Floats) -> Floats:
+        for step in reversed(steps):
+            gradient = step(gradient)
+        return gradient
+
+    return tokens, pullback
+
+
+@np.errstate(under="ignore")
+def _linearize_layer(layer: Layer, weights: Weights, x: Floats) -> tuple[Floats, Pullback]:
+    """Return one layer's clipped outputs, and their pullback."""
+    (W, A, b), (Q, K, V) = weights[:3], weights.by_head
+    units = layer.sigma.function(np, x @ A.T + b)
+    output, heads = units @ W.T + layer.residual * x, []
+    offsets = layer.score_offsets(weights) + np.log(layer.masses)
+    for gamma, values, scores in zip(layer.beta * (Q.mT @ K), V, offsets, strict=True):
+        if values.any():
+            if gamma.any():  # else all samples share one matrix
+                scores = x @ gamma @ x.mT + scores
+            attention = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            attention /= (attention @ np.ones(x.shape[1]))[..., None]
+            mean = attention @ x
+            output += mean @ values.T
+            heads.append((gamma, values, attention, mean))
+    clipped = np.clip(output, layer.grid.low, layer.grid.high)
+
+    def pullback(gradient: Floats) -> Floats:
+        gradient = gradient * (clipped == output)
+        total: Floats = (gradient @ W * layer.sigma.slope(units)) @ A + layer.residual * gradient
+        for gamma, values, attention, mean in heads:
+            d_mean = gradient @ values
+            total += attention.mT @ d_mean
+            if gamma.any():
+                d_scores = attention * (d_mean @ x.mT - np.vecdot(d_mean, mean)[..., None])
+                total += d_scores.mT @ x @ gamma + d_scores @ x @ gamma.T
+        return total
+
+    return clipped, pullback
 
 
 class Trace(NamedTuple):
@@ -29,7 +83,8 @@ class Trace(NamedTuple):
 
 
 def forward(layer: Layer, weights: Sequence[Floats], tokens: Floats) -> Trace:
-    """Apply `Layer.unclipped`, for the weights ``W, A, b, Q, V`` and ``K = I``."""
+    """Apply `Layer.unclipped` with ``W, A, b, Q, V``, ``K = I`` and no position bias."""
+    _JACOBIAN.require(layer)
     W, A, b, Q, V = _by_head(weights)
     units = layer.sigma.function(np, A @ tokens + b[:, None])
     queries = (layer.beta * Q) @ tokens

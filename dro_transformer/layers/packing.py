@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Floats, Singles
-from dro_transformer.layers.layer import Layer
-from dro_transformer.layers.weights import Weights
+from dro_transformer.layers.layer import KERNELS, Layer
+from dro_transformer.layers.weights import Weights, score_matrices
 
 _UNIT = 2.0**-24  # the relative error of one float32 operation
 _DOUBLE = 2.0**-26  # eight float64 errors, in those units
@@ -18,7 +18,8 @@ _SAFE = 1e15  # no float32 product of two smaller numbers overflows
 class ExactLayers(NamedTuple):
     """Actions in float64, as the definition has them. `scores` is ``QᵀK``.
 
-    It and `V` have shape (actions, heads, dim, dim).
+    It and `V` have shape (actions, heads, dim, dim). `bias` is `Layer.score_offsets`, or is empty
+    if no action has a position bias.
     """
 
     W: Floats
@@ -26,23 +27,28 @@ class ExactLayers(NamedTuple):
     b: Floats
     scores: Floats
     V: Floats
+    bias: Floats
     masses: Floats
     low: Floats
     high: Floats
     step: Floats
+    far: float  # the largest size of a coordinate in the box
     beta: float
     activation: int
+    quantized: bool
     residual: bool
     causal: bool
+    positional: bool  # whether attention depends on the tokens' positions
+    permutable: bool
 
 
 class FastLayers(NamedTuple):
     """The same actions in float32, on levels ``z`` counted from the grid's `centre`.
 
-    Token ``i`` gives token ``j`` the attention ``mass_j 2^((query + scores z_i) · z_j)``. Its new
-    level is the floor of ``offset + [z_i] + W σ(A z_i + b) + V mean(z)``, which is computed to
-    within `margin`, and is clipped to ``[0, 2 centre]``. The heads stand one after another: in the
-    rows of `scores` and `query`, and in the columns of `V`.
+    Token ``i`` gives token ``j`` the attention ``mass_j 2^((query + scores z_i) · z_j +
+    bias_ij)``. Its new level is the floor of ``offset + [z_i] + W σ(A z_i + b) + V mean(z)``,
+    which is computed to within `margin`, and is clipped to ``[0, 2 centre]``. The heads stand one
+    after another: in the rows of `scores` and `query`, and in the columns of `V`.
     """
 
     W: Singles
@@ -51,6 +57,7 @@ class FastLayers(NamedTuple):
     scores: Singles
     query: Singles
     V: Singles
+    bias: Singles
     offset: Singles
     margin: Singles
     masses: Singles
@@ -68,22 +75,27 @@ class Layers(NamedTuple):
 
 
 def pack(layer: Layer, weights: Weights) -> Layers:
-    """Prepare actions, stacked along a leading axis, for a layer that has kernels."""
-    grid, sigma = layer.grid, layer.sigma
-    assert sigma.kernel is not None
-    Q, K, V = weights.by_head
-    # In a fixed order, which a library's product of matrices does not promise.
-    scores = sum(Q[..., key, :, None] * K[..., key, None, :] for key in range(Q.shape[-2]))
-    arrays = (*weights[:3], scores, V, layer.masses, grid.low, grid.high)
-    # Writable copies: numba would compile a kernel again for each mix of read-only arguments.
-    W, A, b, scores, V, masses, low, high = (np.array(a, np.float64, order="C") for a in arrays)
-    form = layer.beta, sigma.kernel, layer.residual, layer.causal
-    exact = ExactLayers(W, A, b, scores, V, masses, low, high, grid.step, *form)
+    """Prepare actions, stacked along a leading axis, for the kernels."""
+    exact, centre = pack_exact(layer, weights), (layer.grid.levels - 1) / 2
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-        return Layers(exact, _in_levels(exact, (grid.levels - 1) / 2, sigma.kernel_error))
+        return Layers(exact, _in_levels(exact, centre, layer.sigma.kernel_error))
+
+
+def pack_exact(layer: Layer, weights: Weights) -> ExactLayers:
+    """Prepare actions, stacked along a leading axis, for the float64 kernels."""
+    KERNELS.require(layer)
+    grid, biased = layer.grid, weights.position_bias is not None
+    bias = layer.score_offsets(weights) if biased else np.empty((0, 0, 0, 0))
+    arrays = *weights[:3], score_matrices(weights), weights.by_head[2], bias, layer.masses
+    # Writable copies: numba would compile a kernel again for each mix of read-only arguments.
+    copies = (np.array(a, np.float64, order="C") for a in (*arrays, grid.low, grid.high, grid.step))
+    far = float(np.maximum(-grid.low, grid.high).max())
+    flags = layer.quantized, layer.residual, layer.causal, layer.causal or biased, layer.permutable
+    return ExactLayers._make([*copies, far, float(layer.beta), layer.sigma.kernel, *flags])
 
 
 def _in_levels(exact: ExactLayers, centre: Floats, sigma_error: float) -> FastLayers:
+    """Rewrite actions in float32 on centred levels, and bound the error that this brings."""
     step, middle = exact.step, (exact.low + exact.high) / 2
     keys = exact.scores.mT * (exact.beta * math.log2(math.e) * step[:, None])
     W, A, b = exact.W / step[:, None], exact.A * step, exact.b + _times(exact.A, middle)
@@ -106,6 +118,8 @@ def _in_levels(exact: ExactLayers, centre: Floats, sigma_error: float) -> FastLa
     # Attention weights that are each off by a factor within e^±ε move the mean by at most ε times
     # the half-width. Taking off the largest score is one more rounding, on twice the size.
     log_error = math.log(2) * (2 * dim + 6) * _UNIT * score_size + _EXP_ERROR + 2 * _UNIT
+    if exact.bias.size:  # a token that counts has a bias within 60 + 2 score_size of the largest, 0
+        log_error += math.log(2) * _UNIT * (6 * score_size + 200)
     mean_error = np.minimum(log_error, 2.0) + (2 * tokens + 4) * _UNIT
     mixed_size = _times(abs(V), size)
     total_size = abs(offset) + np.einsum("ach,ah->ac", abs(W), unit_size) + mixed_size.sum(axis=1)
@@ -127,7 +141,8 @@ def _in_levels(exact: ExactLayers, centre: Floats, sigma_error: float) -> FastLa
     margin[unsafe] = _SAFE
     scores, query = scores.reshape(count, -1, dim), query.reshape(count, -1)
     V = V.swapaxes(1, 2).reshape(count, dim, -1)
-    arrays = (W, A, b, scores, query, V, offset, margin, exact.masses, centre)
+    bias = np.maximum(exact.bias * math.log2(math.e), -(_SAFE**2))
+    arrays = (W, A, b, scores, query, V, bias, offset, margin, exact.masses, centre)
     singles = (np.array(array, np.float32, order="C") for array in arrays)
     return FastLayers._make([*singles, exact.activation, exact.residual, exact.causal])
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.layers.activations import ACTIVATIONS, Activation
+from dro_transformer.layers.layer import ACTIVATIONS, Activation
 
 
 @pytest.fixture

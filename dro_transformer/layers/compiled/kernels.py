@@ -11,13 +11,42 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, Levels, Singles
-from dro_transformer._support.compiler import WIDTH, inner, lanes, load, store
-from dro_transformer.layers.compiled.activations import activate, activate_lanes, exp2
+from dro_transformer._support import Floats, Ints, Levels, Singles
+from dro_transformer._support.compiler import WIDTH, Lanes, inlined, inner, lanes, load, store
 from dro_transformer.layers.grid import TIE_NUDGE
+from dro_transformer.layers.layer import TANH
 from dro_transformer.layers.packing import ExactLayers, FastLayers, Layers
 
 COLUMNS = 15 * WIDTH  # of a table: small enough for the fastest cache, and not a power of two
+
+_TAYLOR = tuple(math.log(2) ** power / math.factorial(power) for power in range(6, -1, -1))
+_TWO_LOG2_E = 2 / math.log(2)
+
+
+@inlined
+def exp2(power: Lanes) -> Lanes:
+    """Return 2^power for powers up to 60. Those below -60 give 2^-60, which no sum notices."""
+    power = lanes.maximum(power, -60.0)
+    whole = lanes.floor(power + 0.5)
+    rest = power - whole
+    series = lanes.full(_TAYLOR[0])
+    for term in _TAYLOR[1:]:
+        series = series * rest + term
+    return series * lanes.power_of_two(whole)
+
+
+@inlined
+def activate(activation: int, x: float) -> float:
+    """Apply the activation with this `Activation.kernel` in float64."""
+    return math.tanh(x) if activation == TANH else max(x, 0.0)
+
+
+@inlined
+def activate_lanes(activation: int, x: Lanes) -> Lanes:
+    """Apply the activation to a float32 vector, to within its `Activation.kernel_error`."""
+    if activation == TANH:
+        return 1.0 - 2.0 / (exp2(lanes.minimum(x * _TWO_LOG2_E, 60.0)) + 1.0)
+    return lanes.maximum(x, 0.0)
 
 
 class Workspace(NamedTuple):
@@ -27,6 +56,7 @@ class Workspace(NamedTuple):
     high: Singles
     doubt: Singles
     numbers: Floats
+    order: Ints
 
 
 def new_table(rows: int, columns: int = COLUMNS) -> Singles:
@@ -37,9 +67,11 @@ def new_table(rows: int, columns: int = COLUMNS) -> Singles:
 
 
 def new_workspace(layers: Layers) -> Workspace:
+    """Allocate one thread's memory for `move_columns`."""
     tokens, (dim, hidden) = len(layers.exact.masses), layers.exact.W.shape[1:]
     rows = tokens * dim + tokens + hidden + layers.exact.V.shape[1] * dim
-    return Workspace(new_table(rows, WIDTH), new_table(tokens * dim), new_table(1), np.zeros(rows))
+    tables = new_table(rows, WIDTH), new_table(tokens * dim), new_table(1)
+    return Workspace(*tables, np.zeros(rows), np.arange(tokens, dtype=np.int64))
 
 
 def advance(layers: Layers, states: Levels) -> Levels:
@@ -98,6 +130,12 @@ def enclose_columns(
                         total += load(work, vector + c, 0) * load(work, j * dim + c, 0)
                     store(work, weight + j, 0, total)
                     largest = lanes.maximum(largest, total)
+                if fast.bias.size:
+                    head, largest = (vector - means) // dim, lanes.full(-np.inf)
+                    for j in range(seen):
+                        total = load(work, weight + j, 0) + fast.bias[action, head, i, j]
+                        store(work, weight + j, 0, total)
+                        largest = lanes.maximum(largest, total)
                 mass = lanes.full(0.0)
                 for j in range(seen):
                     share = exp2(load(work, weight + j, 0) - largest) * masses[j]
@@ -124,18 +162,47 @@ def enclose_columns(
                 store(high, i * dim + c, column, lanes.floor(most))
 
 
+@inlined
+def score_offset(exact: ExactLayers, action: int, head: int, i: int, j: int) -> float:
+    """Return what the position bias adds to the score of token `j` for token `i`."""
+    return float(exact.bias[action, head, i, j]) if exact.bias.size else 0.0
+
+
+@inlined
+def _sort_tokens(x: Singles, column: int, dim: int, order: Ints) -> None:
+    """Write the order that sorts a column's tokens lexicographically."""
+    for i in range(len(order)):
+        place = i
+        while place > 0:
+            other, c = order[place - 1], 0
+            while c < dim - 1 and x[other * dim + c, column] == x[i * dim + c, column]:
+                c += 1
+            if x[other * dim + c, column] <= x[i * dim + c, column]:
+                break
+            order[place], place = other, place - 1
+        order[place] = i
+
+
 @inner
 def _exact_column(
-    exact: ExactLayers, action: int, x: Singles, column: int, out: Singles, work: Floats
+    exact: ExactLayers,
+    action: int,
+    x: Singles,
+    column: int,
+    out: Singles,
+    work: Floats,
+    order: Ints,
 ) -> None:
-    """Apply the layer to one column in float64."""
+    """Apply the layer to one column in float64, operation by operation as `Layer` does at ties."""
     W, A, b, V = exact.W[action], exact.A[action], exact.b[action], exact.V[action]
     scores, low, high, step = exact.scores[action], exact.low, exact.high, exact.step
     tokens, (dim, hidden) = len(exact.masses), W.shape
     weight, unit, means = tokens * dim, tokens * dim + tokens, tokens * dim + tokens + hidden
+    if exact.permutable:
+        _sort_tokens(x, column, dim, order)
     for i in range(tokens):
         for c in range(dim):
-            work[i * dim + c] = low[c] + x[i * dim + c, column] * step[c]
+            work[i * dim + c] = low[c] + x[order[i] * dim + c, column] * step[c]
     for i in range(tokens):
         seen = i + 1 if exact.causal else tokens
         for head in range(len(V)):
@@ -144,16 +211,20 @@ def _exact_column(
                 work[vector + c] = 0.0
                 for e in range(dim):
                     work[vector + c] += work[i * dim + e] * scores[head, e, c]
-            largest = -np.inf
+            largest = top = -np.inf
             for j in range(seen):
                 work[weight + j] = 0.0
                 for c in range(dim):
                     work[weight + j] += work[vector + c] * (work[j * dim + c] - work[c])
-                largest = max(largest, work[weight + j])
+                if score_offset(exact, action, head, i, j) > -np.inf:
+                    largest = max(largest, work[weight + j])
+            for j in range(seen):
+                work[weight + j] = exact.beta * min(work[weight + j] - largest, 0.0)
+                work[weight + j] += score_offset(exact, action, head, i, j)
+                top = max(top, work[weight + j])
             mass = 0.0
             for j in range(seen):
-                share = math.exp(exact.beta * (work[weight + j] - largest))
-                work[weight + j] = exact.masses[j] * share
+                work[weight + j] = exact.masses[j] * math.exp(work[weight + j] - top)
                 mass += work[weight + j]
             for c in range(dim):
                 total = 0.0
@@ -175,7 +246,7 @@ def _exact_column(
             if exact.residual:
                 total += work[i * dim + c]
             position = (min(max(total, low[c]), high[c]) - low[c]) / step[c]
-            out[i * dim + c, column] = math.floor(position + 0.5 + TIE_NUDGE)
+            out[order[i] * dim + c, column] = math.floor(position + 0.5 + TIE_NUDGE)
 
 
 @inner
@@ -192,13 +263,14 @@ def move_columns(
         store(doubt, 0, column, spread)
     for column in range(count):
         if doubt[0, column] != 0:
-            _exact_column(layers.exact, action, x, column, out, work.numbers)
+            _exact_column(layers.exact, action, x, column, out, work.numbers, work.order)
 
 
 @inner
 def _advance(
     layers: Layers, states: Levels, moved: Levels, x: Singles, out: Singles, work: Workspace
 ) -> None:
+    """Write to ``moved[a, s]`` the levels that action ``a`` makes of ``states[s]``."""
     for start in range(0, len(states), COLUMNS):
         count = min(COLUMNS, len(states) - start)
         for column in range(count):

@@ -1,12 +1,10 @@
-"""The layer on sets of tokens that share one budget for moving. Importing this loads numba."""
+"""Old names."""
 
-from dro_transformer.layers.reach.flow import reach
-from dro_transformer.layers.reach.pricing import (
-    MOST_PLACES,
-    SHIFTS,
-    Moves,
-    Offers,
-    first_guess,
-    greatest_mean,
-)
-from dro_transformer.layers.reach.stack import Effort, Forms, Stack, stack_of
+from dro_transformer.layers.compiled import MOST_PLACES, SHIFTS, Effort, Moves
+from dro_transformer.layers.compiled import AffineForms as Forms
+from dro_transformer.layers.compiled import ExactLayers as Stack
+from dro_transformer.layers.compiled import WeightedValues as Offers
+from dro_transformer.layers.compiled import bound_weighted_mean as greatest_mean
+from dro_transformer.layers.compiled import initial_multipliers as first_guess
+from dro_transformer.layers.compiled import pack_model as stack_of
+from dro_transformer.layers.compiled import propagate_bounds as reach

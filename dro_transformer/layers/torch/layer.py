@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from dro_transformer.layers.grid import TIE_NUDGE
 from dro_transformer.layers.layer import Layer
 
 
@@ -29,8 +28,3 @@ def apply_side_by_side(layer: Layer, weights: Sequence[Tensor], tokens: Tensor) 
         flat.new_tensor(end.tolist())[:, None] for end in (layer.grid.low, layer.grid.high)
     )
     return moved.clamp(low, high).view_as(tokens)
-
-
-def torch_level(values: Tensor, low: Tensor, high: Tensor, step: Tensor) -> Tensor:
-    """Clip values to the box, and return their levels as floats."""
-    return ((values.clamp(low, high) - low) / step + 0.5 + TIE_NUDGE).floor()

@@ -1,8 +1,8 @@
-"""The greatest weighted mean that tokens can reach when they share one budget, compiled.
+"""Lagrangian bounds on a weighted mean over tokens that share one budget for moving, compiled.
 
-Each token picks one place, or a mixture of places, from its own list. The tokens are tied together
-only by two means over them: of the cost, and of the shift. Any prices on those means untie them,
-and give a proved bound. The search for good prices affects only how tight it is.
+Each token picks one place, or a mixture of places, from its own list. Only two constraints couple
+the tokens: on their mean cost, and on their mean shift. Any dual multipliers for those decouple
+them, and give a proved bound. The search for good multipliers affects only how tight it is.
 """
 
 import math
@@ -21,7 +21,7 @@ _MAGNITUDE = 2**63 - 1
 _ROUNDING = 1e-8  # of the size of a sum's terms: above those bits, and far above float64's error
 _SINGLE_ROUNDING = 4e-6  # likewise, of a choice that is made in float32
 _RAISED = 2.0**48
-_STRIDE = 4.0  # the most that one step multiplies or divides the price of cost by
+_STRIDE = 4.0  # the most that one step multiplies or divides the multiplier of the cost by
 
 
 class Moves(NamedTuple):
@@ -48,7 +48,7 @@ class Moves(NamedTuple):
     singles: Singles  # (5, places + tokens + WIDTH) of zeros, if the list is shared: likewise
 
 
-class Offers(NamedTuple):
+class WeightedValues(NamedTuple):
     """What each place adds to a mean: at most `values`, at a weight from `light` to `heavy`."""
 
     values: Floats  # (corners, cells), like the weights
@@ -60,20 +60,20 @@ class Offers(NamedTuple):
 
 
 @helper
-def first_guess(moves: Moves, low: float, high: float, guess: Floats) -> None:
-    """Write where `greatest_mean` should start, for values from `low` to `high`."""
+def initial_multipliers(moves: Moves, low: float, high: float, guess: Floats) -> None:
+    """Write where `bound_weighted_mean` should start, for values from `low` to `high`."""
     middle, other = (moves.box[0, 0] + moves.box[1, 0]) / 2, (moves.box[0, 1] + moves.box[1, 1]) / 2
     room = math.sqrt(max(moves.budget - middle**2 - other**2, 0.0)) + 0.02 * moves.extent
-    price = (high - low + 1e-30) / (2 * room * moves.extent)
-    guess[0], guess[1], guess[2] = price, -2 * price * middle, -2 * price * other
+    lam = (high - low + 1e-30) / (2 * room * moves.extent)
+    guess[0], guess[1], guess[2] = lam, -2 * lam * middle, -2 * lam * other
     guess[3] = (low + high) / 2
 
 
 @helper
-def greatest_mean(
+def bound_weighted_mean(
     moves: Moves,
     seen: int,
-    offers: Offers,
+    candidates: WeightedValues,
     low: float,
     high: float,
     guess: Floats,
@@ -83,15 +83,16 @@ def greatest_mean(
     """Bound the weighted mean over the first `seen` tokens, whose values lie in [low, high].
 
     The mean is at most ``s`` if ``Σ mass · weight · (value - s)`` is never positive. `guess` holds
-    the three prices and ``s`` to start from, and is left at the best. Also returns the sweeps made.
+    the three multipliers and ``s`` to start from, and is left at the best. Also returns the number
+    of evaluations.
     """
-    least, most, unit = offers.totals[0], offers.totals[1], offers.totals[2]
+    least, most, unit = candidates.totals[0], candidates.totals[1], candidates.totals[2]
     trial = best = guess[0] * unit, guess[1] * unit, guess[2] * unit
     level, proved, record, step = min(max(guess[3], low), high), high, np.inf, 0
-    estimate, settled, size = level, False, most * (high - low + offers.totals[3])
+    estimate, settled, size = level, False, most * (high - low + candidates.totals[3])
     while step < steps + 3:
         step += 1
-        gain, total, cost, first, second = _sweep(moves, seen, offers, trial, level, size)
+        gain, total, cost, first, second = _dual_value(moves, seen, candidates, trial, level, size)
         bound = level + max(gain / least, gain / most)
         if bound < proved:
             proved = bound
@@ -99,7 +100,7 @@ def greatest_mean(
         doubt = 0.3 * (1 - least / most) * abs(root - level)
         if settled or root + doubt < record:
             best, estimate, record = trial, root, root + doubt
-            trial, promise = _better_prices(moves, trial, cost, first, second)
+            trial, promise = _better_multipliers(moves, trial, cost, first, second)
             settled = settled or promise + doubt * total < 2 * tolerance * total
         else:
             trial = (best[0] + trial[0]) / 2, (best[1] + trial[1]) / 2, (best[2] + trial[2]) / 2
@@ -113,35 +114,37 @@ def greatest_mean(
     guess[0], guess[1], guess[2] = best[0] / unit, best[1] / unit, best[2] / unit
     guess[3] = estimate
     if not 1e-40 < guess[0] < 1e100:
-        first_guess(moves, low, high, guess)
+        initial_multipliers(moves, low, high, guess)
     return max(proved, low), step
 
 
 @helper
-def _sweep(
+def _dual_value(
     moves: Moves,
     seen: int,
-    offers: Offers,
-    prices: tuple[float, float, float],
+    candidates: WeightedValues,
+    multipliers: tuple[float, float, float],
     level: float,
     size: float,
 ) -> tuple[float, float, float, float, float]:
-    """Let each token take its best place. Return the bound, and the means of what they took.
+    """Evaluate the dual function: each token takes its best response to the multipliers.
+
+    Returns the value, and the mean weight, cost and two shifts of those responses.
 
     `size` is above the mean of each token's largest ``weight · |value - level|``.
     """
     costs, shifts, origins, box = moves.costs, moves.shifts, moves.origins, moves.box
-    (price, across, along), (values, light, heavy, _) = prices, offers
+    (lam, nu_x, nu_y), (values, light, heavy, _) = multipliers, candidates
     shared = origins.shape[1] > 0
     for corner in range(len(costs)):
         for cell in range(moves.starts[1 if shared else seen]):
             excess = values[corner, cell] - level
-            worth = max(excess * heavy[corner, cell], excess * light[corner, cell])
-            worth -= across * shifts[0, corner, cell] + along * shifts[1, corner, cell]
-            moves.worths[corner, cell] = worth - price * costs[corner, cell]
-    size += 5 * price * moves.extent**2 + 2 * (abs(across) + abs(along)) * moves.extent
+            own_gain = max(excess * heavy[corner, cell], excess * light[corner, cell])
+            own_gain -= nu_x * shifts[0, corner, cell] + nu_y * shifts[1, corner, cell]
+            moves.worths[corner, cell] = own_gain - lam * costs[corner, cell]
+    size += 5 * lam * moves.extent**2 + 2 * (abs(nu_x) + abs(nu_y)) * moves.extent
     if shared:
-        _choose_shared(moves, price, size)
+        _choose_shared(moves, lam, size)
     else:
         _choose_own(moves, seen)
     gain = total = cost = first = second = unseen = 0.0
@@ -156,20 +159,20 @@ def _sweep(
         first, second = first + mass * (u - x), second + mass * (v - y)
     for token in range(seen, len(moves.masses)):
         unseen += moves.masses[token]
-    # A token that adds nothing to the mean goes wherever the prices pay it most.
-    free, freer = -across / (2 * price), -along / (2 * price)
+    # A token that adds nothing to the mean goes wherever the multipliers reward it most.
+    free, freer = -nu_x / (2 * lam), -nu_y / (2 * lam)
     idle = unseen * (free**2 + freer**2)
     cost, first, second = cost + idle, first + unseen * free, second + unseen * freer
-    gain += price * (moves.budget - cost) - across * first - along * second
-    gain += max(across * box[0, 0], across * box[1, 0]) + max(along * box[0, 1], along * box[1, 1])
-    gain += _ROUNDING * price * (moves.budget + idle)
+    gain += lam * (moves.budget - cost) - nu_x * first - nu_y * second
+    gain += max(nu_x * box[0, 0], nu_x * box[1, 0]) + max(nu_y * box[0, 1], nu_y * box[1, 1])
+    gain += _ROUNDING * lam * (moves.budget + idle)
     return gain + (_SINGLE_ROUNDING if shared else _ROUNDING) * size, total, cost, first, second
 
 
 @helper
-def _key(worth: float, index: int) -> int:
-    """Return an integer in the order of `worth`. Its maximum vectorizes, and carries the index."""
-    bits = np.float64(worth).view(np.int64)
+def _sort_key(gain: float, index: int) -> int:
+    """Return an integer that sorts as `gain` does. Its maximum vectorizes, and holds the index."""
+    bits = np.float64(gain).view(np.int64)
     return int((bits ^ (bits >> 63 & _MAGNITUDE)) & ~_INDEX | index)
 
 
@@ -178,10 +181,10 @@ def _choose_own(moves: Moves, seen: int) -> None:
     """Write the key of each token's best place, from its own list."""
     starts, worths, keys = moves.starts, moves.worths, moves.keys[len(moves.masses) :]
     for cell in range(starts[seen]):
-        keys[cell] = _key(worths[0, cell], cell)
+        keys[cell] = _sort_key(worths[0, cell], cell)
     for corner in range(1, len(worths)):
         for cell in range(starts[seen]):
-            keys[cell] = max(keys[cell], _key(worths[corner, cell], corner * len(keys) + cell))
+            keys[cell] = max(keys[cell], _sort_key(worths[corner, cell], corner * len(keys) + cell))
     for token in range(seen):
         own = keys[starts[token] : starts[token + 1]]
         best = own[0]
@@ -191,10 +194,10 @@ def _choose_own(moves: Moves, seen: int) -> None:
 
 
 @helper
-def _choose_shared(moves: Moves, price: float, size: float) -> None:
+def _choose_shared(moves: Moves, lam: float, size: float) -> None:
     """Write the index of each token's best place in the shared list, judged in float32.
 
-    No worth is larger than `size`. They are scaled and raised until any two that differ do so by
+    No gain is larger than `size`. They are scaled and raised until any two that differ do so by
     more than an index, so that a comparison takes only a maximum and a minimum.
     """
     (corners, cells), tokens, table = moves.worths.shape, len(moves.masses), moves.singles
@@ -205,7 +208,7 @@ def _choose_shared(moves: Moves, price: float, size: float) -> None:
             own[0, cell] = _RAISED + scale * moves.worths[corner, cell]
             own[1, cell] = moves.shifts[0, corner, cell] / moves.extent
             own[2, cell] = moves.shifts[1, corner, cell] / moves.extent
-    scale *= 2 * price * moves.extent
+    scale *= 2 * lam * moves.extent
     for token in range(tokens):
         table[3, token] = scale * moves.origins[0, token]
         table[4, token] = scale * moves.origins[1, token]
@@ -213,36 +216,35 @@ def _choose_shared(moves: Moves, price: float, size: float) -> None:
         x, y = load(table, 3, token), load(table, 4, token)
         best, chosen, index = lanes.full(0.0), lanes.full(0.0), lanes.full(0.0)
         for place in range(corners * cells):
-            worth = table[0, place] + x * table[1, place] + y * table[2, place]
-            chosen = lanes.maximum(chosen, lanes.minimum(index, worth - best))
-            best, index = lanes.maximum(best, worth), index + 1.0
+            own_gain = table[0, place] + x * table[1, place] + y * table[2, place]
+            chosen = lanes.maximum(chosen, lanes.minimum(index, own_gain - best))
+            best, index = lanes.maximum(best, own_gain), index + 1.0
         store(table, 3, token, chosen)
     for token in range(tokens):
         moves.keys[token] = int(table[3, token])
 
 
 @helper
-def _better_prices(
-    moves: Moves, prices: tuple[float, float, float], cost: float, first: float, second: float
+def _better_multipliers(
+    moves: Moves, multipliers: tuple[float, float, float], cost: float, first: float, second: float
 ) -> tuple[tuple[float, float, float], float]:
-    """Return the best prices if all gains were linear in the shift, and what they would save.
+    """Return the best multipliers if gains were linear in the shift, and the fall of the bound.
 
-    A token whose gain has the slope ``g`` then shifts by ``(g - price of shift) / 2 price``. So the
-    means of a sweep give the mean and the variance of ``g``.
+    A token whose gain has the slope ``g`` then shifts by ``(g - ν) / 2λ``, for the multipliers
+    ``ν`` of the shift and ``λ`` of the cost. So the means from `_dual_value` give the mean and the
+    variance of ``g``.
     """
-    (price, across, along), box = prices, moves.box
-    pull, draw = across + 2 * price * first, along + 2 * price * second
-    variance = price**2 * max(cost - first**2 - second**2, 0.0)
-    new, stride, x, y = price, _STRIDE, 0.0, 0.0
+    (lam, nu_x, nu_y), box = multipliers, moves.box
+    pull, draw = nu_x + 2 * lam * first, nu_y + 2 * lam * second
+    variance = lam**2 * max(cost - first**2 - second**2, 0.0)
+    new, stride, x, y = lam, _STRIDE, 0.0, 0.0
     for turn in range(8):
         x = min(max(pull / (2 * new), box[0, 0]), box[1, 0])
         y = min(max(draw / (2 * new), box[0, 1]), box[1, 1])
         if turn < 7:
             stride = math.sqrt(stride)
             new = new * stride if x * x + y * y + variance / new**2 > moves.budget else new / stride
-    before = price * (moves.budget + first**2 + second**2) + variance / price
-    before += max(across * box[0, 0], across * box[1, 0]) + max(
-        along * box[0, 1], along * box[1, 1]
-    )
+    before = lam * (moves.budget + first**2 + second**2) + variance / lam
+    before += max(nu_x * box[0, 0], nu_x * box[1, 0]) + max(nu_y * box[0, 1], nu_y * box[1, 1])
     after = new * (moves.budget - x * x - y * y) + variance / new + pull * x + draw * y
     return (new, pull - 2 * new * x, draw - 2 * new * y), before - after
