@@ -1,0 +1,3 @@
+"""Old name."""
+
+from dro_transformer.layers.compiled.intervals import tabulate  # noqa: F401

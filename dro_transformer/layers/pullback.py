@@ -1,0 +1,3 @@
+"""Old name."""
+
+from dro_transformer.layers.jacobian import linearize  # noqa: F401

@@ -1,0 +1,3 @@
+"""Old names."""
+
+from dro_transformer.layers.reach import Effort, stack_of  # noqa: F401
