@@ -9,7 +9,9 @@ from dro_transformer._support.arrays import (
     Levels,
     Seed,
     Singles,
+    as_words,
     collapsed,
+    distinct_rows,
     read_only,
 )
 from dro_transformer._support.betting import (
@@ -27,29 +29,40 @@ from dro_transformer._support.budget import (
     Progress,
     ProgressCallback,
     catching_interrupt,
+    compiling_for,
     default_threads,
 )
 from dro_transformer._support.checks import (
     at_most,
+    exponential,
     finite_array,
     generator,
     instance_of,
+    log_product,
+    logarithm,
     normalized_weights,
     one_of,
     per_coordinate,
     probability,
+    product,
     real_number,
     whole_number,
 )
 from dro_transformer._support.cluster import CLUSTER_LOST, connect
 from dro_transformer._support.errors import (
+    MAX_FILE_BYTES,
     DROWarning,
     InputError,
     LimitError,
     MissingExtraError,
+    above_limit,
+    format_bytes,
+    format_count,
+    format_duration,
+    require_extra,
+    require_memory,
     warn,
 )
-from dro_transformer._support.extras import require_extra
 from dro_transformer._support.files import (
     PathLike,
     atomic_write,
@@ -57,16 +70,10 @@ from dro_transformer._support.files import (
     open_archive,
     read_arrays,
     readable_file,
+    replace_file,
     save_archive,
     to_json,
     write_text,
-)
-from dro_transformer._support.limits import (
-    MAX_FILE_BYTES,
-    format_bytes,
-    format_count,
-    format_duration,
-    require_memory,
 )
 from dro_transformer._support.options import Options, Run
 from dro_transformer._support.origin import (
@@ -81,6 +88,4 @@ from dro_transformer._support.origin import (
     origin_of,
     seen_by,
 )
-from dro_transformer._support.overflow import exponential, log_product, logarithm, product
 from dro_transformer._support.pickling import FieldsOnly
-from dro_transformer._support.rows import as_words, distinct_rows

@@ -2,11 +2,13 @@
 
 import copy
 import math
+import operator
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, TypeVar
@@ -21,6 +23,9 @@ LEAST_MEMORY = 2**24
 # Without a time limit a step stops after this much work, a few minutes on two cores. The unit is
 # one layer applied to one sequence of 4 tokens and 2 coordinates.
 WORK_LIMIT = 2 * 10**10
+
+# When a kernel that is not compiled yet must give up, on the clock of `time.monotonic`.
+COMPILER_DEADLINE: ContextVar[float | None] = ContextVar("compiler_deadline", default=None)
 
 _POLL_SECONDS = 0.1
 _LOST_SECONDS = 30.0  # how long a cluster may be without workers
@@ -173,6 +178,20 @@ class Budget:
             self.progress(Progress(stage, fraction, lower, upper))
 
     @contextmanager
+    def in_time(self) -> Iterator["Interruption"]:
+        """End the ``with`` block quietly on `OutOfTime`, and note that it happened.
+
+        Within it, a kernel that is still being compiled at the deadline raises that. Outside such a
+        block or a job, a kernel waits for the compiler however long it takes.
+        """
+        stopped = Interruption()
+        try:
+            with compiling_for(self.seconds_left):
+                yield stopped
+        except OutOfTime:
+            stopped.happened = True
+
+    @contextmanager
     def connected(self) -> Iterator["Budget"]:
         """Yield the budget with a running client in place of a scheduler's address."""
         with nullcontext() if self.client is None else connect(self.client) as client:
@@ -184,8 +203,12 @@ class Budget:
         Return its future. A job on the pool must not wait for another job.
         """
         if cluster and self.client is not None:
-            return self.client.submit(_call, job, pure=False)
-        return self._pool.submit(job)
+            return self.client.submit(operator.call, job, pure=False)
+        return self._pool.submit(self._call, job)
+
+    def _call(self, job: Callable[[], _T]) -> _T:
+        with compiling_for(self.seconds_left):
+            return job()
 
     def result(self, future: Any, *, grace: float = 3 * _POLL_SECONDS) -> Any:
         """Wait for the future of a thread or a cluster, until `grace` seconds past the deadline.
@@ -225,8 +248,15 @@ class Budget:
         return results
 
 
-def _call(job: Callable[[], _T]) -> _T:
-    return job()
+@contextmanager
+def compiling_for(seconds: float) -> Iterator[None]:
+    """Have this thread's kernels raise `OutOfTime` if they are not compiled within `seconds`."""
+    deadline = time.monotonic() + seconds if seconds < math.inf else COMPILER_DEADLINE.get()
+    token = COMPILER_DEADLINE.set(deadline)
+    try:
+        yield
+    finally:
+        COMPILER_DEADLINE.reset(token)
 
 
 def _arrived(options: dict[str, Any], started: float) -> Budget:
@@ -253,6 +283,8 @@ def _native_pools() -> Any:
 
 @dataclass
 class Interruption:
+    """Whether a ``with`` block was cut short."""
+
     happened: bool = False
 
 

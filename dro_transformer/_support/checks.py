@@ -1,4 +1,4 @@
-"""Checks of arguments at the public boundary."""
+"""Checks of arguments at the public boundary, and arithmetic that keeps bounds true."""
 
 import math
 import numbers
@@ -131,3 +131,24 @@ def at_most(lower: float, upper: float, round_off: float) -> float:
             "wrong. This is a fault in dro-transformer; please report it."
         )
     return min(lower, upper)
+
+
+def logarithm(value: float) -> float:
+    return math.log(value) if value > 0 else -math.inf
+
+
+def exponential(power: float) -> float:
+    try:
+        return math.exp(power)
+    except OverflowError:
+        return math.inf
+
+
+def log_product(*factors: float) -> float:
+    """Return the logarithm of a product. Infinity stands for a large number, so zero beats it."""
+    return -math.inf if 0 in factors else math.fsum(map(math.log, factors))
+
+
+def product(*factors: float) -> float:
+    """Multiply in logarithms, so that a partial product neither overflows nor underflows."""
+    return exponential(log_product(*factors))

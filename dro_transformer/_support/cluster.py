@@ -5,8 +5,7 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any
 
-from dro_transformer._support.errors import InputError
-from dro_transformer._support.extras import require_extra
+from dro_transformer._support.errors import InputError, require_extra
 
 CLUSTER_LOST = (
     "The Dask cluster lost its scheduler or all its workers. Start it again; a search with a "

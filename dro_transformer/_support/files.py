@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import sys
+import time
 import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -15,17 +17,21 @@ from typing import IO, Any
 import numpy as np
 
 from dro_transformer._support.arrays import Array
-from dro_transformer._support.errors import InputError, LimitError
-from dro_transformer._support.limits import MAX_FILE_BYTES, format_bytes, require_memory
+from dro_transformer._support.errors import (
+    MAX_FILE_BYTES,
+    InputError,
+    LimitError,
+    above_limit,
+    require_memory,
+)
 from dro_transformer._version import __version__
 
 PathLike = str | os.PathLike[str]
 
 _HEADER = "header"
-# Of readings that are all valid, the lowest rank is the likeliest.
-_ENCODINGS = {
-    "ascii": 0, "utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2,
-}  # fmt: skip
+# Among all code pages, the few letters of a table of numbers often suggest a wrong one.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_REPLACE_SECONDS = 5.0  # how long a reader may hold a file that is to be replaced
 _DAMAGE = (
     OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile,
     zlib.error,
@@ -42,29 +48,24 @@ def readable_file(path: PathLike, *, limit: int = MAX_FILE_BYTES) -> Path:
     if not os.access(file, os.R_OK):
         raise InputError(f"{file} may not be read. Check its permissions.")
     if (size := file.stat().st_size) > limit:
-        raise LimitError(
-            f"{file} has {format_bytes(size)}, above the limit of {format_bytes(limit)}. "
-            "Give a smaller file."
-        )
+        raise LimitError(f"{file} has {above_limit(size, limit)}. Give a smaller file.")
     return file
 
 
 def decode_text(content: bytes, source: object) -> tuple[str, str]:
-    """Return the text in `content`, and its encoding: ``"cp1252"``, ``"ascii"`` or a UTF."""
-    from charset_normalizer import from_bytes
+    """Return the text in `content`, and its encoding: ``"cp1252"`` or a UTF."""
+    import chardet
 
-    # Among all code pages, the few letters of a table of numbers often suggest a wrong one. And
-    # such a table is no prose, so no reading is refused for looking odd.
-    found = from_bytes(
-        content, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
+    found = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False
     )
-    texts = [match for match in found if str(match).count("\0") <= len(str(match)) // 20]
-    if not texts:
+    encoding = found["encoding"] or "utf-8"
+    try:
+        return content.decode(encoding).rstrip("\x1a"), encoding
+    except UnicodeDecodeError:
         raise InputError(
             f"{source} is damaged or is not text, or its encoding is unknown. Save it as UTF-8."
-        )
-    best = min(texts, key=lambda match: _ENCODINGS[match.encoding])
-    return str(best).rstrip("\x1a"), best.encoding
+        ) from None
 
 
 @contextmanager
@@ -79,14 +80,25 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            os.replace(temporary, target)
+            replace_file(temporary, target)
         finally:
-            temporary.unlink(missing_ok=True)
+            with suppress(OSError):  # so that the first error is the one reported
+                temporary.unlink()
     except OSError as error:
         raise InputError(
             f"{target} could not be written: {error.strerror or error}. Any earlier version of it "
             "is intact. Free some space or choose another path."
         ) from error
+
+
+def replace_file(source: PathLike, target: PathLike) -> None:
+    """Rename a file or folder over `target`. Windows refuses that while either is open, so wait."""
+    deadline = time.monotonic() + _REPLACE_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.05)
+    return os.replace(source, target)
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -101,6 +113,7 @@ def to_json(value: Any, *, indent: int | None = 2) -> str:
 
 
 def _plain(value: Any) -> Any:
+    """Turn arrays into lists and infinities into strings, at any depth."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
