@@ -8,8 +8,7 @@ from dro_transformer import ecct
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("torch")
 
-from dro_transformer.ecct.decoders import descent  # noqa: E402
-from dro_transformer.ecct.decoders.attention import PairAttention  # noqa: E402
+from dro_transformer.ecct.decoders import descent, networks  # noqa: E402
 
 CODE = ecct.load_code("BCH(15,7)")
 MASK = ecct.attention_mask(CODE).toarray()
@@ -95,39 +94,59 @@ def test_published_parameter_counts(name, count):
     assert sum(w.size for w in random_decoder(ecct.load_code(name)).weights.values()) == count
 
 
-@pytest.mark.parametrize(("features", "words", "scale"), [(1, 1, 1), (4, 16, 1), (7, 21, 6)])
-@pytest.mark.parametrize("dropout", [0, 0.4])
-def test_kernels_match_their_twin(features, words, scale, dropout):
-    rng, attention = np.random.default_rng(0), PairAttention(CODE.mask)
-    qkv = torch.tensor(rng.normal(0, scale, (3, 2, features, 23, words))).float().requires_grad_()
-    keep = (rng.random((2, CODE.mask.nnz, words)) >= dropout).astype(np.uint8)
-    outputs = (
-        attention.compiled(qkv, keep if dropout else None),
-        attention.gathered(qkv.double(), torch.tensor(keep)).float(),
-    )
-    upstream = torch.tensor(rng.normal(size=outputs[0].shape)).float()
-    gradients = [torch.autograd.grad(output, qkv, upstream)[0] for output in outputs]
-    for found, expected in (outputs, gradients):
-        assert (found - expected).abs().max() <= 2e-5 * expected.abs().max()
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"layers": 2, "width": 32},
+        {"layers": 1, "width": 21, "heads": 3, "expansion": 1, "activation": "tanh"},
+        {"kind": "analysed", "layers": 2, "width": 5, "activation": "sigmoid"},
+        {"kind": "analysed", "layers": 1, "width": 18, "expansion": 3},
+    ],
+)
+def test_compiled_gradients_are_those_of_autograd(shape):
+    decoder, rng = random_decoder(**shape), np.random.default_rng(1)
+    inputs, upstream = rng.normal(size=(19, 23)), rng.normal(size=(19, 15))
+    results = []
+    for attention, dtype in ("sparse", torch.float32), ("dense", torch.float64):
+        network = decoder.to_torch(attention).to(dtype)
+        x = torch.tensor(inputs, dtype=dtype, requires_grad=True)
+        logits, leaves = network(x), [x, *network.parameters()]
+        results.append([logits, *torch.autograd.grad(logits, leaves, x.new_tensor(upstream))])
+    for found, expected in zip(*results, strict=True):  # the keys' bias has the gradient 0
+        assert (found - expected).abs().max() <= 2e-4 * max(expected.abs().max(), 1)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_dropout_has_the_right_mean_and_variance(dtype):
+def test_the_gradient_follows_the_dropout_of_its_pass():
+    attend, rng = networks.CompiledOperations(CODE.mask).attend, np.random.default_rng(0)
+    qkv, direction = torch.tensor(rng.normal(size=(2, 2, 23, 18, 16))).float()
+
+    def loss(qkv):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return attend(qkv, 2, 0.4).double().square().sum()
+
+    gradient = torch.autograd.grad(loss(qkv.requires_grad_()), qkv)[0]
+    slope = (loss(qkv + 1e-3 * direction) - loss(qkv - 1e-3 * direction)).item() / 2e-3
+    assert (gradient * direction).sum().item() == pytest.approx(slope, rel=1e-3)
+
+
+def test_dropout_has_the_right_mean_and_variance():
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        mixed = PairAttention(CODE.mask)(torch.ones(3, 1, 1, 23, 8000, dtype=dtype), 0.1)[0, 0]
-    assert mixed.mean(1).numpy() == pytest.approx(1, abs=0.01)  # 6 standard errors
-    assert mixed.var(1).numpy() == pytest.approx(0.1 / 0.9 / MASK.sum(axis=1), rel=0.1)
+        plain = networks.TorchOperations(CODE.mask, "sparse").attend(torch.ones(8000, 23, 3), 1, 0.1)
+        compiled = networks.CompiledOperations(CODE.mask).attend(torch.ones(500, 23, 3, 16), 1, 0.1)
+    for mixed in plain, compiled:
+        mixed = mixed.transpose(0, 1).flatten(1).numpy()
+        assert mixed.mean(1) == pytest.approx(1, abs=0.01)  # 6 standard errors
+        assert mixed.var(1) == pytest.approx(0.1 / 0.9 / MASK.sum(axis=1), rel=0.1)
 
 
 @pytest.mark.parametrize("attention", ["sparse", "fused", "dense"])
 def test_lemma_3_no_gradient_outside_the_mask(attention):
     # With the identity as keys, entry j of query i is the score of the pair (i, j).
-    attend = random_decoder(kind="analysed").to_torch(attention).attention
     scores, values = torch.tensor(np.random.default_rng(0).normal(size=(2, 23, 23))).float()
-    scores.requires_grad_()
-    qkv = torch.stack([scores.T, torch.eye(23), values])[:, None, :, :, None]
-    attend(qkv, 0.0).square().sum().backward()
+    qkv = torch.cat([scores.requires_grad_(), torch.eye(23), values], 1)[None]
+    networks.TorchOperations(CODE.mask, attention).attend(qkv, 1, 0.0).square().sum().backward()
     assert np.array_equal(scores.grad != 0, MASK)
 
 
