@@ -13,7 +13,7 @@ import numpy as np
 from scipy import stats
 
 from dro_transformer import ecct
-from dro_transformer.ecct.decoders.words import draw_words
+from dro_transformer.ecct.recipe import draw_words
 from experiments._harness import COLOURS, kept, new_figure, start
 
 EBN0, WORDS, STEPS, SEEDS = 2.0, 12_800, 2000, 10
@@ -39,7 +39,7 @@ class Job:
 
 
 def short_wimax(tokens: int) -> ecct.Code:
-    """Lift the base matrix of WiMAX at rate 1/2 by z = L / 36, scaling shifts as its standard does."""
+    """Lift WiMAX's base matrix of rate 1/2 by z = L / 36, scaling shifts as the standard does."""
     z, longest = tokens // 36, ecct.load_code("WiMAX(2304,1152)").parity_check
     matrix = np.zeros((12, z, 24, z), np.uint8)
     for row, column in zip(*longest[::96].nonzero(), strict=True):

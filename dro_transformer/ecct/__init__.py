@@ -1,30 +1,36 @@
 """Transformer channel decoders: codes, training, error rates and generalization bounds.
 
 Only training and decoding with a Transformer need the ``torch`` extra.
+
+- Codes: `codes` and `gf2`; `families` builds them by name, `loading` and `text_formats` read them.
+- Decoders: `architecture` and `recipe` describe one, `training` makes it, and `decoder` holds it.
+  `networks` and `descent` are the torch side, and `kernels` the compiled step.
+- Evaluation: `baselines` with `baseline_kernels`, and `error_rates` with the certificate.
+- The paper's bounds: `lipschitz` and `theorems`.
 """
 
-from dro_transformer.ecct.bounds.certificate import Certificate, certify
-from dro_transformer.ecct.bounds.covering import (
+from dro_transformer.ecct.error_rates import Certificate, certify, training_bound as training_bound
+from dro_transformer.ecct.theorems import (
     dudley_integral,
     gap_from_rademacher,
     log_covering_number,
 )
-from dro_transformer.ecct.bounds.lipschitz import LipschitzConstant, lipschitz_constants
-from dro_transformer.ecct.bounds.settings import BoundSettings
-from dro_transformer.ecct.bounds.theorems import Bound, generalization_bound, samples_needed
-from dro_transformer.ecct.codes.channel import noise_level, transmit
-from dro_transformer.ecct.codes.code import Code, attention_mask
-from dro_transformer.ecct.decoders.architecture import Architecture
-from dro_transformer.ecct.decoders.baselines import (
+from dro_transformer.ecct.lipschitz import LipschitzConstant, lipschitz_constants
+from dro_transformer.ecct.lipschitz import NORMS as NORMS, BoundSettings
+from dro_transformer.ecct.theorems import Bound, generalization_bound, samples_needed
+from dro_transformer.ecct.codes import noise_level, transmit
+from dro_transformer.ecct.codes import Code, attention_mask
+from dro_transformer.ecct.architecture import Architecture
+from dro_transformer.ecct.baselines import (
     BeliefPropagation,
     HardDecision,
     OrderedStatistics,
 )
-from dro_transformer.ecct.decoders.decoder import Decoder
-from dro_transformer.ecct.decoders.error_rates import ErrorRate, error_rate
-from dro_transformer.ecct.decoders.recipe import Recipe, Training
-from dro_transformer.ecct.decoders.training import train
-from dro_transformer.ecct.formats.loading import load_code, read_parity_check
+from dro_transformer.ecct.decoder import Decoder
+from dro_transformer.ecct.error_rates import ErrorRate, error_rate
+from dro_transformer.ecct.recipe import Recipe, Training
+from dro_transformer.ecct.training import train
+from dro_transformer.ecct.loading import load_code, read_parity_check
 
 __all__ = [
     "Architecture",

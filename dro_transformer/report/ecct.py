@@ -123,6 +123,7 @@ def plot_bounds(**settings: Unpack[ecct.BoundSettings]) -> "Figure":
 
 
 def _curves(centre: Mapping[str, Any], name: str, sizes: list[int]) -> dict[str, list[float]]:
+    """Return each theorem's bound as the setting `name` runs through `sizes`; NaN if undefined."""
     curves: dict[str, list[float]] = {}
     for size in sizes:
         point = {**centre, name: size}

@@ -7,7 +7,7 @@ from scipy import sparse
 
 from dro_transformer import ecct
 from dro_transformer._support.errors import InputError, LimitError
-from dro_transformer.ecct.codes import gf2
+from dro_transformer.ecct import gf2
 
 # shape, rank, ones, L, P, allowed pairs; then the sha256 of H
 FINGERPRINTS = {

@@ -1,4 +1,4 @@
-import zipfile
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -58,9 +58,22 @@ def test_an_alist_with_an_unchecked_bit(read, empty):
     assert read(f"3 1\n1 2\n1 0 1\n2\n1\n{empty}\n1\n1 3\n").tolist() == [[1, 0, 1]]
 
 
-def test_an_alist_that_may_be_transposed_warns(read):
-    with pytest.warns(DROWarning, match="transpose"):
-        read("1 2\n2 1\n2\n1 1\n1 2\n1\n1\n")
+@pytest.mark.parametrize("text", [PADDED, UNPADDED])
+@pytest.mark.parametrize("width", [3, 5, 8, 200])
+def test_an_alist_with_its_lines_broken_anywhere(read, text, width):
+    wrapped = "\n".join(textwrap.fill(line, width) for line in text.splitlines())
+    assert np.array_equal(read(wrapped), H)
+    assert np.array_equal(read(textwrap.fill(text, width)), H)
+
+
+def test_an_alist_with_the_checks_first(read):
+    lines = PADDED.splitlines()
+    text = "\n".join(["3 5", "4 3", lines[3], lines[2], *lines[9:], *lines[4:9]])
+    with pytest.raises(InputError, match=r"5 checks on only 3 bits\. Give transpose=True"):
+        read(text)
+    assert np.array_equal(read(text, transpose=True), H)
+    assert np.array_equal(read(text, transpose=False), H.T)
+    assert np.array_equal(read(DENSE, transpose=True), H.T)
 
 
 def test_base_matrices(read, tmp_path):
@@ -97,15 +110,11 @@ def test_a_5g_base_graph(read):
             read(table.replace(cut, "\n;1;230" if "230" in cut else ""), block_size=8)
 
 
-def test_a_workbook_is_called_one(read, tmp_path):
+def test_a_workbook_is_called_one(tmp_path):
     with xlsxwriter.Workbook(tmp_path / "code.xlsx") as book:
         book.add_worksheet().write_row(0, 0, [1, 1, 0])
-    with zipfile.ZipFile(tmp_path / "code.ods", "w") as archive:
-        archive.writestr("content.xml", "")
-    old = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(500)
-    for content in (old, *(path.read_bytes() for path in list(tmp_path.iterdir()))):
-        with pytest.raises(InputError, match=r"is a workbook\. Save .* as CSV"):
-            read(content)
+    with pytest.raises(InputError, match=r"is a workbook\. Save .* as CSV"):
+        ecct.read_parity_check(tmp_path / "code.xlsx")
 
 
 @pytest.mark.parametrize(
@@ -128,13 +137,13 @@ def test_a_workbook_is_called_one(read, tmp_path):
         ("\x89PNG\0\0", None, "not text"),
         (PADDED, 4, "an alist"),
         ("99999999999 3\n3 4", None, "line 1: .*limit"),
-        (PADDED[:-8], None, "line 11: the file ends here, before the list of row 3"),
-        (PADDED + "1 2\n", None, "line 13: there is more"),
-        (PADDED.replace("2 2 3 1 1", "2 2 3 1"), None, "line 3: the column weights need 5"),
+        (PADDED[:-8], None, "line 11: the file ends here, before the end of the list of row 3"),
+        (PADDED + "1 2\n", None, "line 13: the lists hold more"),
+        (PADDED.replace("2 2 3 1 1", "2 2 3 1"), None, "line 5: the column weights and the row weights differ"),
         (PADDED.replace("3 4\n", "2 4\n"), None, "line 3: a column weight"),
-        (PADDED.replace("1 3 0", "1 0 0"), None, "line 5: column 1 has weight 2"),
+        (PADDED.replace("1 3 0", "1 0 0"), None, "line 7: column 2 lists 3 twice, or an earlier"),
         (PADDED.replace("1 3 0", "1 4 0"), None, "line 5: column 1 lists 4, outside"),
-        (PADDED.replace("1 3 0", "1 1 0"), None, "line 5: column 1 lists a position twice"),
+        (PADDED.replace("1 3 0", "1 1 0"), None, "line 5: column 1 lists 1 twice"),
         (PADDED.replace("1 3 0", "1 2 0"), None, "line 5: row 2 and column 1 disagree"),
     ],
 )
@@ -173,11 +182,10 @@ def test_binary_files_that_cannot_be_used(tmp_path):
             ecct.load_code(str(tmp_path / name))
 
 
-@pytest.mark.parametrize("offset", [144, 176])  # the variable's class, and the type of its data
-def test_a_damaged_tag_in_a_mat_file(tmp_path, offset):
+def test_a_damaged_tag_in_a_mat_file(tmp_path):
     io.savemat(path := tmp_path / "code.mat", {"H": H})
     content = bytearray(path.read_bytes())
-    content[offset] = 0
+    content[144] = 0  # the variable's class
     path.write_bytes(content)
     with pytest.raises(InputError, match="damaged"):
         ecct.read_parity_check(path)

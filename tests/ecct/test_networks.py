@@ -8,7 +8,7 @@ from dro_transformer import ecct
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("torch")
 
-from dro_transformer.ecct.decoders import descent, networks  # noqa: E402
+from dro_transformer.ecct import descent, networks  # noqa: E402
 
 CODE = ecct.load_code("BCH(15,7)")
 MASK = ecct.attention_mask(CODE).toarray()

@@ -8,8 +8,8 @@ import pytest
 from scipy import optimize, special, stats
 
 from dro_transformer import ecct
-from dro_transformer.ecct.bounds.certificate import training_bound
-from dro_transformer.ecct.decoders.ties import TiedClass
+from dro_transformer.ecct.error_rates import training_bound
+from dro_transformer.ecct.architecture import TiedClass
 
 pytestmark = pytest.mark.usefixtures("torch")
 
@@ -67,7 +67,7 @@ def test_a_deeper_class_pays_for_every_number_that_can_change(hamming):
         weight = decoder.weights[name].copy()
         weight[place] += 0.25
         changed = replace(decoder, weights={**decoder.weights, name: weight})
-        return TiedClass(hamming, shape).holds(changed.weights)
+        return TiedClass(hamming, shape).contains(changed.weights)
 
     places = ((name, i) for name, w in decoder.weights.items() for i in np.ndindex(w.shape))
     free = sum(itertools.starmap(is_member, places)) + 2  # the two of W_o2 have many entries each

@@ -7,8 +7,8 @@ import pytest
 
 from dro_transformer import ecct
 from dro_transformer._support.errors import InputError, LimitError
-from dro_transformer.ecct.decoders import networks
-from dro_transformer.ecct.decoders.words import draw_words
+from dro_transformer.ecct import networks
+from dro_transformer.ecct.recipe import draw_words
 
 pytestmark = pytest.mark.usefixtures("torch")
 

@@ -3,11 +3,9 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
-
 from dro_transformer._support import (
     Array,
     Floats,
@@ -16,9 +14,9 @@ from dro_transformer._support import (
     finite_array,
     whole_number,
 )
-from dro_transformer.ecct.codes import gf2
-from dro_transformer.ecct.codes.channel import word_array
-from dro_transformer.ecct.codes.code import Code, as_code, syndrome
+from dro_transformer.ecct import gf2
+from dro_transformer.ecct.codes import word_array
+from dro_transformer.ecct.codes import Code, as_code, syndrome
 
 _CERTAINTY = 1 - 1e-12  # past this, a product of tanh has lost the size of a message
 _LARGEST = 1e60  # of a channel's LLR. A message may reach its square
@@ -112,7 +110,7 @@ class BeliefPropagation:
         return bits
 
     def _propagate(self, channel: Floats, to_bits: sparse.csr_array) -> Array:
-        """Pass halved LLRs along the edges, with the words on the last axis."""
+        """Run sum-product on halved channel LLRs (bits, words), and return the decided bits."""
         matrix = self.code.parity_check
         weights = np.diff(matrix.indptr)
         starts, weights = matrix.indptr[:-1][weights > 0], weights[weights > 0]
@@ -209,7 +207,7 @@ class OrderedStatistics:
         >>> OrderedStatistics(Code([[1, 1, 0], [0, 1, 1]])).decode([[0.2, 0.3, -0.9]])
         array([[1, 1, 1]], dtype=uint8)
         """
-        from dro_transformer.ecct.decoders.reprocessing import correct
+        from dro_transformer.ecct.baseline_kernels import correct
 
         code, words = self.code, word_array(self.code, received, "received")
         sizes, bits = np.abs(words), (words < 0).astype(np.uint8)
@@ -219,6 +217,7 @@ class OrderedStatistics:
 
     @cached_property
     def _columns(self) -> Array:
+        """The row-reduced H, with each column packed into 64-bit integers: (parts, bits)."""
         columns = gf2.row_reduce(self.code.parity_check)[0].T
         padded = np.pad(columns, ((0, 0), (0, -self.code.rank % 64)))
         packed = np.ascontiguousarray(np.packbits(padded, axis=1, bitorder="little"))

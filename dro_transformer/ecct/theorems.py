@@ -1,18 +1,18 @@
-"""Theorems 1 to 4 of *Generalization Bounds for Transformer Channel Decoders*."""
+"""Theorems 1 to 4 of *Generalization Bounds for Transformer Channel Decoders*.
+
+The covering numbers and the Dudley integral from which they follow are here too.
+"""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Unpack
-
 import numpy as np
 import scipy  # which loads its modules on first use
 from scipy import special
-
 from dro_transformer._support import InputError, LimitError, real_number
-from dro_transformer.ecct.bounds.covering import deviation, metric_entropy, printed_dimension
-from dro_transformer.ecct.bounds.lipschitz import log_lambda
-from dro_transformer.ecct.bounds.settings import (
+from dro_transformer.ecct.lipschitz import log_lambda
+from dro_transformer.ecct.lipschitz import (
     MAX_SAMPLES,
     BoundSettings,
     Settings,
@@ -20,10 +20,30 @@ from dro_transformer.ecct.bounds.settings import (
     exp,
     ln,
 )
+from collections.abc import Callable
+from typing import Unpack
+from numpy.typing import ArrayLike
+from dro_transformer._support import (
+    InputError,
+    finite_array,
+    one_of,
+    probability,
+    real_number,
+    whole_number,
+)
+from dro_transformer.ecct.lipschitz import constants, log_lambda
+from dro_transformer.ecct.lipschitz import (
+    MAX_SAMPLES,
+    BoundSettings,
+    Settings,
+    check_settings,
+    ln,
+)
 
 _PROOF_LOG_ARGUMENT = math.log(3)  # the proofs' last step needs at least this
 _TOLERANCE = 1e-9  # of Theorem 4's minimum, relative
 _FAR_TAIL = 40  # standard deviations past which the normal tail is 0 in floating point
+_LOG_FINEST_SCALE = -60.0  # any lower end of the integral gives a bound; below this none is better
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,12 +139,12 @@ def generalization_bound(theorem: int = 3, **settings: Unpack[BoundSettings]) ->
     """
     s = check_settings(theorem, settings)
     if theorem < 4:
-        return _bound(s, theorem, ln(s.b_x))
+        return _bound_at(s, theorem, ln(s.b_x))
     edge = _log_radius(s, 0.0)
     if edge is None:
-        return _bound(s, theorem, ln(s.b_x))
-    radii = _minimize(s, edge), _minimize(s, max(edge, ln(s.B_emb)))
-    printed, restricted = (_bound(s, theorem, radius, at_edge=radius == edge) for radius in radii)
+        return _bound_at(s, theorem, ln(s.b_x))
+    radii = _best_log_radius(s, edge), _best_log_radius(s, max(edge, ln(s.B_emb)))
+    printed, restricted = (_bound_at(s, theorem, radius, at_edge=radius == edge) for radius in radii)
     return replace(printed, restricted=restricted)
 
 
@@ -155,9 +175,10 @@ def samples_needed(gap: float, *, theorem: int = 3, **settings: Unpack[BoundSett
         raise InputError(f"Theorem {theorem} is undefined when a norm is 0. Give positive norms.")
 
     def enough(m: int) -> bool:
+        """Tell whether m words bring the bound to `gap`, within the proof's condition."""
         s, radius, tail = replace(given, m=m), ln(given.b_x), 0.0
         if theorem == 4 and (edge := _log_radius(s, _PROOF_LOG_ARGUMENT)) is not None:
-            radius = _minimize(s, edge)
+            radius = _best_log_radius(s, edge)
             tail = _tail(s, radius)
         logarithm = _log_argument(s, theorem, radius)
         proved = logarithm >= _PROOF_LOG_ARGUMENT
@@ -174,7 +195,8 @@ def samples_needed(gap: float, *, theorem: int = 3, **settings: Unpack[BoundSett
     return high
 
 
-def _bound(s: Settings, theorem: int, log_b_x: float, *, at_edge: bool = False) -> Bound:
+def _bound_at(s: Settings, theorem: int, log_b_x: float, *, at_edge: bool = False) -> Bound:
+    """Evaluate a theorem at one radius b_x. `at_edge` says that its log argument is exactly 1."""
     # The square root would blow a rounding error at the edge of the domain up to 1e-7.
     log_argument = 0.0 if at_edge else float(_log_argument(s, theorem, log_b_x))
     return Bound(
@@ -186,24 +208,28 @@ def _bound(s: Settings, theorem: int, log_b_x: float, *, at_edge: bool = False) 
         log_argument=log_argument,
         log_lambda=float(log_lambda(s, theorem, log_b_x)),
         contraction=(s.P / s.L) ** (s.T / 2),
-        repaired=_repaired(s, theorem),
+        repaired=_repaired_bound(s, theorem),
         settings=asdict(s),
     )
 
 
 def _base(s: Settings) -> float:
+    """Return the terms that do not depend on the class: 4/√m + √(ln(1/δ) / 2m)."""
     return 4 / math.sqrt(s.m) + deviation(s.m, s.delta)
 
 
 def _log_argument(s: Settings, theorem: int, log_b_x: Any) -> Any:
+    """Return the logarithm under a theorem's square root: ln(c √(md) Λ), with c = 18 or 6."""
     return ln(18 if theorem <= 2 else 6) + ln(s.m, s.d) / 2 + log_lambda(s, theorem, log_b_x)
 
 
 def _complexity(s: Settings, log_argument: Any) -> Any:
+    """Return the term 12 √(D ln(...) / m)."""
     return 12 * np.sqrt(printed_dimension(s) / s.m * log_argument)
 
 
 def _tail(s: Settings, log_b_x: Any) -> Any:
+    """Return Theorem 4's union bound on the chance that a word has a token longer than b_x."""
     assert s.n is not None
     assert s.rho is not None
     with np.errstate(over="ignore"):
@@ -226,14 +252,14 @@ def _log_radius(s: Settings, log_argument: float) -> float | None:
 
 
 def _crossing(holds: Callable[[float], bool], low: float, high: float) -> float:
-    """Return a point where `holds` is true, within rounding of where it turns so."""
+    """Bisect for the least point in [low, high] at which a monotone condition `holds`."""
     point = float(scipy.optimize.bisect(lambda t: holds(t) - 0.5, low, high, xtol=1e-15))
     while not holds(point):
         point += max(math.ulp(point), 1e-15)
     return point
 
 
-def _minimize(s: Settings, start: float) -> float:
+def _best_log_radius(s: Settings, start: float) -> float:
     """Minimize complexity plus tail globally over ln b_x >= start, by branch and bound.
 
     The first rises and the second falls, so on an interval their sum is at least the complexity
@@ -251,7 +277,8 @@ def _minimize(s: Settings, start: float) -> float:
     return best
 
 
-def _repaired(s: Settings, theorem: int) -> float:
+def _repaired_bound(s: Settings, theorem: int) -> float:
+    """Return the bound that the paper's argument gives with the repaired constants."""
     tail = 0.0
     if theorem == 4:
         # Half of δ pays for a radius that holds all m training words, and the syndrome's tokens.
@@ -261,3 +288,128 @@ def _repaired(s: Settings, theorem: int) -> float:
         s, tail = replace(s, b_x=exp(radius), delta=s.delta / 2), float(_tail(s, radius))
     entropy = metric_entropy(s, theorem, "repaired")(-ln(s.m) / 2)
     return _base(s) + 12 * math.sqrt(entropy / s.m) + tail
+
+
+def log_covering_number(
+    accuracy: float, *, theorem: int = 3, form: str = "condensed", **settings: Unpack[BoundSettings]
+) -> float:
+    """Bound ln N(ε), where N decoders come within ε of every decoder's logit on every input.
+
+    Parameters
+    ----------
+    accuracy : float
+        ε.
+    theorem : {1, 2, 3}
+        Whose class to cover.
+    form : {"condensed", "product", "repaired"}
+        The printed closed form (31) or (83); the printed product over the weights (24) or (82);
+        or that product with the repaired Lipschitz constants.
+    **settings
+        As for `generalization_bound`. `m` is not needed.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> log_covering_number(0.1, L=10, P=10, d=2) < log_covering_number(0.01, L=10, P=10, d=2)
+    True
+    """
+    entropy = metric_entropy(check_settings(theorem, {"m": 1, **settings}), theorem, form)
+    return entropy(math.log(real_number(accuracy, "accuracy", positive=True)))
+
+
+def dudley_integral(
+    *, theorem: int = 3, form: str = "condensed", **settings: Unpack[BoundSettings]
+) -> float:
+    """Bound a logit's Rademacher complexity by evaluating Lemma 1 numerically.
+
+    With distances per word, the lemma reads ``min over a of 4a + 12/√m ∫ₐ¹ √(ln N(ε)) dε``. The
+    theorems put a = 1/√m and bound the integrand by its largest value. The minimum is at most 4,
+    which it reaches when the class is too large for the sample.
+
+    Parameters
+    ----------
+    theorem, form, **settings
+        As for `log_covering_number`, but `m` is needed.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> dudley_integral(L=192, P=41, d=32, m=12800)
+    4.0
+    """
+    s = check_settings(theorem, settings)
+    entropy = metric_entropy(s, theorem, form)
+
+    def slope(log_scale: float) -> float:  # has the sign of the derivative in a, which rises
+        return s.m / 9 - entropy(log_scale)
+
+    if slope(0.0) <= 0:
+        return 4.0
+    start = _LOG_FINEST_SCALE
+    if slope(start) < 0:
+        start = scipy.optimize.brentq(slope, start, 0.0)
+    area, error = scipy.integrate.quad(lambda t: math.exp(t) * math.sqrt(entropy(t)), start, 0.0)
+    return float(4 * math.exp(start) + 12 * (area + error) / math.sqrt(s.m))
+
+
+def gap_from_rademacher(complexities: ArrayLike, *, m: int, delta: float = 0.05) -> float:
+    """Evaluate Corollary 1 as printed: the mean complexity plus √(ln(1/δ) / 2m).
+
+    The corollary has no margin, so it does not hold for logits of arbitrary scale.
+
+    Parameters
+    ----------
+    complexities : float or array_like, shape (bits,)
+        The Rademacher complexity of each logit, or one bound for all.
+    m : int
+        The number of training words.
+    delta : float
+        The probability with which the bound may fail.
+
+    Returns
+    -------
+    float
+
+    Examples
+    --------
+    >>> round(gap_from_rademacher([0.1, 0.3], m=10_000), 4)
+    0.2122
+    """
+    values = finite_array(complexities, "complexities")
+    if not values.size or values.min() < 0:
+        raise InputError("complexities is empty or has a negative entry. Give values of 0 or more.")
+    m = whole_number(m, "m", most=MAX_SAMPLES)
+    return float(values.mean()) + deviation(m, probability(delta, "delta"))
+
+
+def deviation(m: int, delta: float) -> float:
+    """Return McDiarmid's term √(ln(1/δ) / 2m)."""
+    return math.sqrt(-math.log(delta) / (2 * m))
+
+
+def printed_dimension(s: Settings) -> int:
+    """Return D_T, which leaves out the entries of W_o1 and W_emb."""
+    return s.L + (2 * s.u + 2) * s.d**2 * s.T
+
+
+def metric_entropy(s: Settings, theorem: int, form: str) -> Callable[[float], float]:
+    """Return the map from ln ε to ln N(ε). Every form is a sum of terms p ln(1 + reach/ε)."""
+    shares = 4 * s.T + 2
+    if one_of(form, "form", ("condensed", "product", "repaired")) == "condensed":
+        entries = [float(printed_dimension(s))]
+        reach = [ln(2 * shares, math.sqrt(s.d)) + log_lambda(s, theorem, ln(s.b_x))]
+    else:
+        weights = constants(s).values()
+        entries = [float(weight.entries) for weight in weights]
+        reach = [
+            ln(2 * shares, weight.radius)
+            + (weight.log_printed if form == "product" else weight.log_repaired)
+            for weight in weights
+        ]
+    return lambda log_scale: float(entries @ np.logaddexp(0, np.subtract(reach, log_scale)))

@@ -1,15 +1,13 @@
-"""The codes that are built by name."""
+"""The standard codes that are built by name."""
 
 import math
 import re
 from collections.abc import Callable, Iterator
-
 import numpy as np
 from scipy import sparse
-
 from dro_transformer._support import InputError
-from dro_transformer.ecct.codes.code import Code
-from dro_transformer.ecct.codes.matrix import quasi_cyclic
+from dro_transformer.ecct.codes import Code
+from dro_transformer.ecct.codes import quasi_cyclic
 
 KNOWN_CODES = (
     "Hamming(7,4) to Hamming(1023,1013); BCH(n,k) for n = 7, 15, ..., 1023, such as BCH(31,16), "
@@ -81,14 +79,17 @@ def _bch(n: int, k: int) -> sparse.csr_array | None:
 
 
 def _hamming(n: int, k: int) -> sparse.csr_array | None:
+    """Build a Hamming code, as the BCH code that corrects one error."""
     return _bch(n, k) if n - k == n.bit_length() else None
 
 
 def _array_ldpc(_n: int, _k: int) -> sparse.csr_array:
+    """Build LDPC(49,24), the 4 x 7 array code whose block (i, j) has the shift -ij mod 7."""
     return quasi_cyclic(((i, j, -i * j % 7) for i in range(4) for j in range(7)), (4, 7), 7)
 
 
 def _ccsds(_n: int, _k: int) -> sparse.csr_array:
+    """Build CCSDS(128,64), the telecommand code, from blocks of size 16."""
     return quasi_cyclic(_shifts(_CCSDS), (4, 8), 16)
 
 
@@ -102,6 +103,7 @@ def _wimax(n: int, k: int) -> sparse.csr_array | None:
 
 
 def _shifts(table: str) -> Iterator[tuple[int, int, int]]:
+    """Yield (block row, block column, shift) for each shift in a table of text."""
     for i, line in enumerate(table.strip().splitlines()):
         for j, entry in enumerate(line.split()):
             if entry != ".":

@@ -3,9 +3,7 @@
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
-
 import numpy as np
-
 from dro_transformer._support import (
     Array,
     InputError,
@@ -18,14 +16,14 @@ from dro_transformer._support import (
     require_extra,
     whole_number,
 )
-from dro_transformer.ecct.codes.channel import decoder_input
-from dro_transformer.ecct.codes.code import Code, as_code
-from dro_transformer.ecct.codes.matrix import Matrix
-from dro_transformer.ecct.decoders.architecture import Architecture
-from dro_transformer.ecct.decoders.decoder import Decoder, read_checkpoint, write_checkpoint
-from dro_transformer.ecct.decoders.recipe import Recipe, Training, completed
-from dro_transformer.ecct.decoders.starts import initial_weights
-from dro_transformer.ecct.decoders.words import Purpose, draw_words, stream
+from dro_transformer.ecct.codes import decoder_input
+from dro_transformer.ecct.codes import Code, as_code
+from dro_transformer.ecct.codes import Matrix
+from dro_transformer.ecct.architecture import Architecture
+from dro_transformer.ecct.decoder import Decoder, read_checkpoint, write_checkpoint
+from dro_transformer.ecct.recipe import Recipe, Training, completed
+from dro_transformer.ecct.architecture import initial_weights
+from dro_transformer.ecct.recipe import Purpose, draw_words, stream
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
 
@@ -104,7 +102,7 @@ def train(
             device=device,
         )
     require_extra("torch", "Training a decoder")
-    decoder = _descend(start, moments, attention, checkpoint, progress)
+    decoder = _run_steps(start, moments, attention, checkpoint, progress)
     if recipe.samples is not None:
         decoder = _with_training_errors(decoder)
     if checkpoint is not None:
@@ -112,14 +110,15 @@ def train(
     return decoder
 
 
-def _descend(
+def _run_steps(
     start: Decoder,
     moments: dict[str, Array],
     attention: str,
     checkpoint: PathLike | None,
     progress: ProgressCallback | None,
 ) -> Decoder:
-    from dro_transformer.ecct.decoders.descent import Descent
+    """Take the recipe's remaining steps, with a checkpoint at intervals and on Ctrl-C."""
+    from dro_transformer.ecct.descent import Descent
 
     run = Descent(start, moments, attention)
     due, mean_loss = 0.0, 0.0  # the first checkpoint comes at once, so that a bad path shows early
@@ -144,6 +143,7 @@ def _descend(
 def _require_same_run(
     path: PathLike, found: Decoder, code: Code, architecture: Architecture, training: Training
 ) -> None:
+    """Refuse a checkpoint whose code, architecture, recipe or seed is not the one asked for."""
     saved, asked = (
         {**asdict(shape), **asdict(run.recipe), "seed": run.seed}
         for shape, run in ((found.architecture, found.training), (architecture, training))
@@ -159,6 +159,7 @@ def _require_same_run(
 
 
 def _require_moments(path: PathLike, found: Decoder, moments: dict[str, Array]) -> None:
+    """Refuse an unfinished checkpoint that lacks Adam's two moments of each weight."""
     shapes = sorted(array.shape for array in moments.values())
     if found.training.fraction < 1 and shapes != sorted(
         2 * [weight.shape for weight in found.weights.values()]
@@ -167,7 +168,7 @@ def _require_moments(path: PathLike, found: Decoder, moments: dict[str, Array]) 
 
 
 def _with_training_errors(decoder: Decoder) -> Decoder:
-    """Count the errors on the fixed set, all of whose words the measured b_x must cover."""
+    """Record the decoder's errors on its fixed training set, and that set's largest inputs."""
     words = draw_words(decoder.code, decoder.training)
     inputs = decoder_input(decoder.code, words, signed=decoder.architecture.kind == "practical")
     training = replace(decoder.training, bit_errors=int(decoder.decode(words).sum()))

@@ -1,12 +1,10 @@
-"""Error rates with their counts and intervals."""
+"""Simulated error rates with their confidence intervals, and the certificate of a decoder."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
-
 import numpy as np
-
 from dro_transformer._support import (
     Array,
     Floats,
@@ -23,8 +21,12 @@ from dro_transformer._support import (
     warn,
     whole_number,
 )
-from dro_transformer.ecct.codes.channel import Decibels, decibels, transmit
-from dro_transformer.ecct.codes.code import Code
+from dro_transformer.ecct.codes import Decibels, decibels, transmit
+from dro_transformer.ecct.codes import Code
+from dro_transformer._support import ProgressCallback, Seed, instance_of, upper_mean
+from dro_transformer.ecct.decoder import Decoder
+from dro_transformer.ecct.architecture import TiedClass
+from dro_transformer.ecct.recipe import draw_words
 
 MAX_WORDS = 10**12
 _BITS_PER_BATCH = 2**17
@@ -118,6 +120,7 @@ class ErrorRate:
         return {name: getattr(self, name) for name in names.split()}
 
     def _interval(self, counts: Ints) -> tuple[float, float]:
+        """Return a two-sided confidence interval for a mean in [0, 1], from a histogram."""
         shares, log_delta = np.linspace(0, 1, len(counts)), math.log(self.delta) - math.log(2)
         return lower_mean(shares, counts, log_delta), upper_mean(shares, counts, log_delta)
 
@@ -195,3 +198,120 @@ def error_rate(
             "The intervals hold, but are wide. Raise max_words to narrow them."
         )
     return ErrorRate(ebn0=levels, histogram=read_only(histogram), delta=delta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Certificate:
+    """Bounds on a decoder's true bit error rate and gap, on the channel of its training.
+
+    `ber_bound` and `gap_interval` hold together, but for a probability of ``holdout.delta`` over
+    the hold-out words. `training_bound` has its own such chance, over the training set.
+
+    Attributes
+    ----------
+    holdout : ErrorRate
+        The errors on fresh words from the training channel.
+    training_ber : float or None
+        The bit error rate on the fixed training set. None if there is no such set.
+    training_bound : float or None
+        The true bit error rate is at most this, by the training words alone. None unless the
+        decoder is a tied one whose numbers are on their grid, as they are when training ends.
+    description_bits : int or None
+        The bits that name such a decoder within its class, for which `training_bound` pays.
+    """
+
+    holdout: ErrorRate
+    training_ber: float | None
+    training_bound: float | None = None
+    description_bits: int | None = None
+
+    @property
+    def ber_bound(self) -> float:
+        """The true bit error rate is at most this."""
+        return self.holdout.ber_interval[1]
+
+    @property
+    def gap(self) -> float | None:
+        """The measured gap: the hold-out rate minus the training rate."""
+        return None if self.training_ber is None else self.holdout.ber - self.training_ber
+
+    @property
+    def gap_interval(self) -> tuple[float, float] | None:
+        """Encloses the true gap. Its upper end is what the theorems try to bound."""
+        if self.training_ber is None:
+            return None
+        low, high = self.holdout.ber_interval
+        return low - self.training_ber, high - self.training_ber
+
+
+def certify(
+    decoder: Decoder,
+    *,
+    words: int = 10_000,
+    delta: float = 0.05,
+    rng: Seed = None,
+    progress: ProgressCallback | None = None,
+) -> Certificate:
+    """Bound a trained decoder's true bit error rate and gap from fresh words of its channel.
+
+    Unlike the theorems, this covers any decoder, however it was trained. It holds for one decoder
+    and one seed: to keep the best of k certificates, divide `delta` by k. A tied decoder also
+    gets a bound from its training set, which uses none of the fresh words.
+
+    Parameters
+    ----------
+    decoder : Decoder
+    words : int
+        The number of hold-out words, fixed in advance.
+    delta, rng, progress
+        As for `error_rate`.
+
+    Returns
+    -------
+    Certificate
+
+    Examples
+    --------
+    >>> from dro_transformer import ecct
+    >>> code, recipe = ecct.load_code("Hamming(7,4)"), ecct.Recipe(steps=20, samples=2000, ebn0=4)
+    >>> decoder = ecct.train(code, ecct.Architecture(kind="tied"), recipe)
+    >>> certificate = certify(decoder, words=2000, rng=0)
+    >>> certificate.description_bits, certificate.training_bound < 0.1, certificate.ber_bound < 0.1
+    (48, True, True)
+    """
+    training = instance_of(decoder, "decoder", Decoder).training
+    holdout = error_rate(
+        decoder,
+        training.recipe.ebn0,
+        words=words,
+        delta=delta,
+        codewords="zero",
+        rng=rng,
+        progress=progress,
+    )
+    errors, bits = training.bit_errors, training.words * decoder.code.bits
+    bound, description = training_bound(decoder, holdout.delta) or (None, None)
+    return Certificate(
+        holdout=holdout,
+        training_ber=None if errors is None else errors / bits,
+        training_bound=bound,
+        description_bits=description,
+    )
+
+
+def training_bound(decoder: Decoder, delta: float) -> tuple[float, int] | None:
+    """Return Occam's bound on a tied decoder's true BER, and the bits that name the decoder.
+
+    Each member of the tied class gets δ / 2^bits. Any other decoder gives None.
+    """
+    code, training = decoder.code, decoder.training
+    if decoder.architecture.kind != "tied" or training.recipe.samples is None:
+        return None
+    members = TiedClass(code, decoder.architecture)
+    if not members.contains(decoder.weights):
+        return None
+    # Counted anew, since a record of the errors might be that of other weights.
+    errors = decoder.decode(draw_words(code, training)).sum(axis=1, dtype=np.int64)
+    counts = np.bincount(errors, minlength=code.bits + 1)
+    log_delta = math.log(delta) - members.bits * math.log(2)
+    return upper_mean(np.linspace(0, 1, len(counts)), counts, log_delta), members.bits

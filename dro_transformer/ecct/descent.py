@@ -5,19 +5,17 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-
 from dro_transformer._support import Array, InputError
-from dro_transformer.ecct.codes.channel import decoder_input
-from dro_transformer.ecct.decoders.decoder import Decoder
-from dro_transformer.ecct.decoders.networks import Network
-from dro_transformer.ecct.decoders.recipe import learning_rate
-from dro_transformer.ecct.decoders.ties import TiedClass, shared, ties_by_degree
-from dro_transformer.ecct.decoders.words import Purpose, batches, stream
+from dro_transformer.ecct.codes import decoder_input
+from dro_transformer.ecct.decoder import Decoder
+from dro_transformer.ecct.networks import Network
+from dro_transformer.ecct.recipe import learning_rate
+from dro_transformer.ecct.architecture import TiedClass, tied_means, ties_by_degree
+from dro_transformer.ecct.recipe import Purpose, batches, stream
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _MOMENTUM = 0.9
@@ -28,7 +26,7 @@ _ROUNDING = 0.5, 0.9  # the part of a run in which a tied decoder's numbers go o
 
 
 class Descent:
-    """A training run that goes on from `start`, with the optimizer's `moments` if it has any."""
+    """The optimizer's state in a run that goes on from `start`, with Adam's saved `moments`."""
 
     def __init__(self, start: Decoder, moments: Mapping[str, Array], attention: str) -> None:
         self.start, self.training = start, start.training
@@ -73,7 +71,7 @@ class Descent:
         weights = self.network.weights
         for name, labels in self.ties.items():
             gradient = weights[name].grad
-            gradient.copy_(torch.from_numpy(shared(gradient.cpu().numpy(), labels)))
+            gradient.copy_(torch.from_numpy(tied_means(gradient.cpu().numpy(), labels)))
         length = torch.nn.utils.clip_grad_norm_(
             self.network.parameters(), training.recipe.clip_norm
         )
@@ -113,6 +111,7 @@ class Descent:
         return decoder, moments
 
     def _weights(self) -> dict[str, Array]:
+        """Return the current weights as NumPy arrays."""
         return {
             name: weight.detach().cpu().numpy() for name, weight in self.network.weights.items()
         }
@@ -134,7 +133,7 @@ class Descent:
 
 
 def _muon_step(weight: Tensor, momentum: Tensor, rate: float) -> None:
-    """Step along the gradient's running mean, with all its singular values made equal."""
+    """Take a Muon step: along the Nesterov momentum, with its singular values set to 1."""
     assert weight.grad is not None
     momentum.lerp_(weight.grad, 1 - _MOMENTUM)
     left, sizes, right = torch.linalg.svd(
@@ -146,7 +145,7 @@ def _muon_step(weight: Tensor, momentum: Tensor, rate: float) -> None:
 
 @contextmanager
 def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed the global generator from which dropout draws, touching no other device, and restore."""
+    """Seed torch's generators for the CPU and `device` during the block, and then restore them."""
     others = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(others, device_type=device.type):
         torch.default_generator.manual_seed(seed)

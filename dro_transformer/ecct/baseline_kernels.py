@@ -6,7 +6,6 @@ most likely codeword.
 """
 
 import numpy as np
-
 from dro_transformer._support import Array, Floats, Ints
 from dro_transformer._support.compiler import helper, inlined, kernel
 
@@ -15,13 +14,14 @@ _ONE = np.uint64(1)
 
 @inlined
 def _entry(packed: Array, row: int, column: int) -> np.uint64:
+    """Return one bit of a packed matrix."""
     entry: np.uint64 = packed[row >> 6, column] >> np.uint64(row & 63) & _ONE
     return entry
 
 
 @helper
 def _eliminate(packed: Array, ranked: Ints, pivots: Ints, free: Ints) -> None:
-    """Make the first independent columns in `ranked` unit vectors, and list the others."""
+    """Row-reduce on the first independent columns in `ranked`. List `pivots` and `free` bits."""
     parts, columns = packed.shape
     pivots[:] = -1
     others = 0
@@ -42,7 +42,7 @@ def _eliminate(packed: Array, ranked: Ints, pivots: Ints, free: Ints) -> None:
 
 
 @kernel
-def _search(packed: Array, sizes: Floats, pivots: Ints, free: Ints, order: int, out: Array) -> None:
+def _cheapest_correction(packed: Array, sizes: Floats, pivots: Ints, free: Ints, order: int, out: Array) -> None:
     """Write the cheapest correction that flips at most `order` free bits.
 
     The free bits come in order of cost, so a branch ends at the first that costs too much.
@@ -91,6 +91,6 @@ def correct(matrix: Array, rank: int, order: int, sizes: Floats, ranked: Ints, b
             failed |= syndrome
         if failed:
             _eliminate(packed, ranked[word], pivots, free)
-            _search(packed, sizes[word], pivots, free, order, flips)
+            _cheapest_correction(packed, sizes[word], pivots, free, order, flips)
             for bit in range(length):
                 bits[word, bit] ^= flips[bit]

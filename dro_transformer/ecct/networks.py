@@ -3,18 +3,16 @@
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
-
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor, nn
 from torch.nn import functional
-
 from dro_transformer._support import Array, InputError, one_of, require_memory
 from dro_transformer._support.compiler import WIDTH
-from dro_transformer.ecct.codes.code import Code
-from dro_transformer.ecct.decoders import kernels
-from dro_transformer.ecct.decoders.architecture import Architecture
+from dro_transformer.ecct.codes import Code
+from dro_transformer.ecct import kernels
+from dro_transformer.ecct.architecture import Architecture
 
 _CPU_PASS_BYTES = 2**27  # larger passes lose more to the cache and the allocator than they gain
 _CPU_PASS_WORDS = 64
@@ -211,7 +209,7 @@ def _contiguous_array(tensor: Tensor) -> Array:
 def _attend_to_pairs(
     query: Tensor, key: Tensor, value: Tensor, pairs: Tensor, dropout: float
 ) -> Tensor:
-    """Score only the allowed `pairs` of tokens. The other arrays are (words, heads, tokens, size)."""
+    """Attend over the allowed `pairs` only. Queries, keys, values: (words, heads, tokens, size)."""
     rows, columns = pairs
     scores = (query[:, :, rows] * key[:, :, columns]).sum(3)
     per_token = torch.zeros_like(query[..., 0])

@@ -1,15 +1,26 @@
-"""How a decoder is trained, and the record of how far its training got."""
+"""How a decoder is trained: its recipe, the record of its progress, and its training words.
+
+Each step has its own random stream, so a resumed run goes on as if it had never stopped. None of
+them is the stream that the same seed gives in `error_rate`, so test words are always fresh.
+"""
 
 import math
 from dataclasses import dataclass, replace
 from typing import Literal
-
 from dro_transformer._support import InputError, one_of, real_number, whole_number
-from dro_transformer.ecct.codes.channel import Decibels, decibels
+from dro_transformer.ecct.codes import Decibels, decibels
+from collections.abc import Iterator
+from enum import IntEnum
+import numpy as np
+from dro_transformer._support import Array, require_memory
+from dro_transformer.ecct.codes import transmit
+from dro_transformer.ecct.codes import Code
 
 _DEFAULT_STEPS = 2000
 _TIED_SAMPLES = 10_000
 _FINAL_RATE = 0.01  # as a share of the peak
+_TRAINING_KEY = 0xECC7
+_BYTES_PER_BIT = 32  # at the peak of drawing words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,3 +158,42 @@ def learning_rate(training: Training) -> float:
     if done < recipe.warmup:
         share *= done / recipe.warmup
     return recipe.learning_rate * (_FINAL_RATE + (1 - _FINAL_RATE) * share)
+
+
+class Purpose(IntEnum):
+    """What a random stream of a training run is used for."""
+    WEIGHTS = 0
+    WORDS = 1
+    ORDER = 2
+    DROPOUT = 3
+
+
+def stream(seed: int, purpose: Purpose, index: int = 0) -> np.random.Generator:
+    """Return the generator for one purpose and one step or epoch."""
+    key = _TRAINING_KEY, purpose.value, index
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+def draw_words(code: Code, training: Training, index: int = 0) -> Array:
+    """Return noisy zero codewords: the fixed set if the recipe has one, or the batch of a step."""
+    recipe = training.recipe
+    count = recipe.samples or recipe.batch_size
+    remedy = f"Lower {'samples' if recipe.samples else 'batch_size'}."
+    require_memory(count * code.bits * _BYTES_PER_BIT, f"Drawing {count:,} words", remedy)
+    rng = stream(training.seed, Purpose.WORDS, index)
+    return transmit(code, np.zeros((count, code.bits), np.uint8), recipe.ebn0, rng=rng)[0]
+
+
+def batches(code: Code, training: Training) -> Iterator[Array]:
+    """Yield the received words of each step, from the one that `training` has reached."""
+    recipe, step = training.recipe, training.steps
+    while recipe.samples is None:
+        yield draw_words(code, training, step)
+        step += 1
+    words = draw_words(code, training)
+    starts = range(0, len(words), recipe.batch_size)
+    epoch, done = divmod(step, len(starts))
+    while True:
+        order = stream(training.seed, Purpose.ORDER, epoch).permutation(len(words))
+        yield from (words[order[start : start + recipe.batch_size]] for start in starts[done:])
+        epoch, done = epoch + 1, 0

@@ -1,13 +1,11 @@
 """A trained Transformer decoder: its decisions, its norms and its file."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-
 import numpy as np
 from numpy.typing import ArrayLike
-
 from dro_transformer._support import (
     Array,
     InputError,
@@ -19,20 +17,20 @@ from dro_transformer._support import (
     require_extra,
     save_archive,
 )
-from dro_transformer.ecct.codes.channel import decibels, decoder_input, noise_level, word_array
-from dro_transformer.ecct.codes.code import Code
-from dro_transformer.ecct.codes.matrix import from_ones, require_size
-from dro_transformer.ecct.decoders.architecture import (
+from dro_transformer.ecct.codes import decibels, decoder_input, noise_level, word_array
+from dro_transformer.ecct.codes import Code
+from dro_transformer.ecct.codes import from_ones, require_size
+from dro_transformer.ecct.architecture import (
     ACTIVATION_SLOPES,
     Architecture,
     weight_shapes,
 )
-from dro_transformer.ecct.decoders.recipe import Recipe, Training
+from dro_transformer.ecct.recipe import Recipe, Training
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from dro_transformer.ecct.decoders.networks import Network
+    from dro_transformer.ecct.networks import Network
 
 _KIND, _FORMAT = "decoder", 2
 _OPTIMIZER = "adam:"
@@ -65,9 +63,16 @@ class Decoder:
 
     def __post_init__(self) -> None:
         shapes = weight_shapes(self.code, self.architecture)
-        weights = {name: _singles(self.weights[name], name, s) for name, s in shapes.items()}
-        largest = _singles(self.largest_input, "largest_input", (self.code.tokens,))
+        weights = {name: _checked_float32(self.weights[name], name, s) for name, s in shapes.items()}
+        largest = _checked_float32(self.largest_input, "largest_input", (self.code.tokens,))
         vars(self).update(weights=weights, largest_input=largest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Only the fields are kept, so that a pickle needs no torch and the network is built anew.
+        vars(self).update({field.name: state[field.name] for field in fields(self)})
 
     def __repr__(self) -> str:
         return f"<Decoder for {self.code.name}: {self.name}, {self.training.steps:,} steps>"
@@ -135,7 +140,7 @@ class Decoder:
         >>> decoder.to_torch()(torch.ones(5, 4)).shape
         torch.Size([5, 3])
         """
-        return self._build(attention)
+        return self._new_network(attention)
 
     def bound_settings(self) -> dict[str, Any]:
         """Measure the sizes and norms that `generalization_bound` takes, all but `delta`.
@@ -228,11 +233,13 @@ class Decoder:
 
     @cached_property
     def _network(self) -> "Network":
-        return self._build("auto")
+        """The torch module that decodes, built on first use."""
+        return self._new_network("auto")
 
-    def _build(self, attention: str) -> "Network":
+    def _new_network(self, attention: str) -> "Network":
+        """Build a torch module with a copy of the weights, in evaluation mode."""
         require_extra("torch", "Decoding with a Transformer")
-        from dro_transformer.ecct.decoders.networks import Network
+        from dro_transformer.ecct.networks import Network
 
         return Network(
             self.code, self.architecture, self.weights, attention=attention, device=self.device
@@ -260,7 +267,7 @@ def read_checkpoint(path: PathLike, device: str) -> tuple[Decoder, dict[str, Arr
         require_size(*shape, len(rows), "The code")
         recipe = header["training"]["recipe"]
         recipe |= {name: float(recipe[name]) for name in ("cpu_seconds", "clip_norm")}
-        if header["format_version"] == 1:
+        if header["format_version"] == 1:  # it had only this method, and did not record it
             recipe["method"] = "plain"
         decoder = Decoder(
             code=Code(from_ones(rows, columns, shape), str(header["code"]["name"])),
@@ -277,7 +284,8 @@ def read_checkpoint(path: PathLike, device: str) -> tuple[Decoder, dict[str, Arr
     }
 
 
-def _singles(value: ArrayLike, name: str, shape: tuple[int, ...]) -> Singles:
+def _checked_float32(value: ArrayLike, name: str, shape: tuple[int, ...]) -> Singles:
+    """Return a read-only float32 copy of a finite array that must have this shape."""
     array = finite_array(value, name)
     if array.shape != shape:
         raise InputError(f"{name} has shape {array.shape}, but this decoder needs {shape}.")

@@ -1,1 +1,0 @@
-"""Binary linear codes, their matrices and the channel."""

@@ -1,1 +1,0 @@
-"""Transformer and classical decoders, their training and their error rates."""

@@ -1,1 +1,0 @@
-"""The files in which a parity-check matrix can come."""
