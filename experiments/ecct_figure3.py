@@ -5,16 +5,14 @@ was fixed before any result was seen. The whole run takes about four CPU hours, 
 it was stopped.
 """
 
-import json
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
 
 from dro_transformer import ecct
 from dro_transformer.ecct.recipe import draw_words
-from experiments._harness import COLOURS, kept, new_figure, start
+from experiments._harness import kept, start
 
 EBN0, WORDS, STEPS, SEEDS = 2.0, 12_800, 2000, 10
 SIZES = {"T": (1, 2, 4), "L": (72, 144, 288)}

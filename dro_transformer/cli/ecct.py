@@ -58,7 +58,9 @@ def bound(
     shared.refuse_to_overwrite_figures(out, ["bounds", "mask"], overwrite, [source.file, decoder])
     subject, trained = shared.load_subject(source, decoder)
     sizes = {"T": layers, "d": width, "u": expansion, "m": samples, "delta": delta}
-    given = {name: size for name, size in sizes.items() if size is not None} | _parse_symbols(symbols or [])
+    given = {name: size for name, size in sizes.items() if size is not None} | _parse_symbols(
+        symbols or []
+    )
     settings = _bound_settings(subject, trained, given, ebn0, dense)
     theorems = (1, 2, 3, 4) if "rho" in settings else (1, 2, 3)
     bounds = [ecct.generalization_bound(theorem, **settings) for theorem in theorems]
@@ -78,7 +80,9 @@ def bound(
         first = replace(source, matrix="given").load()
         rest = {name: value for name, value in given.items() if name not in ("r", "L", "P")}
         before = ecct.generalization_bound(3, **_bound_settings(first, None, rest, ebn0, dense))
-        result["given_matrix"] = {name: before.settings[name] for name in "LP"} | _printed_terms(before)
+        result["given_matrix"] = {name: before.settings[name] for name in "LP"} | _printed_terms(
+            before
+        )
     if trained is not None and (found := training_bound(trained, delta)):
         result["training_bound"], result["description_bits"] = found
         result["training_ebn0"] = trained.training.recipe.ebn0

@@ -1,28 +1,32 @@
 """`ecct train` and `ecct evaluate`, and the options and output that all `ecct` commands share."""
 
+import math
+import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-from typer import Option
+
+from typer import Exit, Option
+
 from dro_transformer import ecct
 from dro_transformer._support import InputError, one_of
-from dro_transformer.cli.console import note, print_json
-from dro_transformer.cli.output import check_files
+from dro_transformer.cli.console import (
+    INTERRUPTED,
+    Json,
+    Overwrite,
+    note,
+    print_json,
+    print_table,
+    progress_bar,
+)
+from dro_transformer.cli.flags import panel
+from dro_transformer.cli.output import check_files, claimed
+from dro_transformer.report import plot_error_rates
 from dro_transformer.report.figures import save_figure
 from dro_transformer.report.text import format_bound
 from dro_transformer.studies import stamp
-import math
-import os
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass
-from typing import Annotated, Any
-from typer import Exit, Option
-from dro_transformer._support import InputError
-from dro_transformer.cli.console import INTERRUPTED, Json, Overwrite, note, progress_bar
-from dro_transformer.cli.flags import panel
-from dro_transformer.cli.output import check_files, claimed
-from dro_transformer.cli.console import Json, Overwrite, print_table, progress_bar
-from dro_transformer.report import plot_error_rates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +52,7 @@ class CodeOptions:
         str | None,
         Option(
             metavar="NAME_OR_FILE",
-            help="A name such as bch-63-45, ccsds-128-64 or wimax-1056-528, or a parity-check file.",
+            help="A name such as bch-63-45, ccsds-128-64 or wimax-1056-528, or a matrix's file.",
         ),
     ] = None
     block_size: Annotated[int | None, Option(help="Of a quasi-cyclic base matrix.")] = None
@@ -93,7 +97,9 @@ def load_subject(
     return decoder.code, decoder
 
 
-def refuse_to_overwrite_figures(folder: Path | None, names: list[str], overwrite: bool, inputs: list[Path | None]) -> None:
+def refuse_to_overwrite_figures(
+    folder: Path | None, names: list[str], overwrite: bool, inputs: list[Path | None]
+) -> None:
     """Check, before any work, that the named figures may be written to `folder`."""
     if folder is not None:
         paths = (folder / f"{name}.{kind}" for name in names for kind in ("png", "pdf"))

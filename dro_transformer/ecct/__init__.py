@@ -9,28 +9,34 @@ Only training and decoding with a Transformer need the ``torch`` extra.
 - The paper's bounds: `lipschitz` and `theorems`.
 """
 
-from dro_transformer.ecct.error_rates import Certificate, certify, training_bound as training_bound
+from dro_transformer.ecct.architecture import Architecture
+from dro_transformer.ecct.baselines import BeliefPropagation, HardDecision, OrderedStatistics
+from dro_transformer.ecct.codes import Code, attention_mask, noise_level, transmit
+from dro_transformer.ecct.decoder import Decoder
+from dro_transformer.ecct.error_rates import (
+    Certificate,
+    ErrorRate,
+    certify,
+    error_rate,
+    training_bound,
+)
+from dro_transformer.ecct.lipschitz import (
+    NORMS,
+    BoundSettings,
+    LipschitzConstant,
+    lipschitz_constants,
+)
+from dro_transformer.ecct.loading import load_code, read_parity_check
+from dro_transformer.ecct.recipe import Recipe, Training
 from dro_transformer.ecct.theorems import (
+    Bound,
     dudley_integral,
     gap_from_rademacher,
+    generalization_bound,
     log_covering_number,
+    samples_needed,
 )
-from dro_transformer.ecct.lipschitz import LipschitzConstant, lipschitz_constants
-from dro_transformer.ecct.lipschitz import NORMS as NORMS, BoundSettings
-from dro_transformer.ecct.theorems import Bound, generalization_bound, samples_needed
-from dro_transformer.ecct.codes import noise_level, transmit
-from dro_transformer.ecct.codes import Code, attention_mask
-from dro_transformer.ecct.architecture import Architecture
-from dro_transformer.ecct.baselines import (
-    BeliefPropagation,
-    HardDecision,
-    OrderedStatistics,
-)
-from dro_transformer.ecct.decoder import Decoder
-from dro_transformer.ecct.error_rates import ErrorRate, error_rate
-from dro_transformer.ecct.recipe import Recipe, Training
 from dro_transformer.ecct.training import train
-from dro_transformer.ecct.loading import load_code, read_parity_check
 
 __all__ = [
     "Architecture",

@@ -5,14 +5,24 @@ and those with the label 0 are fixed.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
-from dro_transformer._support import InputError, instance_of, one_of, require_memory, whole_number
-from dro_transformer.ecct.codes import Code
-from collections.abc import Mapping
+
 import numpy as np
-from dro_transformer._support import Array, Floats, Ints, Singles
-from dro_transformer._support import Array
+
+from dro_transformer._support import (
+    Array,
+    Floats,
+    InputError,
+    Ints,
+    Singles,
+    instance_of,
+    one_of,
+    require_memory,
+    whole_number,
+)
+from dro_transformer.ecct.codes import Code
 
 # The largest slope of each activation. GELU's is at √2.
 ACTIVATION_SLOPES = {
@@ -201,7 +211,9 @@ def initial_weights(
     return start(code, architecture, weights)
 
 
-def _xavier_start(code: Code, architecture: Architecture, rng: np.random.Generator) -> dict[str, Array]:
+def _xavier_start(
+    code: Code, architecture: Architecture, rng: np.random.Generator
+) -> dict[str, Array]:
     """Draw Xavier-uniform matrices, and biases as torch does. Normalizations start neutral."""
     shapes = weight_shapes(code, architecture)
     weights = {}
@@ -215,7 +227,9 @@ def _xavier_start(code: Code, architecture: Architecture, rng: np.random.Generat
     return weights
 
 
-def _analysed_start(code: Code, architecture: Architecture, noise: dict[str, Array]) -> dict[str, Array]:
+def _analysed_start(
+    code: Code, architecture: Architecture, noise: dict[str, Array]
+) -> dict[str, Array]:
     """Start each layer near an average over neighbours, as no residual path can bypass it."""
     d, hidden = architecture.width, architecture.expansion * architecture.width
     split = np.eye(d, hidden) - np.eye(d, hidden, d)  # x = relu(x) - relu(-x)
@@ -225,7 +239,9 @@ def _analysed_start(code: Code, architecture: Architecture, noise: dict[str, Arr
     return weights | {"W_o2": centre["W_o2"]}
 
 
-def _tied_start(code: Code, architecture: Architecture, noise: dict[str, Array]) -> dict[str, Array]:
+def _tied_start(
+    code: Code, architecture: Architecture, noise: dict[str, Array]
+) -> dict[str, Array]:
     """Start a tied decoder near identity maps, with uniform attention in its first layer."""
     identity = np.eye(architecture.width)
     weights = {
@@ -238,7 +254,7 @@ def _tied_start(code: Code, architecture: Architecture, noise: dict[str, Array])
 
 
 def _embedding_and_readout(code: Code, width: int) -> dict[str, Array]:
-    """Embed bits and checks on one axis each, so that |y| keeps a bit and failed checks flip it."""
+    """Give bits and checks an axis each, read out so that |y| keeps a bit and checks flip it."""
     types = np.eye(2, width)
     return {
         "W_emb": types[token_types(code)],

@@ -6,6 +6,7 @@ most likely codeword.
 """
 
 import numpy as np
+
 from dro_transformer._support import Array, Floats, Ints
 from dro_transformer._support.compiler import helper, inlined, kernel
 
@@ -42,7 +43,9 @@ def _eliminate(packed: Array, ranked: Ints, pivots: Ints, free: Ints) -> None:
 
 
 @kernel
-def _cheapest_correction(packed: Array, sizes: Floats, pivots: Ints, free: Ints, order: int, out: Array) -> None:
+def _cheapest_correction(
+    packed: Array, sizes: Floats, pivots: Ints, free: Ints, order: int, out: Array
+) -> None:
     """Write the cheapest correction that flips at most `order` free bits.
 
     The free bits come in order of cost, so a branch ends at the first that costs too much.

@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
+
 from dro_transformer._support import (
     Array,
     Floats,
@@ -15,8 +17,7 @@ from dro_transformer._support import (
     whole_number,
 )
 from dro_transformer.ecct import gf2
-from dro_transformer.ecct.codes import word_array
-from dro_transformer.ecct.codes import Code, as_code, syndrome
+from dro_transformer.ecct.codes import Code, as_code, syndrome, word_array
 
 _CERTAINTY = 1 - 1e-12  # past this, a product of tanh has lost the size of a message
 _LARGEST = 1e60  # of a channel's LLR. A message may reach its square

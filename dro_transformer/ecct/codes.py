@@ -1,26 +1,28 @@
 """Binary linear codes, the attention masks of their parity-check matrices, and the AWGN channel."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
+
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
-from dro_transformer._support import InputError, LimitError
-from functools import cached_property
-from dro_transformer._support import Array, Seed, generator, read_only, require_memory
-from dro_transformer.ecct import gf2
-from dro_transformer.ecct.gf2 import low_weight_checks
-import math
-from collections.abc import Sequence
+
 from dro_transformer._support import (
     Array,
     Floats,
     InputError,
+    LimitError,
     Seed,
     Singles,
     finite_array,
     generator,
+    read_only,
+    require_memory,
 )
+from dro_transformer.ecct import gf2
+from dro_transformer.ecct.gf2 import low_weight_checks
 
 Matrix: TypeAlias = "ArrayLike | sparse.sparray | sparse.spmatrix"
 

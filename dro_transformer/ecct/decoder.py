@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
 import numpy as np
 from numpy.typing import ArrayLike
+
 from dro_transformer._support import (
     Array,
     InputError,
@@ -17,13 +19,15 @@ from dro_transformer._support import (
     require_extra,
     save_archive,
 )
-from dro_transformer.ecct.codes import decibels, decoder_input, noise_level, word_array
-from dro_transformer.ecct.codes import Code
-from dro_transformer.ecct.codes import from_ones, require_size
-from dro_transformer.ecct.architecture import (
-    ACTIVATION_SLOPES,
-    Architecture,
-    weight_shapes,
+from dro_transformer.ecct.architecture import ACTIVATION_SLOPES, Architecture, weight_shapes
+from dro_transformer.ecct.codes import (
+    Code,
+    decibels,
+    decoder_input,
+    from_ones,
+    noise_level,
+    require_size,
+    word_array,
 )
 from dro_transformer.ecct.recipe import Recipe, Training
 
@@ -63,7 +67,9 @@ class Decoder:
 
     def __post_init__(self) -> None:
         shapes = weight_shapes(self.code, self.architecture)
-        weights = {name: _checked_float32(self.weights[name], name, s) for name, s in shapes.items()}
+        weights = {
+            name: _checked_float32(self.weights[name], name, s) for name, s in shapes.items()
+        }
         largest = _checked_float32(self.largest_input, "largest_input", (self.code.tokens,))
         vars(self).update(weights=weights, largest_input=largest)
 

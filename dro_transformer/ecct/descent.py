@@ -5,17 +5,18 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
 from dro_transformer._support import Array, InputError
+from dro_transformer.ecct.architecture import TiedClass, tied_means, ties_by_degree
 from dro_transformer.ecct.codes import decoder_input
 from dro_transformer.ecct.decoder import Decoder
 from dro_transformer.ecct.networks import Network
-from dro_transformer.ecct.recipe import learning_rate
-from dro_transformer.ecct.architecture import TiedClass, tied_means, ties_by_degree
-from dro_transformer.ecct.recipe import Purpose, batches, stream
+from dro_transformer.ecct.recipe import Purpose, batches, learning_rate, stream
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _MOMENTUM = 0.9

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
+
 import numpy as np
+
 from dro_transformer._support import (
     Array,
     Floats,
@@ -13,6 +15,7 @@ from dro_transformer._support import (
     ProgressCallback,
     Seed,
     generator,
+    instance_of,
     lower_mean,
     one_of,
     probability,
@@ -21,11 +24,9 @@ from dro_transformer._support import (
     warn,
     whole_number,
 )
-from dro_transformer.ecct.codes import Decibels, decibels, transmit
-from dro_transformer.ecct.codes import Code
-from dro_transformer._support import ProgressCallback, Seed, instance_of, upper_mean
-from dro_transformer.ecct.decoder import Decoder
 from dro_transformer.ecct.architecture import TiedClass
+from dro_transformer.ecct.codes import Code, Decibels, decibels, transmit
+from dro_transformer.ecct.decoder import Decoder
 from dro_transformer.ecct.recipe import draw_words
 
 MAX_WORDS = 10**12

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Iterator
+
 import numpy as np
 from scipy import sparse
+
 from dro_transformer._support import InputError
-from dro_transformer.ecct.codes import Code
-from dro_transformer.ecct.codes import quasi_cyclic
+from dro_transformer.ecct.codes import Code, quasi_cyclic
 
 KNOWN_CODES = (
     "Hamming(7,4) to Hamming(1023,1013); BCH(n,k) for n = 7, 15, ..., 1023, such as BCH(31,16), "

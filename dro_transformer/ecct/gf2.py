@@ -5,8 +5,8 @@ During elimination a row is a Python integer, so adding two rows is one fast XOR
 
 import numpy as np
 from scipy import sparse
-from dro_transformer._support import Array, Ints, LimitError, require_memory
-from dro_transformer._support import Array, Bools, LimitError
+
+from dro_transformer._support import Array, Bools, Ints, LimitError, require_memory
 
 MAX_ELIMINATION_WORK = 2**39  # bits added during one elimination: some tens of seconds
 _MAX_SEARCH_BITS = 4096
@@ -77,8 +77,9 @@ def low_weight_checks(matrix: sparse.csr_array, rng: np.random.Generator) -> Arr
     """Return light rows that span the same space as the rows of `matrix`."""
     if max(matrix.shape) > _MAX_SEARCH_BITS:
         raise LimitError(
-            f"The search for low-weight checks takes at most {_MAX_SEARCH_BITS:,} bits and checks, and "
-            f"this matrix is {matrix.shape[0]:,} x {matrix.shape[1]:,}. Keep the given matrix."
+            f"The search for low-weight checks takes at most {_MAX_SEARCH_BITS:,} bits and "
+            f"checks, and this matrix is {matrix.shape[0]:,} x {matrix.shape[1]:,}. Keep the "
+            "given matrix."
         )
     given = matrix.toarray()
     words = _light_dual_words(given[given.any(axis=1)], rng)

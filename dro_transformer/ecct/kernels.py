@@ -10,7 +10,9 @@ and the attention weights again, since that is faster than to store them and rea
 """
 
 import math
+
 import numpy as np
+
 from dro_transformer._support import Array, Ints, Singles
 from dro_transformer._support.compiler import WIDTH, Lanes, helper, inlined, kernel, load, store
 from dro_transformer._support.compiler.lanes import (

@@ -1,17 +1,15 @@
-"""The sizes and norms of a class of analysed decoders, and the Lipschitz constants of its logits."""
+"""The sizes and norms of a class of analysed decoders, and its logits' Lipschitz constants."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
-from dro_transformer._support import InputError, one_of, probability, real_number, whole_number
-from dro_transformer.ecct.codes import noise_level
-from dro_transformer.ecct.codes import Code, as_code
-from dro_transformer.ecct.codes import Matrix
-from dro_transformer.ecct.architecture import MAX_LAYERS
-from dataclasses import dataclass
-from typing import Any, Unpack
+from typing import Any, TypedDict, Unpack
+
 import numpy as np
+
+from dro_transformer._support import InputError, one_of, probability, real_number, whole_number
+from dro_transformer.ecct.architecture import MAX_LAYERS
+from dro_transformer.ecct.codes import Code, Matrix, as_code, noise_level
 
 NORMS = ("L_sigma", "B_QK", "B_V", "B_F1", "B_F2", "B_emb", "b_o1", "b_o2", "w", "b_x", "sigma_0")
 MAX_SAMPLES = 10**30

@@ -1,35 +1,36 @@
 """Getting a code from its name, or from a text, NumPy, SciPy or MATLAB file."""
 
+import math
 import os
 import re
+import zlib
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
+
 import numpy as np
-from scipy import sparse
+from scipy import io, sparse
+
 from dro_transformer._support import (
+    MAX_FILE_BYTES,
     Array,
     InputError,
     PathLike,
     instance_of,
+    read_arrays,
     readable_file,
     require_memory,
     whole_number,
 )
-from dro_transformer.ecct.codes import Code
+from dro_transformer.ecct.codes import MAX_SIDE, Code, binary_matrix, require_size
 from dro_transformer.ecct.families import named_code
-from dro_transformer.ecct.codes import MAX_SIDE, binary_matrix
-from dro_transformer.ecct.text_formats import Line, read_lines
-from dro_transformer.ecct.text_formats import BASE_MATRIX_HINT, parse_matrix, parse_rows
-import math
-import subprocess
-import sys
-import zipfile
-import zlib
-from contextlib import suppress
-from tokenize import TokenError
-from scipy import io, sparse
-from dro_transformer._support import MAX_FILE_BYTES, InputError, read_arrays, require_memory
-from dro_transformer.ecct.codes import require_size
+from dro_transformer.ecct.text_formats import (
+    BASE_MATRIX_HINT,
+    Line,
+    parse_matrix,
+    parse_rows,
+    read_lines,
+)
 
 _MAX_TEXT_BYTES = 2**26
 _MAX_BASE_ENTRIES = 2**20
@@ -41,8 +42,9 @@ _DAMAGE = (
 )  # fmt: skip
 
 
-
-def load_code(source: PathLike, *, block_size: int | None = None, transpose: bool | None = None) -> Code:
+def load_code(
+    source: PathLike, *, block_size: int | None = None, transpose: bool | None = None
+) -> Code:
     """Build a code by name, or read it from a file, without forming a dense matrix.
 
     Parameters
@@ -70,7 +72,9 @@ def load_code(source: PathLike, *, block_size: int | None = None, transpose: boo
     return named_code(source)
 
 
-def read_parity_check(path: PathLike, *, block_size: int | None = None, transpose: bool | None = None) -> Array:
+def read_parity_check(
+    path: PathLike, *, block_size: int | None = None, transpose: bool | None = None
+) -> Array:
     """Read a parity-check matrix. The content decides the format, not the file's name.
 
     Parameters

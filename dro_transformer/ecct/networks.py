@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
+
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor, nn
 from torch.nn import functional
+
 from dro_transformer._support import Array, InputError, one_of, require_memory
 from dro_transformer._support.compiler import WIDTH
-from dro_transformer.ecct.codes import Code
 from dro_transformer.ecct import kernels
 from dro_transformer.ecct.architecture import Architecture
+from dro_transformer.ecct.codes import Code
 
 _CPU_PASS_BYTES = 2**27  # larger passes lose more to the cache and the allocator than they gain
 _CPU_PASS_WORDS = 64

@@ -5,16 +5,22 @@ them is the stream that the same seed gives in `error_rate`, so test words are a
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
-from dro_transformer._support import InputError, one_of, real_number, whole_number
-from dro_transformer.ecct.codes import Decibels, decibels
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Literal
+
 import numpy as np
-from dro_transformer._support import Array, require_memory
-from dro_transformer.ecct.codes import transmit
-from dro_transformer.ecct.codes import Code
+
+from dro_transformer._support import (
+    Array,
+    InputError,
+    one_of,
+    real_number,
+    require_memory,
+    whole_number,
+)
+from dro_transformer.ecct.codes import Code, Decibels, decibels, transmit
 
 _DEFAULT_STEPS = 2000
 _TIED_SAMPLES = 10_000
@@ -162,6 +168,7 @@ def learning_rate(training: Training) -> float:
 
 class Purpose(IntEnum):
     """What a random stream of a training run is used for."""
+
     WEIGHTS = 0
     WORDS = 1
     ORDER = 2

@@ -1,17 +1,15 @@
 """Parity-check matrices in text: dense, quasi-cyclic, MacKay's alist, and 5G base graphs."""
 
 import re
-from dataclasses import dataclass
-from pathlib import Path
-from dro_transformer._support import InputError, decode_text
 from collections import Counter
-from scipy import sparse
-from dro_transformer._support import warn
-from dro_transformer.ecct.codes import from_ones, quasi_cyclic, require_size
-from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
-from dro_transformer.ecct.codes import MAX_SIDE, from_ones, require_size
-from dro_transformer.ecct.codes import quasi_cyclic, require_size
+from pathlib import Path
+
+from scipy import sparse
+
+from dro_transformer._support import InputError, decode_text, warn
+from dro_transformer.ecct.codes import from_ones, quasi_cyclic, require_size
 
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])|%|//")  # but not a spreadsheet's #REF! or #N/A
 _NUMBER = re.compile(r"[+-]?\d{1,18}(\.\d*)?([eE][+-]?\d{1,2})?")
@@ -19,7 +17,6 @@ _EMPTY_CELL = re.compile(r"[,;]\s*[,;]")
 _LOOKALIKES = str.maketrans({"\u2212": "-", "\u2013": "-"} | dict.fromkeys("\"'[]\ufeff\u200b\x1a"))
 _SEPARATORS = str.maketrans(",;|", "   ")
 BASE_MATRIX_HINT = "If this is a quasi-cyclic base matrix, give its block size, block_size=z."
-_Numbers = Iterator[tuple[int, "Line"]]  # each with the line that holds it
 _ZERO_BLOCKS = (".", "-")
 _RESTORE = "Correct the file, or fetch it again."
 _SMALLEST = (2, 3, 5, 7, 9, 11, 13, 15)  # set i holds the block sizes _SMALLEST[i] * 2**j
@@ -75,9 +72,7 @@ def _is_title(cells: list[str]) -> bool:
     return cells[0][0].isalpha() and not any(_NUMBER.fullmatch(cell) for cell in cells)
 
 
-def parse_matrix(
-    lines: list[Line], block_size: int | None, *, oriented: bool
-) -> sparse.csr_array:
+def parse_matrix(lines: list[Line], block_size: int | None, *, oriented: bool) -> sparse.csr_array:
     """Read a matrix in whichever text format its content has.
 
     An alist with more checks than bits is refused, unless the caller has `oriented` it.
@@ -228,10 +223,9 @@ def _parse_alist(lines: list[Line]) -> sparse.csr_array:
     padding. The weights say where each list ends, so lines may break anywhere.
     """
     numbers = ((number, line) for line in lines for number in line.integers())
-    positions = (item for item in numbers if item[0])
 
-    def take(count: int, what: str, source: _Numbers = numbers) -> list[tuple[int, Line]]:
-        if len(taken := list(islice(source, count))) < count:
+    def take(count: int, what: str) -> list[tuple[int, Line]]:
+        if len(taken := list(islice(numbers, count))) < count:
             raise lines[-1].fault(f"the file ends here, before the end of {what}. {_RESTORE}")
         return taken
 
@@ -243,25 +237,24 @@ def _parse_alist(lines: list[Line]) -> sparse.csr_array:
     sides = zip(("column", "row"), (bits, checks), take(2, "the largest weights"), strict=True)
     for side, count, (most, _) in sides:
         for index, (weight, line) in enumerate(take(count, f"the {side} weights"), start=1):
-            if not 0 <= weight <= min(most, MAX_SIDE):
+            if not 0 <= weight <= most:
                 raise line.fault(f"a {side} weight is outside 0 to {most}. {_RESTORE}")
             lists.append((side, index, weight))
     if sum(weight if side == "row" else -weight for side, _, weight in lists):
         raise line.fault(f"the column weights and the row weights differ in sum. {_RESTORE}")
+    positions = [item for item in numbers if item[0]]
+    if len(positions) != sum(weight for _, _, weight in lists):
+        raise _miscounted_list(lists, [line for _, line in positions], lines[-1])
     ones: dict[str, dict[tuple[int, int], Line]] = {"column": {}, "row": {}}
+    unread = iter(positions)
     for side, index, weight in lists:
         limit = checks if side == "column" else bits
-        for position, line in take(weight, f"the list of {side} {index}", positions):
+        for position, line in islice(unread, weight):
             place = (position, index) if side == "column" else (index, position)
             if place in ones[side] or not 1 <= position <= limit:
                 fault = " twice" if place in ones[side] else f", outside 1 to {limit}"
-                raise line.fault(
-                    f"{side} {index} lists {position}{fault}, or an earlier list is not as long as "
-                    f"its weight. Positions count from 1. {_RESTORE}"
-                )
+                raise line.fault(f"{side} {index} lists {position}{fault}. {_RESTORE}")
             ones[side][place] = line
-    if extra := next(positions, None):
-        raise extra[1].fault(f"the lists hold more positions than their weights say. {_RESTORE}")
     by_column, by_row = ones.values()
     if unmatched := by_column.keys() ^ by_row.keys():
         row, column = place = min(unmatched)
@@ -270,6 +263,23 @@ def _parse_alist(lines: list[Line]) -> sparse.csr_array:
         )
     rows, columns = [row - 1 for row, _ in by_row], [column - 1 for _, column in by_row]
     return from_ones(rows, columns, (checks, bits))
+
+
+def _miscounted_list(lists: list[tuple[str, int, int]], lines: list[Line], last: Line) -> InputError:
+    """Blame the first list of an alist that ends within a line, given the line of each position."""
+    end = 0
+    for side, index, weight in lists:
+        start, end = end, end + weight
+        if end > len(lines):
+            return last.fault(
+                f"the file ends here, before the end of the list of {side} {index}. {_RESTORE}"
+            )
+        if start < end < len(lines) and lines[end] is lines[end - 1]:
+            return lines[start].fault(
+                f"{side} {index} has weight {weight}, but lists another number of positions. "
+                f"Positions count from 1. {_RESTORE}"
+            )
+    return lines[end].fault(f"there is more after the list of the last row. {_RESTORE}")
 
 
 def _is_base_graph(lines: list[Line]) -> bool:

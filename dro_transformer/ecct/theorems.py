@@ -7,37 +7,30 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Unpack
+
 import numpy as np
 import scipy  # which loads its modules on first use
-from scipy import special
-from dro_transformer._support import InputError, LimitError, real_number
-from dro_transformer.ecct.lipschitz import log_lambda
-from dro_transformer.ecct.lipschitz import (
-    MAX_SAMPLES,
-    BoundSettings,
-    Settings,
-    check_settings,
-    exp,
-    ln,
-)
-from collections.abc import Callable
-from typing import Unpack
 from numpy.typing import ArrayLike
+from scipy import special
+
 from dro_transformer._support import (
     InputError,
+    LimitError,
     finite_array,
     one_of,
     probability,
     real_number,
     whole_number,
 )
-from dro_transformer.ecct.lipschitz import constants, log_lambda
 from dro_transformer.ecct.lipschitz import (
     MAX_SAMPLES,
     BoundSettings,
     Settings,
     check_settings,
+    constants,
+    exp,
     ln,
+    log_lambda,
 )
 
 _PROOF_LOG_ARGUMENT = math.log(3)  # the proofs' last step needs at least this
@@ -144,7 +137,9 @@ def generalization_bound(theorem: int = 3, **settings: Unpack[BoundSettings]) ->
     if edge is None:
         return _bound_at(s, theorem, ln(s.b_x))
     radii = _best_log_radius(s, edge), _best_log_radius(s, max(edge, ln(s.B_emb)))
-    printed, restricted = (_bound_at(s, theorem, radius, at_edge=radius == edge) for radius in radii)
+    printed, restricted = (
+        _bound_at(s, theorem, radius, at_edge=radius == edge) for radius in radii
+    )
     return replace(printed, restricted=restricted)
 
 

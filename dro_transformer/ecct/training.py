@@ -3,7 +3,9 @@
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
+
 import numpy as np
+
 from dro_transformer._support import (
     Array,
     InputError,
@@ -16,14 +18,10 @@ from dro_transformer._support import (
     require_extra,
     whole_number,
 )
-from dro_transformer.ecct.codes import decoder_input
-from dro_transformer.ecct.codes import Code, as_code
-from dro_transformer.ecct.codes import Matrix
-from dro_transformer.ecct.architecture import Architecture
+from dro_transformer.ecct.architecture import Architecture, initial_weights
+from dro_transformer.ecct.codes import Code, Matrix, as_code, decoder_input
 from dro_transformer.ecct.decoder import Decoder, read_checkpoint, write_checkpoint
-from dro_transformer.ecct.recipe import Recipe, Training, completed
-from dro_transformer.ecct.architecture import initial_weights
-from dro_transformer.ecct.recipe import Purpose, draw_words, stream
+from dro_transformer.ecct.recipe import Purpose, Recipe, Training, completed, draw_words, stream
 
 _SECONDS_BETWEEN_CHECKPOINTS = 30.0
 

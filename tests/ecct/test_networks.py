@@ -133,7 +133,9 @@ def test_the_gradient_follows_the_dropout_of_its_pass():
 def test_dropout_has_the_right_mean_and_variance():
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        plain = networks.TorchOperations(CODE.mask, "sparse").attend(torch.ones(8000, 23, 3), 1, 0.1)
+        plain = networks.TorchOperations(CODE.mask, "sparse").attend(
+            torch.ones(8000, 23, 3), 1, 0.1
+        )
         compiled = networks.CompiledOperations(CODE.mask).attend(torch.ones(500, 23, 3, 16), 1, 0.1)
     for mixed in plain, compiled:
         mixed = mixed.transpose(0, 1).flatten(1).numpy()

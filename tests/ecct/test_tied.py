@@ -8,8 +8,8 @@ import pytest
 from scipy import optimize, special, stats
 
 from dro_transformer import ecct
-from dro_transformer.ecct.error_rates import training_bound
 from dro_transformer.ecct.architecture import TiedClass
+from dro_transformer.ecct.error_rates import training_bound
 
 pytestmark = pytest.mark.usefixtures("torch")
 

@@ -70,7 +70,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(torch, hamming, tmp_path, shape, 
     assert (
         ecct.Decoder.load(options["checkpoint"]).training.bit_errors == unbroken.training.bit_errors
     )
-    assert not same_weights(ecct.train(*run, rng=1), unbroken)
+    if shape.kind != "tied":  # whose coarse grid can take two short runs to one point
+        assert not same_weights(ecct.train(*run, rng=1), unbroken)
     stopped.value.decoder.save(options["checkpoint"])
     with pytest.raises(InputError, match="optimizer"):
         ecct.train(*run, resume=True, **options)
