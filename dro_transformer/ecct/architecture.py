@@ -180,7 +180,7 @@ class TiedClass:
         self._fixed["W_emb"] = np.eye(d)[token_types(code)]
 
     def nearest(self, weights: Mapping[str, Array], rounded: float = 1.0) -> dict[str, Singles]:
-        """Project weights onto the ties, and round the first share `rounded` of the free numbers."""
+        """Project weights onto the ties, and round the first share `rounded` of the numbers."""
         result = {}
         for name, labels in self.labels.items():
             numbers = tied_means(weights[name], labels).clip(-_REACH, _REACH - _STEP)

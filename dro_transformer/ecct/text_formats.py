@@ -265,7 +265,9 @@ def _parse_alist(lines: list[Line]) -> sparse.csr_array:
     return from_ones(rows, columns, (checks, bits))
 
 
-def _miscounted_list(lists: list[tuple[str, int, int]], lines: list[Line], last: Line) -> InputError:
+def _miscounted_list(
+    lists: list[tuple[str, int, int]], lines: list[Line], last: Line
+) -> InputError:
     """Blame the first list of an alist that ends within a line, given the line of each position."""
     end = 0
     for side, index, weight in lists:

@@ -8,7 +8,6 @@ import pytest
 from typer.testing import CliRunner
 
 from dro_transformer import ecct
-from dro_transformer._support.errors import InputError
 from dro_transformer.cli.ecct import app
 
 
@@ -16,9 +15,11 @@ from dro_transformer.cli.ecct import app
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def invoke(line):
+    def invoke(line, status=0):
         result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
-        assert result.exit_code == 0, result.output
+        assert result.exit_code == status, result.output
+        if status:
+            return result.stderr
         if "--json" not in line:
             return result.stdout
         printed = json.loads(result.stdout)
@@ -41,15 +42,21 @@ def test_bound_from_a_base_matrix_with_figures(run):
     Path("base.txt").write_text("0 -1 2 1\n1 2 -1 0\n")
     assert "L=30" in run("bound --code base.txt --block-size 5 --out figures")
     assert {path.stem for path in Path("figures").iterdir()} == {"bounds", "mask"}
-    with pytest.raises(InputError, match="--overwrite"):
-        run("bound --code base.txt --block-size 5 --out figures")
+    assert "--overwrite" in run("bound --code base.txt --block-size 5 --out figures", 2)
+
+
+def test_an_alist_is_transposed_on_request_and_never_written_over(run):
+    Path("h.alist").write_text(text := "1 2\n2 1\n2\n1 1\n1 2\n1\n1\n")
+    assert "--transpose" in run("bound --code h.alist", 2)
+    assert run("bound --code h.alist --transpose --json")["code"]["bits"] == 2
+    assert "an input" in run("train --code h.alist --transpose --out h.alist --overwrite", 2)
+    assert Path("h.alist").read_text() == text
 
 
 def test_train_then_evaluate_and_bound(torch, run):
     train = "train --code hamming-7-4 --kind analysed --width 4 --samples 40 --steps 3"
     assert run(f"{train} --json")["training"]["steps"] == 3
-    with pytest.raises(InputError, match="--resume or --overwrite"):
-        run(train)
+    assert "--resume or --overwrite" in run(train, 2)
     assert "40 fixed words" in run(f"{train} --resume")
     result = run("evaluate --decoder decoder.npz --words 200 --ebn0 3 --ebn0 30 --out plot --json")
     assert [each["words"] for each in result["results"]] == 10 * [200]
@@ -87,7 +94,7 @@ def test_each_command_takes_the_matrix_and_shows_the_training_bound(torch, run):
         ("bound", "Give --code"),
         ("evaluate", "Give --decoder"),
         ("bound --code bch-31-16 --matrix best", "low-weight"),
-        ("bound --set L=9 --set P=3 --matrix systematic", "needs a code"),
+        ("bound --set L=9 --set P=3 --matrix systematic", "A code is needed"),
         ("evaluate --decoder decoder.npz --matrix systematic", "its own code"),
         ("bound --code golay", "Known codes"),
         ("bound --code bch-31-16 --set B_V=-1", "B_V=-1"),
@@ -99,8 +106,7 @@ def test_each_command_takes_the_matrix_and_shows_the_training_bound(torch, run):
     ],
 )
 def test_bad_input(run, line, fault):
-    with pytest.raises(InputError, match=fault):
-        run(line)
+    assert fault in run(line, 2)
 
 
 def test_codes_bounds_and_baselines_load_nothing_heavy():
