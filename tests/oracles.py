@@ -29,19 +29,23 @@ def snap(grid, tokens):
 
 def layer(problem, weights, tokens, masses):
     W, A, b, *attention = weights
-    heads = list(zip(*attention, strict=True)) if np.ndim(attention[2]) == 3 else [attention]
-    moved = []
+    several = np.ndim(attention[2]) == 3
+    heads = list(zip(*attention, strict=True)) if several else [attention]
+    biases = getattr(weights, "position_bias", None)
+    if biases is None:
+        biases = np.zeros((len(heads), 2 * len(tokens) + 1))
+    window, moved = biases.shape[-1] // 2, []
     for i, x in enumerate(tokens):
         hidden = np.tanh(A @ x + b) if problem.activation == "tanh" else np.maximum(A @ x + b, 0)
         moved.append(W @ hidden + problem.residual * x)
-        seen = tokens[: i + 1] if problem.causal else tokens
-        for Q, K, V in heads:
-            scores = [float((Q @ x) @ (K @ y)) for y in seen]
-            shares = [
-                m * math.exp(problem.beta * (s - max(scores)))
-                for m, s in zip(masses, scores, strict=False)
-            ]
-            moved[-1] += V @ sum(s * y for s, y in zip(shares, seen, strict=True)) / sum(shares)
+        seen = [j for j in range(i + 1 if problem.causal else len(tokens)) if abs(i - j) <= window]
+        for (Q, K, V), bias in zip(heads, biases.reshape(len(heads), -1), strict=True):
+            scores = {j: float((Q @ x) @ (K @ tokens[j])) for j in seen}
+            top = max(scores.values())
+            scores = {j: problem.beta * (scores[j] - top) + bias[window + i - j] for j in seen}
+            top = max(scores.values())
+            shares = {j: masses[j] * math.exp(scores[j] - top) for j in seen}
+            moved[-1] += V @ sum(shares[j] * tokens[j] for j in seen) / sum(shares.values())
     return np.clip(moved, problem.grid.low, problem.grid.high)
 
 
@@ -111,11 +115,18 @@ def random_problem(seed, *, whole=False):
     )
 
 
+def with_bias(actions, rng):
+    """The same actions, each with a position bias. Some of its entries act as a mask."""
+    shape = (*actions.V.shape[:-2], 2 * rng.choice([0, 1, 1, 2, 5]) + 1)
+    bias = np.where(rng.random(shape) < 0.25, -800.0, rng.integers(-2, 3, shape))
+    return dt.ActionSet(*(getattr(actions, name) for name in "WAbQKV"), position_bias=bias)
+
+
 def extended(problem, combination):
-    """Give a problem the options that the bits of a number name."""
-    residual, causal, heads, scored = (bool(combination >> bit & 1) for bit in range(4))
+    """Give a problem the options that the bits of a number name. Bit 4 is left to the caller."""
+    residual, causal, heads, scored, _, bias = (bool(combination >> bit & 1) for bit in range(6))
     rng, tokens = np.random.default_rng(combination), problem.data.x.shape[1]
-    if causal or scored:
+    if causal or scored or bias:
         problem = problem.replace(position_weight=None, resolution=None)
     if heads:  # the other head is another action's, so whole numbers stay whole
         problem = problem.replace(
@@ -126,6 +137,8 @@ def extended(problem, combination):
                 for s in problem.actions
             ]
         )
+    if bias:
+        problem = problem.replace(actions=[with_bias(s, rng) for s in problem.actions])
     marked = rng.permutation(tokens) <= rng.integers(max(tokens - 1, 1)) if scored else None
     return problem.replace(residual=residual, causal=causal, scored_tokens=marked)
 

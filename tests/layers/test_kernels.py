@@ -4,16 +4,9 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.layers.actions import weights_at
-from dro_transformer.layers.compiled.kernels import (
-    advance,
-    enclose_columns,
-    new_table,
-    new_workspace,
-)
-from dro_transformer.layers.grid import from_levels, to_levels
-from dro_transformer.layers.packing import pack
-from dro_transformer.model.setting import setting_of
+from dro_transformer.layers import from_levels, to_levels, weights_at
+from dro_transformer.layers.compiled import advance, enclose_columns, new_table, new_workspace, pack
+from dro_transformer.model import setting_of
 
 HARD = {
     "ordinary": {},
@@ -34,14 +27,14 @@ def case(tokens, dim, low=-1.0, levels=21, scale=1.0, whole=False, heads=1, **op
     rng = np.random.default_rng(tokens)
     actions = dt.ActionSet.sample(20, dim, rng=rng, scale=scale, heads=heads)
     weights = weights_at(actions, np.arange(20))
-    weights = dt.Weights(*map(np.round, weights)) if whole else weights
+    weights = weights.map(np.round) if whole else weights
     x = rng.uniform(low, low + 2, (500, tokens, dim))
     grid = dt.Grid(low, low + 2, levels)
     resolution = tokens + (not options.get("causal"))
     problem = dt.Problem(dt.Dataset(x, x), actions, grid=grid, resolution=resolution, **options)
     layer = setting_of(problem).layer
     states = to_levels(layer.grid, x)
-    stack = dt.Weights(*(w[:, None] for w in weights))
+    stack = weights.map(lambda w: w[:, None])
     moved = to_levels(layer.grid, layer.unclipped(from_levels(layer.grid, states), stack))
     return pack(layer, weights), states, moved
 
