@@ -198,6 +198,7 @@ def _exact_column(
     scores, low, high, step = exact.scores[action], exact.low, exact.high, exact.step
     tokens, (dim, hidden) = len(exact.masses), W.shape
     weight, unit, means = tokens * dim, tokens * dim + tokens, tokens * dim + tokens + hidden
+    bias, biased = exact.bias, exact.bias.size > 0
     if exact.permutable:
         _sort_tokens(x, column, dim, order)
     for i in range(tokens):
@@ -211,20 +212,25 @@ def _exact_column(
                 work[vector + c] = 0.0
                 for e in range(dim):
                     work[vector + c] += work[i * dim + e] * scores[head, e, c]
-            largest = top = -np.inf
+            largest, top = -np.inf, 0.0
             for j in range(seen):
-                work[weight + j] = 0.0
+                total = 0.0
                 for c in range(dim):
-                    work[weight + j] += work[vector + c] * (work[j * dim + c] - work[c])
-                if score_offset(exact, action, head, i, j) > -np.inf:
-                    largest = max(largest, work[weight + j])
+                    total += work[vector + c] * (work[j * dim + c] - work[c])
+                work[weight + j] = total
+                if not biased or bias[action, head, i, j] > -np.inf:
+                    largest = max(largest, total)
             for j in range(seen):
                 work[weight + j] = exact.beta * min(work[weight + j] - largest, 0.0)
-                work[weight + j] += score_offset(exact, action, head, i, j)
-                top = max(top, work[weight + j])
+            if biased:
+                top = -np.inf
+                for j in range(seen):
+                    work[weight + j] += bias[action, head, i, j]
+                    top = max(top, work[weight + j])
             mass = 0.0
             for j in range(seen):
-                work[weight + j] = exact.masses[j] * math.exp(work[weight + j] - top)
+                exponent = work[weight + j] - top
+                work[weight + j] = exact.masses[j] * (math.exp(exponent) if exponent else 1.0)
                 mass += work[weight + j]
             for c in range(dim):
                 total = 0.0
