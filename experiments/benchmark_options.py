@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 import dro_transformer as dt
-from dro_transformer.layers import pack, to_levels, weights_at
-from dro_transformer.layers.compiled import advance
+from dro_transformer.layers import to_levels, weights_at
+from dro_transformer.layers.compiled import advance, pack
 from dro_transformer.model import setting_of
 from experiments._harness import clocked, start
 

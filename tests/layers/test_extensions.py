@@ -1,4 +1,4 @@
-"""Residual paths, the causal mask, heads, scored tokens and width, in every combination."""
+"""Residual paths, the mask, heads, scored tokens, width and the position bias, combined."""
 
 import numpy as np
 import oracles
@@ -8,7 +8,8 @@ import robust_oracles
 import dro_transformer as dt
 from dro_transformer.certificates.constants import largest_model_loss
 
-COMBINATIONS = range(32)
+# Every combination of the first four, and each of the others with all and none of them.
+COMBINATIONS = [*range(16), 16, 21, 26, 31, 32, 35, 38, 41, 44, 63]
 
 
 def narrowed(problem, combination):
@@ -17,7 +18,7 @@ def narrowed(problem, combination):
     The oracles then get the last coordinate written out.
     """
     problem, data, grid = oracles.extended(problem, combination), problem.data, problem.grid
-    if combination < 16:
+    if not combination & 16:
         return problem, problem
     x, y = data.x.copy(), data.y.copy()
     x[..., -1] = y[..., -1] = (grid.low[-1] + grid.high[-1]) / 2
@@ -34,7 +35,7 @@ def first_large(make, combination):
     for seed in range(1000 * combination, 1000 * combination + 1000):
         case = make(seed)
         _, tokens, dim = (case[0] if isinstance(case, tuple) else case).data.x.shape
-        if tokens > 1 and dim > combination // 16:
+        if tokens > 1 and dim > combination // 16 % 2:
             return case
     raise AssertionError
 
@@ -81,7 +82,7 @@ def test_intervals_hold_every_output_of_a_box(combination):
         assert dt.risk(model, dt.Dataset(x, far)) <= largest_model_loss(model, True) + 1e-12
 
 
-@pytest.mark.parametrize("combination", [1, 2, 4, 8, 16, 31])
+@pytest.mark.parametrize("combination", [1, 2, 4, 8, 16, 32, 63])
 def test_a_saved_or_exported_model_predicts_the_same(combination, tmp_path):
     torch = pytest.importorskip("torch")
     _, problem = narrowed(first_large(oracles.random_problem, combination), combination)
@@ -106,6 +107,18 @@ def test_a_later_token_never_changes_an_earlier_output(beta, quantized):
         after = model.predict(np.hstack([x[:, :kept], other[:, kept:]]), quantized=quantized)
         assert np.array_equal(after[:, :kept], before[:, :kept])
         assert not np.array_equal(after[:, kept], before[:, kept])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_search_tells_apart_a_products_actions_that_differ_only_in_their_bias(seed):
+    rng = np.random.default_rng(seed)
+    parts, scores = dt.ActionSet.sample(3, 1, rng=rng), dt.ActionSet(Q=np.ones((4, 1, 1)))
+    actions = dt.ActionSet.product(parts, oracles.with_bias(scores, rng), parts)
+    sets = [oracles.with_bias(parts, rng) + parts[:1], actions]
+    problem = dt.Problem(dt.Dataset(*rng.uniform(-1, 1, (2, 3, 3, 1))), sets, causal=seed > 1)
+    value, policy = oracles.brute_force(problem)
+    solution = dt.solve(problem)
+    assert (solution.policy, solution.value) == (policy, pytest.approx(value, abs=1e-9))
 
 
 def test_the_attention_that_is_shown_is_what_mixes_the_tokens():
@@ -156,6 +169,20 @@ def test_what_moves_mass_between_positions_is_refused_by_name(option):
     with pytest.raises(dt.InputError, match=f"{name}.*measures"):
         dt.worst_case(problem.model([0, 0]), data, dt.WassersteinBall(0.1, support="measures"))
     with pytest.raises(dt.InputError, match=f"{name}.*measures"):
+        dt.lipschitz_constants(problem, support="measures")
+
+
+def test_what_moves_mass_between_positions_is_refused_under_a_position_bias():
+    data, actions = (
+        dt.Dataset(*np.zeros((2, 1, 2, 1))),
+        dt.ActionSet(V=[[[1]]], position_bias=[[0]]),
+    )
+    with pytest.raises(dt.InputError, match=r"position.bias.*position_weight"):
+        dt.Problem(data, actions, position_weight=1.0)
+    problem = dt.Problem(data, actions, grid=dt.Grid(levels=3))
+    with pytest.raises(dt.InputError, match=r"position.bias.*measures"):
+        dt.worst_case(problem.model([0, 0]), data, dt.WassersteinBall(0.1, support="measures"))
+    with pytest.raises(dt.InputError, match=r"position.bias.*measures"):
         dt.lipschitz_constants(problem, support="measures")
 
 

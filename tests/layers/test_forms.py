@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, make_dataclass
 
 import numpy as np
 import pytest
+import robust_oracles
 
 import dro_transformer as dt
 from dro_transformer import layers
@@ -95,15 +96,16 @@ REFUSED = {
     "stable radius": lambda p, m: dt.stable_radius(p),
     "quantization": lambda p, m: dt.quantization_errors(m, p.data),
     "refine": lambda p, m: dt.refine(p, effort=0.05, rng=0),
-    "export": lambda p, m: m.to_torch(),
+    "export": lambda p, m: m.to_torch()(pytest.importorskip("torch").zeros(1, 2, 1)),
     "adam": lambda p, m: dt.train_by_gradient(p, steps=2, rng=0),
 }
 
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_rests_on_a_form_refuses_it(name, problem):
-    if name in ("export", "adam"):
+    if name == "adam":
         pytest.importorskip("torch")
+    problem = problem.replace(grid=dt.Grid(levels=2001))  # too many inputs to enumerate
     with pytest.raises(dt.InputError, match="normalize=True"):
         REFUSED[name](problem, problem.model([63]))
 
@@ -113,6 +115,16 @@ def test_what_needs_only_the_definition_computes_it(problem):
     assert dt.risk(problem.model([63]), problem.data) == pytest.approx(risks[63])
     for solution in dt.solve(problem), dt.bellman(problem):
         assert (solution.status, solution.value) == ("optimal", pytest.approx(min(risks)))
+
+
+def test_a_worst_case_by_enumeration_computes_it(problem):
+    levels, data = np.linspace(-1, 1, 21), problem.data
+    every = np.array(list(itertools.product(levels, levels)))[..., None]
+    gaps = np.maximum(abs(data.x[:, None] - every) - 0.05, 0)  # to the nearest point of each cell
+    losses = ((outputs(problem.actions[0][63], every) - data.y[:, None]) ** 2).mean(axis=(2, 3))
+    truth = robust_oracles.value((gaps**2).mean(axis=(2, 3)), losses, data.weights, RAW)
+    worst = dt.worst_case(problem.model([63]), data, RAW)
+    assert (worst.lower, worst.upper) == pytest.approx((truth, truth), abs=1e-5)
 
 
 def test_the_floor_uses_no_symmetry(problem):
