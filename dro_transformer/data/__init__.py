@@ -7,6 +7,7 @@ from dro_transformer.data.dataset import (
     arranged,
     arrangement_of,
     by_names,
+    column_indices,
     lone,
     needs_all_digits,
     plain,
@@ -26,6 +27,7 @@ from dro_transformer.data.windows import (
     cut_windows,
     naive_forecast,
     overlap_evidently,
+    place_windows,
     shown_targets,
-    window_steps,
+    windows_at,
 )

@@ -201,8 +201,8 @@ def by_names(
     >>> by_names(data, ["a", "b"], None).x
     array([[[2., 1.]]])
     """
-    inputs = _places(data.input_names, input_names, data.x.shape[2], "inputs")
-    targets = _places(data.target_names, target_names, data.y.shape[2], "targets")
+    inputs = column_indices(data.input_names, input_names, data.x.shape[2], "inputs")
+    targets = column_indices(data.target_names, target_names, data.y.shape[2], "targets")
     if (inputs, targets) == (list(range(data.x.shape[2])), list(range(data.y.shape[2]))):
         return data
     matched = Dataset(
@@ -222,10 +222,10 @@ def by_names(
     return arranged(matched, replace(data._arrangement, sources=sources))
 
 
-def _places(
+def column_indices(
     own: Sequence[str] | None, wanted: Sequence[str] | None, count: int, side: str
 ) -> list[int]:
-    """Return the index of each `wanted` name among the data's `own`."""
+    """Return the index of each `wanted` name among `own`, or all `count` if either is unnamed."""
     have, want = [plain(name) for name in own or ()], [plain(name) for name in wanted or ()]
     if not have or not want or have == want:
         return list(range(count))

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
+    MAX_FILE_BYTES,
+    Array,
     Floats,
     InputError,
     Ints,
@@ -15,6 +17,9 @@ from dro_transformer._support import (
     whole_number,
 )
 from dro_transformer.data.dataset import Arrangement, Dataset, arranged, arrangement_of, series_rows
+
+_DENSE_WINDOWS = 3000  # about as many as training needs
+_LABEL_BYTES = 128
 
 
 def cut_windows(
@@ -67,13 +72,12 @@ def cut_windows(
             "steps. Give all the same number."
         )
     width = inputs.shape[1] + outputs.shape[1]
-    steps, horizon, stride = window_steps(np.array([len(inputs)]), window, horizon, stride, width)
-    starts = steps[:, 0]
+    starts, horizon, stride = place_windows(np.array([len(inputs)]), window, horizon, stride, width)
     equal = ([i for i, own in enumerate(inputs.T) if (own == past).all()] for past in outputs.T)
     sources = tuple(found[0] if found else None for found in equal)
     data = Dataset(
-        inputs[steps],
-        outputs[steps + horizon],
+        windows_at(inputs, starts, window),
+        windows_at(outputs, starts + horizon, window),
         labels=[names[start] for start in starts],
         input_names=input_names,
         target_names=input_names if targets is None and target_names is None else target_names,
@@ -82,28 +86,42 @@ def cut_windows(
     return arranged(data, Arrangement(horizon=horizon, stride=stride, sources=sources))
 
 
-def window_steps(
-    lengths: Ints, window: int, horizon: int | None, stride: int | None, width: int
+def place_windows(
+    lengths: Ints,
+    window: int,
+    horizon: int | None,
+    stride: int | None,
+    width: int,
+    dense: bool = False,
 ) -> tuple[Ints, int, int]:
-    """Return the input steps of each window, the horizon and the stride.
+    """Return the first step of each window, the horizon and the stride.
 
     The series have these `lengths` and `width` coordinates, and their steps are numbered through.
+    If `dense`, the default stride is the least that gives about 3,000 windows, up to `window`.
     """
     window = whole_number(window, "window")
     horizon = window if horizon is None else whole_number(horizon, "horizon", least=0)
-    stride = window if stride is None else whole_number(stride, "stride")
     if lengths.max() < window + horizon:
         raise InputError(
-            f"The {'longest ' * (len(lengths) > 1)}series has {lengths.max():,} steps, but "
-            f"window={window} and horizon={horizon} need {window + horizon:,}. Give a longer "
+            f"The {'longest unbroken ' * (len(lengths) > 1)}series has {lengths.max():,} steps, "
+            f"but window={window} and horizon={horizon} need {window + horizon:,}. Give a longer "
             "series or a shorter window."
         )
     # The steps that fill no window are the oldest, since the latest matter most to a forecast.
     spare = np.repeat(np.cumsum(lengths) - window - horizon, lengths) - np.arange(lengths.sum())
+    usual = min(window, -(-int((spare >= 0).sum()) // _DENSE_WINDOWS)) if dense else window
+    stride = usual if stride is None else whole_number(stride, "stride")
     starts = np.flatnonzero((spare >= 0) & (spare % min(stride, len(spare)) == 0))
-    size = 8 * len(starts) * window * width
-    require_memory(size, f"{len(starts):,} windows", "Raise the stride or shorten the window.")
-    return starts[:, None] + np.arange(window), horizon, stride
+    size = len(starts) * (8 * window * width + _LABEL_BYTES)
+    remedy = "Raise the stride, shorten the window, or take fewer columns or rows."
+    require_memory(size, f"{len(starts):,} windows", remedy, limit=MAX_FILE_BYTES)
+    return starts, horizon, stride
+
+
+def windows_at(series: Array, starts: Ints, window: int) -> Array:
+    """Return the `window` steps from each start on, with shape (starts, window, ...)."""
+    views = np.lib.stride_tricks.sliding_window_view(series, window, axis=0)
+    return np.asarray(np.moveaxis(views, -1, 1)[starts])
 
 
 def _checked_series(value: ArrayLike, name: str) -> Floats:

@@ -1,4 +1,8 @@
-"""Reading and writing tables."""
+"""Reading users' tables and ``.npz`` files into datasets, and writing datasets and predictions.
+
+`sources` finds the cells, `numbers` and `times` parse them, `columns` decides what each column is,
+and `reading` makes the samples.
+"""
 
 from dro_transformer.data import plain
 from dro_transformer.tables.reading import Inputs, Reading, Trained, read_dataset, read_source

@@ -1,17 +1,21 @@
-"""Which columns of a table hold the inputs, the targets and the labels."""
+"""Which columns of a table hold the inputs, the targets and the labels of its sequences."""
 
 import re
 import unicodedata
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import InputError, Ints
-from dro_transformer.tables.numbers import is_number
-from dro_transformer.tables.table import POSITION, SEQUENCE, Table, plain, unguarded
-from dro_transformer.tables.times import Time, count_ties, find_time, read_time
+from dro_transformer._support import Array, Floats, InputError, Ints, require_memory
+from dro_transformer.data import plain
+from dro_transformer.tables.numbers import find_decimal_mark, parse_column
+from dro_transformer.tables.table import POSITION, SEQUENCE, WEIGHT, Table, unguarded
+from dro_transformer.tables.times import Time, count_ties, find_time, read_time, unordered_time
 
 _IDENTIFIER = r"(?i:(.*[_ .])?id|series|sequence|site|station|store|symbol|ticker)|.*[a-z]I[dD]"
+_LEAST_ROWS = 8  # below which a column's values may look like anything by chance
+_LABEL_BYTES = 512  # that a label takes while the labels are sorted
 
 
 class Columns(NamedTuple):
@@ -23,6 +27,7 @@ class Columns(NamedTuple):
     time: Time
     inputs: list[int]
     targets: list[int]
+    known: list[int]
 
 
 def choose_columns(table: Table, targeted: bool) -> Columns:
@@ -33,23 +38,28 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
     labels, owners = _read_labels(table, keys, by_name=targeted)
     inputs = table.columns(layout.columns, "Check columns=.")
     targets = table.columns(layout.targets, "Check targets=.") if targeted else []
+    known = table.columns(layout.known, "Check known=.")
     if not cut:
-        if layout.horizon is not None or layout.stride is not None:
-            raise InputError("horizon= and stride= are for a series. Give window= as well.")
+        if known or layout.horizon is not None or layout.stride is not None:
+            raise InputError("horizon=, stride= and known= are for a series. Give window= as well.")
         inputs = inputs or _numbered(table, "x", "columns")
         targets = targets or (_numbered(table, "y", "targets") if targeted else [])
-    free = sorted(set(table.frame) - {*keys, *inputs, *targets})
+    free = [c for c in range(len(table.names)) if c not in {*keys, *inputs, *targets, *known}]
     if cut and layout.position_column is None:
         time = find_time(table, free, owners)
     else:
         name = POSITION if layout.position_column is None else layout.position_column
         remedy = "Name the one that orders the rows with position_column= ('' for none)."
         time = read_time(table, table.columns(name, remedy))
-    others = sorted(set(table.frame) - {*keys, *time.columns, *time.spare})
-    if cut and layout.sequence_column is None:
-        _refuse_joined_series(table, [column for column in others if column in free], time)
-    inputs = inputs or _value_columns(table, others, time)
-    return Columns(keys, labels, owners, time, inputs, targets or inputs)
+    if cut:
+        free = [column for column in free if column not in {*time.columns, *time.spare}]
+        time, found = _judge_free_columns(table, free, owners, time, bool(inputs + targets))
+        inputs = inputs or sorted({*found, *targets, *known})
+        inputs += [column for column in known if column not in inputs]
+    targets = targets or [column for column in inputs if not (targeted and column in known)]
+    if targeted and (not targets or {*known} & {*targets}):
+        raise InputError("a column that is known= in advance is no target. Name other targets=.")
+    return Columns(keys, labels, owners, time, inputs, targets, known)
 
 
 def _numbered(table: Table, letter: str, option: str) -> list[int]:
@@ -65,58 +75,144 @@ def _numbered(table: Table, letter: str, option: str) -> list[int]:
     return columns
 
 
-def _value_columns(table: Table, others: list[int], time: Time) -> list[int]:
-    """Return those of the columns `others` that hold the values of a series."""
-    named = [c for c in others if table.names[c] and not _is_identifier(table, c)]
-    chosen = [c for c in named if any(map(is_number, map(str, table.frame[c].to_numpy())))]
+def _judge_free_columns(
+    table: Table, free: list[int], owners: Ints, time: Time, others_named: bool
+) -> tuple[Time, list[int]]:
+    """Return a series' time, and those of the `free` columns that hold measurements.
+
+    Without a time, the first counter is the time. Counters and constants are measurements only in
+    a table that has no others, and no `others_named` by the user.
+    """
+    layout, decimal = table.layout, find_decimal_mark(table, free, guess=True)
+    kinds = {c: _content(table, c, parse_column(table, c, decimal), owners) for c in free}
+    if layout.sequence_column is None:
+        _refuse_stacked_series(table, kinds, time, decimal)
+    chosen = [column for column in free if kinds[column] == "values"]
+    counters = [column for column in free if kinds[column] in ("counter", "unordered")]
+    if not chosen and not others_named:
+        chosen = [c for c in free if table.names[c] and kinds[c] not in ("text", "identifier")]
+    elif counters and not time.columns and layout.position_column is None:
+        if kinds[counters[0]] == "unordered":
+            raise unordered_time(table, counters[0], "counts in even steps")
+        time = read_time(table, counters[:1])
     remedy = "Choose the inputs with columns=, or tell series apart with sequence_column=."
-    if not chosen:
+    if not chosen and not others_named:
         raise InputError(f"there is no column of values among {table.listing()}. {remedy}")
-    if unused := table.listing([column for column in others if column not in chosen]):
-        table.warn(f"the columns [{unused}] lack a name or values, and are left out. {remedy}")
-    if chosen[1:] and not time.columns and table.layout.position_column is None:
-        cells, name = table.text(chosen[0]), table.names[chosen[0]]
+    if not layout.columns and (unused := table.listing([c for c in free if c not in chosen])):
+        table.warn(f"the columns [{unused}] hold no measurements, and are left out. {remedy}")
+    return time, chosen
+
+
+def _content(table: Table, column: int, numbers: Floats, owners: Ints) -> str:
+    """Say what a column with these `numbers` holds.
+
+    That is "text", an "identifier" or weight by its name, a "constant", a "counter" in even steps
+    (which is "unordered" unless it rises in each series), the numbers of "runs", or "values".
+    """
+    name, given = table.names[column], numbers[~np.isnan(numbers)]
+    if plain(name) == WEIGHT or (re.fullmatch(_IDENTIFIER, name) and not (given % 1).any()):
+        return "identifier"
+    if not len(given):
+        return "text"
+    if len(numbers) >= _LEAST_ROWS:
+        if given.min() == given.max():
+            return "constant"
+        steps, ordered = _steps_within(numbers, owners), np.lexsort([numbers, owners])
+        ranked = _steps_within(numbers[ordered], owners[ordered])
+        if _are_even(steps) or (ranked.all() and _are_even(ranked)):
+            return "counter" if (steps > 0).all() else "unordered"
+        if _numbers_runs(numbers) and given.max() > 1:  # 0 and then 1 may be a switch
+            return "runs"
+    return "values" if name else "identifier"
+
+
+def _steps_within(numbers: Floats, owners: Array) -> Floats:
+    """Return the steps from each row to the next of the same owner."""
+    order = np.argsort(owners, kind="stable")
+    with np.errstate(over="ignore"):
+        return np.diff(numbers[order])[np.diff(owners[order]) == 0]
+
+
+def _are_even(steps: Floats) -> bool:
+    """Return whether nine in ten steps are within 2% of one step, which is not 0."""
+    if len(steps) < _LEAST_ROWS - 1 or not np.isfinite(steps).all():
+        return False
+    usual = np.quantile(steps, 0.5, method="lower")
+    return bool(np.mean(abs(steps - usual) < 0.02 * abs(usual)) >= 0.9)
+
+
+def _numbers_runs(numbers: Floats) -> bool:
+    """Return whether whole numbers go up by 1 from each block of rows to the next."""
+    return bool(
+        numbers[0] % 1 == 0 and np.isin(np.diff(numbers), (0, 1)).all() and _in_blocks(numbers)
+    )
+
+
+def _in_blocks(cells: Array) -> bool:
+    """Return whether equal cells stand together, at least two of each."""
+    counts = np.unique(cells, return_counts=True)[1]
+    return bool(counts.min() > 1 and np.count_nonzero(cells[1:] != cells[:-1]) == len(counts) - 1)
+
+
+def _refuse_stacked_series(table: Table, kinds: dict[int, str], time: Time, decimal: str) -> None:
+    """Refuse a table that seems to hold several series, naming the column that tells them apart.
+
+    If times repeat, that is a column under which they do not. If there is no time, it is an
+    identifier, text or a run's number that comes in blocks, text that takes turns, or a column
+    under which the first ones count evenly.
+    """
+    tied = bool(time.keys) and count_ties(*time.keys) > len(table) // 10 + 1
+    for column in sorted(kinds, key=lambda column: kinds[column] != "identifier"):
+        name, kind = table.names[column], kinds[column]
+        # Series that follow each other in time are known only by the column's name.
         if (
-            all(map(str.isdecimal, cells))
-            and abs(np.diff(cells.astype(float)).sum()) == len(set(cells)) - 1 > 3
+            time.keys
+            and not tied
+            and not (kind == "identifier" and re.search("id$|series", plain(name)))
         ):
-            table.warn(f"{name!r} is read as data. If it is the time, give it as position_column=.")
-    return chosen
+            continue
+        count = len(np.unique(cells := table.hashes(column)))
+        if not 1 < count <= len(cells) / 2 or hash("") in cells or plain(name) == WEIGHT:
+            continue
+        if tied or kind == "identifier":
+            apart = not (tied and count_ties(cells, *time.keys))
+        elif kind == "text":  # seven names that take turns are the days of the week
+            apart = _in_blocks(cells) or (count != 7 and (cells[count:] == cells[:-count]).all())
+        else:
+            numbers = parse_column(table, column, decimal)
+            leads = column == 0 and not (numbers % 1).any() and _in_blocks(cells)
+            apart = len(cells) >= _LEAST_ROWS and (leads or _numbers_runs(numbers))
+        if not (apart or time.keys) and column < 4:
+            others = (c for c in kinds if c < 4 and c != column and kinds[c] != "counter")
+            apart = any(
+                _are_even(_steps_within(parse_column(table, c, decimal), cells)) for c in others
+            )
+        if apart:
+            raise InputError(
+                f"{name!r} seems to tell {count:,} series apart. Give sequence_column={name!r}, "
+                "or sequence_column='' if they are one."
+            )
 
 
 def _read_labels(table: Table, keys: list[int], *, by_name: bool) -> tuple[list[str], Ints]:
     """Return the labels, as they first appear or with "s2" before "s10", and each row's index."""
-    import pandas as pd
-
     if not keys:
-        return [""], np.zeros(len(table.frame), np.int64)
+        return [""], np.zeros(len(table), np.int64)
     for column in keys:
-        if (empty := table.text(column) == "").any():
+        if (empty := (hashes := table.hashes(column)) == hash("")).any():
             raise table.fault(empty.argmax(), column, "the cell is empty. Label every row.")
-    codes, spellings = pd.factorize(np.array(table.joined(keys, " / "), dtype=object))
+    require_memory(len(np.unique(hashes)) * _LABEL_BYTES, "its labels", "Use an .npz file.")
+    spellings: dict[str, int] = {}
+    rows = zip(*(chain.from_iterable(table.blocks(column)) for column in keys), strict=True)
+    codes = np.fromiter((spellings.setdefault(" / ".join(r), len(spellings)) for r in rows), int)
     tidy = [unguarded(unicodedata.normalize("NFC", text)) for text in spellings]
     labels = list(dict.fromkeys(tidy))
     if by_name:
-        labels.sort(key=lambda text: (re.sub("[0-9]+", lambda n: f"\0{n[0]:0>40}", text), text))
-    return labels, pd.Index(labels, dtype=object).get_indexer(tidy)[codes]
+        labels.sort(key=lambda text: f"{re.sub('[0-9]+', _sortable, text)}\0\0{text}")
+    index = {label: place for place, label in enumerate(labels)}
+    return labels, np.array([index[text] for text in tidy])[codes]
 
 
-def _refuse_joined_series(table: Table, others: list[int], time: Time) -> None:
-    """Refuse a table that seems to hold several series, naming the column that tells them apart."""
-    tied = bool(time.keys) and count_ties(*time.keys) > len(table.frame) // 10 + 1
-    identifiers = [column for column in others if _is_identifier(table, column)]
-    for column in identifiers + others * tied:
-        name, cells = table.names[column], table.text(column)
-        # Series that follow each other in time are known only by the column's name.
-        named = not time.keys or re.search("id$|series", plain(name))
-        apart = not count_ties(cells, *time.keys) if tied else named
-        if apart and 1 < len(set(cells)) <= len(cells) / 2:
-            raise InputError(
-                f"{name!r} seems to tell {len(set(cells)):,} series apart. Give "
-                f"sequence_column={name!r}, or sequence_column='' if they are one."
-            )
-
-
-def _is_identifier(table: Table, column: int) -> bool:
-    fractions = (re.fullmatch(r"-?\d*[.,]\d*[1-9]0*", str(cell)) for cell in table.frame[column])
-    return bool(re.fullmatch(_IDENTIFIER, table.names[column])) and not any(fractions)
+def _sortable(digits: re.Match[str]) -> str:
+    """Write a number so that its text sorts by its value, and before any letter."""
+    return f"\0{chr(48 + len(number := digits[0].lstrip('0')))}{number}"

@@ -1,9 +1,11 @@
-"""Reading datasets, and inputs without targets, from tables and archives."""
+"""Reading datasets, and inputs without targets, from tables and ``.npz`` files."""
 
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from statistics import mode
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from dro_transformer._support import (
     Array,
+    Bools,
     Floats,
     InputError,
     Ints,
@@ -19,9 +22,19 @@ from dro_transformer._support import (
     readable_file,
     warn,
 )
-from dro_transformer.data import Arrangement, Dataset, arranged, overlap_evidently, window_steps
+from dro_transformer.data import (
+    Arrangement,
+    Dataset,
+    arranged,
+    by_names,
+    overlap_evidently,
+    place_windows,
+    plain,
+    printable,
+    windows_at,
+)
 from dro_transformer.tables.columns import Columns, choose_columns
-from dro_transformer.tables.numbers import read_numbers
+from dro_transformer.tables.numbers import check_column, find_decimal_mark, parse_column
 from dro_transformer.tables.sources import MAX_TABLE_BYTES, read_table
 from dro_transformer.tables.table import (
     POSITION,
@@ -32,20 +45,32 @@ from dro_transformer.tables.table import (
     Names,
     Table,
     listed,
-    plain,
 )
-from dro_transformer.tables.times import sorted_rows
+from dro_transformer.tables.times import (
+    find_gaps,
+    later_times,
+    season_length,
+    sorted_rows,
+    time_text,
+    usual_steps,
+)
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
+
+TEXTS = ("labels", "input_names", "target_names", "series")  # the arrays of text in an .npz file
 
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """Sequences without targets, and how their file named them."""
+    """Sequences without targets, and the cells by which a row of predictions is known."""
 
     x: Floats
     labels: tuple[str, ...] | None = None
     positions: Array | None = None  # the text of each, of shape (samples, tokens)
     key_names: tuple[str, ...] = (SEQUENCE, POSITION)
     series: tuple[str, ...] | None = None  # if given, the first key
+    times: Array | None = None  # if given, the last key: the time that each token forecasts
 
 
 class Reading(NamedTuple):
@@ -54,99 +79,6 @@ class Reading(NamedTuple):
     data: Dataset
     inputs: Inputs
     line: str
-
-
-def read_samples(table: Table, *, targeted: bool) -> Reading:
-    """Unless `targeted`, the targets are the inputs, and sequences stay in the table's order."""
-    layout, columns = table.layout, choose_columns(table, targeted)
-    keys, labels, owners, time, inputs, targets = columns
-    cut, codes = layout.window is not None, layout.codes
-    if cut and table.blanks and not time.columns and not keys:
-        if codes is not None:
-            frame = table.frame.reindex(table.frame.index.union(table.blanks), fill_value="")
-            return read_samples(replace(table, frame=frame, blanks=()), targeted=targeted)
-        table.warn(f"row {table.blanks[0]} is blank. If a value is missing there, give missing=''.")
-    weight = [table.column(WEIGHT)] if targeted and not cut and table.has(WEIGHT) else []
-    values = read_numbers(table, inputs + targets + weight)
-    x, y, masses = np.split(values, [len(inputs), len(inputs + targets)], axis=1)
-    order = sorted_rows(table, owners, time)
-    steps, horizon = _steps(table, columns, layout.horizon if targeted else 0)
-    rows, later, noun = order[steps], order[steps + horizon], "windows" if cut else "sequences"
-    absent = [np.isnan(side).sum(axis=1) > 0 for side in (np.hstack([x, masses]), y)]
-    whole = (absent[0][rows] | absent[1][later]).sum(axis=1) == 0
-    count = f"{(~whole).sum():,} of the {len(whole):,} {noun} touch a missing value"
-    if not whole.any():
-        raise InputError(f"{count}. Choose other columns=, or use shorter {noun}.")
-    if not whole.all():
-        table.warn(f"{count}, and are left out.")
-    rows, later, heads = rows[whole], later[whole], rows[whole, 0]
-    if (wrong := ((masses[rows] != masses[heads, None]) | (masses[rows] < 0)).any(axis=2)).any():
-        raise table.fault(rows[wrong].min(), weight[0], "give a sequence one weight of at least 0.")
-    starts = steps[whole, 0] - np.searchsorted(owners[order], owners[heads])
-    names = series = [labels[owner] for owner in owners[heads]]
-    if cut and time.columns:
-        names = table.joined(keys + time.columns, " ", heads)
-    elif cut:
-        names = [f"{name} {start + 1}".strip() for name, start in zip(series, starts, strict=True)]
-    data = Dataset(
-        x[rows],
-        y[later],
-        masses[heads, 0] if weight else None,
-        labels=names,
-        input_names=table.titles(inputs),
-        target_names=table.titles(targets),
-        series=series if cut and keys else None,
-        starts=starts if cut else None,
-    )
-    options: dict[str, Any] = vars(layout) | {"missing": codes, "season": None, "sources": None}
-    if cut:
-        sources = tuple(inputs.index(c) if c in inputs else None for c in targets)
-        options |= {
-            "horizon": horizon,
-            "stride": layout.stride or layout.window,
-            "sources": sources,
-        }
-    arranged(data, Arrangement(**{name: options[name] for name in vars(Arrangement())}))
-    key, place = ",".join(table.titles(keys)), ",".join(table.titles(time.columns))
-    positions = table.text(time.columns[0])[rows] if place and not cut else None
-    key_names = (*[key] * bool(keys), "window_start", "step") if cut else (key, place or POSITION)
-    line = f"Read {table.source} as {len(data):,} {noun}: {_describe(table, columns, targeted)}."
-    return Reading(data, Inputs(data.x, data.labels, positions, key_names, data.series), line)
-
-
-def _steps(table: Table, columns: Columns, horizon: int | None) -> tuple[Ints, int]:
-    """Return each sample's places among the sorted rows, and how much later its targets lie."""
-    window, stride, labels = table.layout.window, table.layout.stride, columns.labels
-    lengths, width = np.bincount(columns.owners), len(columns.inputs + columns.targets)
-    if window is not None:
-        steps, horizon, _ = window_steps(lengths, window, horizon, stride, width)
-        if short := [labels[index] for index in np.flatnonzero(lengths < window + horizon)]:
-            table.warn(f"{len(short):,} of the series, such as {short[0]!r}, are too short to use.")
-        return steps, horizon
-    if len(odd := np.flatnonzero(lengths != (usual := mode(lengths.tolist())))):
-        text = (
-            f"sequence {labels[odd[0]]!r} has {lengths[odd[0]]} rows, but "
-            f"{labels[np.argmax(lengths == usual)]!r} has {usual}. Give all sequences the same "
-            "length, or cut them with window=, and check the spelling of their labels."
-        )
-        raise table.fault(np.argmax(columns.owners == odd[0]), columns.keys[0], text)
-    return np.arange(lengths.sum()).reshape(len(labels), usual), 0
-
-
-def _describe(table: Table, columns: Columns, targeted: bool) -> str:
-    keys, labels, _, time, inputs, targets = columns
-    parts = ["rows in their order", "one series", f"inputs {table.listing(inputs)}"]
-    if time.columns:
-        first, last = table.joined(time.columns, " ", np.lexsort(time.keys[::-1])[[0, -1]])
-        parts[0] = f"time {table.listing(time.columns)} from {first} to {last}"
-    if keys:
-        count = f"{len(labels):,} series" if table.layout.window else "told apart"
-        parts[1] = f"{count} by {table.listing(keys)}"
-    return "; ".join(parts + [f"targets {table.listing(targets)}"] * targeted)
-
-
-if TYPE_CHECKING:
-    from pandas import DataFrame, Series
 
 
 @dataclass(frozen=True)
@@ -164,6 +96,7 @@ def read_dataset(
     *,
     columns: Names = None,
     targets: Names = None,
+    known: Names = None,
     sequence_column: str | None = None,
     position_column: str | None = None,
     decimal: str | None = None,
@@ -189,13 +122,17 @@ def read_dataset(
         A table may be text, compressed text, a workbook or Parquet. An ``.npz`` needs its path.
     columns, targets : str or sequence of str, optional
         The columns of the inputs and of the targets. In a series the inputs default to every
-        column of numbers but the time and identifiers, and the targets to the inputs.
+        column of measurements, and the targets to the inputs that are not `known`.
+    known : str or sequence of str, optional
+        Inputs of a series that are known in advance, such as a planned valve setting. A window
+        holds their values at the steps of its targets, `horizon` steps after its other inputs.
     sequence_column : str, optional
         The column that names a row's sequence or, with `window`, its series. No window crosses
         from one series to the next.
     position_column : str, optional
-        The column that orders the rows: numbers or dates. A series is ordered by its dates, or by
-        columns with names like ``year`` or ``time``. With ``""`` the rows are taken as they come.
+        The column that orders the rows: numbers or dates. A series is ordered by its dates, by
+        columns with names like ``year`` or ``time``, or by a counter, and no window crosses a gap
+        in them. With ``""`` the rows are taken as they come.
     decimal : {".", ","}, optional
         Needed only if every number can be read both ways, as ``1,234`` can.
     window, horizon, stride : int, optional
@@ -203,6 +140,7 @@ def read_dataset(
     missing : float, str or sequence of these, optional
         The codes that stand for a missing value; ``""`` if there are only empty cells. Samples that
         touch a code, an empty cell or a word like ``NaN`` are left out, and a warning counts them.
+        So are those with a plain code such as -999, unasked.
     date_order : {"dmy", "mdy", "ymd"}, optional
         Needed only if dates like ``01/02/03`` leave the order of the rows open.
     sheet : str, optional
@@ -225,30 +163,42 @@ def read_dataset(
     return read_source(path, Layout(**options), Trained()).data
 
 
-def read_source(source: Any, layout: Layout, trained: Trained, *, targeted: bool = True) -> Reading:
-    """Do the work of `read_dataset`. Unless `targeted`, any targets are ignored."""
+def read_source(
+    source: Any, layout: Layout, trained: Trained, *, targeted: bool = True, dense: bool = False
+) -> Reading:
+    """Do the work of `read_dataset`, for a model that was `trained` on a like file.
+
+    Unless `targeted`, any targets are ignored, and sequences stay in the table's order. If `dense`,
+    the windows of a short series overlap by default, so that there are up to about 3,000.
+    """
     if is_archive(source):
         if given := [name for name, value in vars(layout).items() if value is not None]:
             raise InputError(f"{given[0]}= is for tables, but {source} holds arrays. Leave it out.")
-        data = read_archive(source, trained.input_names, trained.target_names, targeted=targeted)
+        data = _read_archive(source, trained, targeted)
         keys = ("series", "window_start", "step") if data.series else (SEQUENCE, POSITION)
-        inputs = Inputs(data.x, data.labels, None, keys, data.series)
-        return Reading(data, inputs, "")
+        return Reading(data, Inputs(data.x, data.labels, None, keys, data.series), "")
     name = str(getattr(source, "name", "") if hasattr(source, "read") else "") or "The table"
     if isinstance(source, str | os.PathLike):
         name, source = str(source), readable_file(source, limit=MAX_TABLE_BYTES)
     usual = trained.arrangement
     options = (
-        layout.columns, layout.targets, layout.sequence_column, layout.position_column,
-        trained.input_names, trained.target_names, usual.sequence_column, usual.position_column,
+        layout.columns, layout.targets, layout.known, trained.input_names, trained.target_names,
+        layout.sequence_column, layout.position_column,
+        usual.sequence_column, usual.position_column,
         None if layout.window else (SEQUENCE, POSITION, "x1", "y1"),
     )  # fmt: skip
     names = {plain(n) for o in options for text in listed(o) for n in (text, *text.split(","))}
     try:
         table = read_table(source, name, layout, names - {""})
-        return read_samples(replace(table, layout=_as_trained(table, trained)), targeted=targeted)
+        table = replace(table, layout=_as_trained(table, trained))
+        columns = choose_columns(table, targeted)
+        if table.layout.window is None:
+            data, inputs = _read_sequences(table, columns, targeted)
+        else:
+            data, inputs = _read_windows(table, columns, targeted, dense)
     except InputError as error:
         raise type(error)(f"{name}: {error}") from None
+    return Reading(data, inputs, _describe(table, columns, data, targeted))
 
 
 def _as_trained(table: Table, trained: Trained) -> Layout:
@@ -264,7 +214,7 @@ def _as_trained(table: Table, trained: Trained) -> Layout:
     ):
         usual["window"] = trained.window
     elif layout.window is None:
-        usual.update(horizon=None, stride=None)
+        usual.update(horizon=None, stride=None, known=None)
     sides = ("columns", trained.input_names, "x1"), ("targets", trained.target_names, "y1")
     for option, names, first in sides:
         if names and (table.has(*names) or not table.has(first)):
@@ -274,23 +224,181 @@ def _as_trained(table: Table, trained: Trained) -> Layout:
     )
 
 
-TEXTS = ("labels", "input_names", "target_names", "series")
+def _read_sequences(table: Table, columns: Columns, targeted: bool) -> tuple[Dataset, Inputs]:
+    """Make a sample of the rows of each label."""
+    keys, labels, owners, time, inputs, targets, _ = columns
+    weight = [table.column(WEIGHT)] if targeted and table.has(WEIGHT) else []
+    decimal = find_decimal_mark(table, inputs + targets + weight)
+    numbers = {c: parse_column(table, c, decimal) for c in inputs + targets + weight}
+    for column in numbers:
+        check_column(table, column, numbers[column], decimal, np.zeros(len(table), bool))
+    order, lengths = sorted_rows(table, owners, time), np.bincount(owners)
+    if len(odd := np.flatnonzero(lengths != (usual := mode(lengths.tolist())))):
+        text = (
+            f"sequence {labels[odd[0]]!r} has {lengths[odd[0]]} rows, but "
+            f"{labels[np.argmax(lengths == usual)]!r} has {usual}. Give all sequences the same "
+            "length, or cut them with window=, and check the spelling of their labels."
+        )
+        raise table.fault(np.argmax(owners == odd[0]), keys[0], text)
+    rows = order.reshape(len(labels), usual)
+    rows = rows[_complete(table, [np.isnan(own)[rows] for own in numbers.values()], "sequences")]
+    masses = numbers[weight[0]][rows] if weight else np.ones((1, 1))
+    if (wrong := (masses != masses[:, :1]) | (masses < 0)).any():
+        raise table.fault(rows[wrong].min(), weight[0], "give a sequence one weight of at least 0.")
+    x, y = (np.stack([numbers[c][rows] for c in side], axis=2) for side in (inputs, targets))
+    del numbers
+    names = [labels[owner] for owner in owners[rows[:, 0]]]
+    data = _dataset(
+        table, columns, {}, x, y, weights=masses[:, 0] if weight else None, labels=names
+    )
+    key, place = ",".join(table.titles(keys)), ",".join(table.titles(time.columns))
+    positions = table.text(time.columns[0], rows) if place and not targeted else None
+    return data, Inputs(data.x, data.labels, positions, (key, place or POSITION))
+
+
+def _read_windows(
+    table: Table, columns: Columns, targeted: bool, dense: bool
+) -> tuple[Dataset, Inputs]:
+    """Cut each series into windows that cross no gap and touch no missing value."""
+    keys, labels, owners, time, inputs, targets, known = columns
+    layout, window = table.layout, table.layout.window or 0
+    horizon = window if layout.horizon is None else layout.horizon
+    order, numbers = _read_steps(table, columns, targeted, horizon)
+    owners = owners[order]
+    cuts = np.flatnonzero(find_gaps(table, time, order, owners) | (np.diff(owners, prepend=-1) > 0))
+    lengths, width = np.diff(cuts, append=len(order)), len(inputs + targets)
+    # To predict, a window needs no steps after it but those of the known inputs.
+    ahead = horizon if targeted or known else 0
+    starts, ahead, _ = place_windows(lengths, window, ahead, layout.stride, width, dense)
+    if len(short := np.setdiff1d(np.arange(len(labels)), owners[starts])):
+        table.warn(
+            f"{len(short):,} of the series, such as {labels[short[0]]!r}, are too short to use."
+        )
+    sides = [(c, ahead * (c in known)) for c in inputs], [(c, ahead * targeted) for c in targets]
+    holes = (windows_at(np.isnan(numbers[c]), starts + lag, window) for c, lag in chain(*sides))
+    starts = starts[_complete(table, holes, "windows")]
+    x, y = (
+        np.stack([windows_at(numbers[c], starts + lag, window) for c, lag in side], axis=2)
+        for side in sides
+    )
+    del numbers
+    steps = starts - np.searchsorted(owners, owners[starts])
+    series = [labels[owner] for owner in owners[starts]]
+    if time.columns:
+        names = table.joined(keys + time.columns, order[starts])
+    else:
+        names = [f"{name} {step + 1}".strip() for name, step in zip(series, steps, strict=True)]
+    line = time.line[order]
+    found = {
+        "horizon": int(horizon),
+        "known": tuple(table.titles(known)) or None,
+        "season": season_length(line[owners == owners[starts[0]]]) if time.kind == "date" else None,
+        "sources": tuple(inputs.index(c) if c in inputs else None for c in targets),
+    }
+    data = _dataset(
+        table, columns, found, x, y, labels=names, series=series if keys else None, starts=steps
+    )
+    key_names, times = (*[",".join(table.titles(keys))] * bool(keys), "window_start", "step"), None
+    if time.kind and not targeted:
+        # Each unbroken stretch goes on for `horizon` steps, which moves the later ones back.
+        usual, firsts = usual_steps(line, owners), np.searchsorted(owners, owners[cuts])
+        parts = [
+            [line[cut:end], later_times(line[first:end], usual[owners[cut]], horizon, time.kind)]
+            for first, cut, end in zip(firsts, cuts, cuts + lengths, strict=True)
+        ]
+        zoned = re.search(r":\d\d[.\d]* ?(Z|UTC|[-+]\d[\d:]*)$", table.cell(time.columns[-1], 0))
+        texts = time_text(np.concatenate([*chain(*parts)]), time.kind, bool(zoned))
+        times = windows_at(texts, starts + horizon * np.searchsorted(cuts, starts, "right"), window)
+        key_names += (table.names[time.columns[0]] if len(time.columns) == 1 else "time",)
+    return data, Inputs(data.x, data.labels, None, key_names, data.series, times)
+
+
+def _read_steps(
+    table: Table, columns: Columns, targeted: bool, horizon: int
+) -> tuple[Ints, dict[int, Floats]]:
+    """Return the rows of the series in the order of time, and each used column's numbers in it.
+
+    Rows at the end of a series are future rows if they have no target or, when predicting, lack an
+    input that is not known in advance. Only a prediction keeps some, for its known inputs.
+    """
+    _, labels, owners, time, inputs, targets, known = columns
+    decimal = find_decimal_mark(table, inputs + targets)
+    numbers = {column: parse_column(table, column, decimal) for column in inputs + targets}
+    order = sorted_rows(table, owners, time)
+    empty = [np.isnan(numbers[column][order]) for column in targets if column not in known]
+    seen = np.flatnonzero(~(np.all if targeted else np.any)(empty or [order < 0], axis=0))
+    latest = np.full(len(labels), len(order))
+    latest[owners[order[seen]]] = seen
+    ahead = np.arange(len(order)) - latest[owners[order]]
+    future = np.isin(np.arange(len(order)), order[ahead > 0])
+    for column in numbers:
+        check_column(table, column, numbers[column], decimal, future)
+    if targeted and future.any():
+        row = table.row_numbers[future.argmax()]
+        table.warn(
+            f"{future.sum():,} last rows, such as row {row}, have no target and are not used."
+        )
+    planned = horizon if known and not targeted else 0
+    if planned and empty and (fewest := np.bincount(owners, future).min()) < planned:
+        table.warn(
+            f"a forecast from the latest readings needs {table.listing(known)} in {planned} rows "
+            f"after them, but there are {fewest:.0f}. Add rows that leave the other columns empty."
+        )
+    order = order[ahead <= planned]
+    return order, {column: numbers.pop(column)[order] for column in list(numbers)}
+
+
+def _complete(table: Table, holes: Iterable[Bools], noun: str) -> Bools:
+    """Return which samples have no hole in any column, and warn of the others."""
+    whole = ~np.any([column.any(axis=1) for column in holes], axis=0)
+    count = f"{(~whole).sum():,} of the {len(whole):,} {noun} touch a missing value"
+    if not whole.any():
+        raise InputError(f"{count}. Choose other columns=, or use shorter {noun}.")
+    if not whole.all():
+        table.warn(f"{count}, and are left out.")
+    return np.asarray(whole)
+
+
+def _dataset(
+    table: Table, columns: Columns, found: dict[str, Any], x: Floats, y: Floats, **fields: Any
+) -> Dataset:
+    """Return a dataset with the table's names, which records its layout and what was `found`."""
+    inputs, targets = table.titles(columns.inputs), table.titles(columns.targets)
+    data, layout = Dataset(x, y, input_names=inputs, target_names=targets, **fields), table.layout
+    options = {name: getattr(layout, name, None) for name in vars(Arrangement())}
+    options["missing"] = None if layout.missing is None else listed(layout.missing)
+    return arranged(data, Arrangement(**options | found))
+
+
+def _describe(table: Table, columns: Columns, data: Dataset, targeted: bool) -> str:
+    """Say in one line how a table was read."""
+    keys, labels, _, time, inputs, targets, known = columns
+    parts = ["rows in their order", "one series", f"inputs {table.listing(inputs)}"]
+    if time.columns:
+        first, last = table.joined(time.columns, np.lexsort(time.keys[::-1])[[0, -1]])
+        parts[0] = f"time {table.listing(time.columns)} from {first} to {last}"
+    if keys:
+        count = f"{len(labels):,} series" if data.windows else "told apart"
+        parts[1] = f"{count} by {table.listing(keys)}"
+    parts += [f"{table.listing(known)} known in advance"] * bool(known)
+    parts += [f"targets {table.listing(targets)}"] * targeted
+    noun = "windows" if data.windows else "sequences"
+    return printable(f"Read {table.source} as {len(data):,} {noun}: {'; '.join(parts)}.")
 
 
 def is_archive(path: object) -> bool:
+    """Return whether `path` names an ``.npz`` file."""
     return isinstance(path, str | os.PathLike) and str(path).lower().endswith(".npz")
 
 
-def read_archive(
-    path: PathLike, inputs: Sequence[str], targets: Sequence[str], *, targeted: bool
-) -> Dataset:
-    """Read a dataset, with its named coordinates in the order of `inputs` and `targets`.
+def _read_archive(path: PathLike, trained: Trained, targeted: bool) -> Dataset:
+    """Read an ``.npz`` file, with its named coordinates in the order of the model's.
 
     Unless `targeted`, the file needs only ``x``, which then stands for the targets too.
     """
     arrays: dict[str, Any] = read_arrays(path)
     if not targeted and "x" in arrays:
-        arrays |= {"y": arrays["x"], "weights": None, "windows": False}
+        arrays |= {"y": arrays["x"], "weights": None, "windows": False, "arrangement": "{}"}
         arrays.pop("target_names", None)
     if missing := [name for name in "xy" if name not in arrays]:
         raise InputError(
@@ -300,20 +408,14 @@ def read_archive(
     fields: dict[str, Any] = {name: arrays.get(name) for name in ("x", "y", "weights", "starts")}
     fields |= {name: arrays[name].ravel().tolist() for name in TEXTS if name in arrays}
     try:
-        data = Dataset(**fields)
-        arrangement = Arrangement(**json.loads(str(arrays.get("arrangement", "{}"))))
+        data = Dataset(**fields, windows=bool(np.any(arrays.get("windows", 0))))
+        if "windows" not in arrays and not data.windows and overlap_evidently(data):
+            data = Dataset(**fields, windows=True)
+            warn(
+                f"The samples in {path} overlap, so they count as windows of a series, split by "
+                "time. Save the array windows, True or False, beside x and y to say which they are."
+            )
+        arranged(data, Arrangement(**json.loads(str(arrays.get("arrangement", "{}")))))
+        return by_names(data, trained.input_names, trained.target_names)
     except (TypeError, ValueError) as error:
         raise InputError(f"{path}: {error}") from None
-    for side, key, wanted in (("x", "input_names", inputs), ("y", "target_names", targets)):
-        if (names := fields.get(key)) and wanted and names != list(wanted):
-            if sorted(names) == sorted(set(wanted)):
-                fields |= {side: arrays[side][..., list(map(names.index, wanted))], key: wanted}
-            else:
-                warn(f"{path} has the coordinates {names}, but the model's are {list(wanted)}.")
-    if "windows" not in arrays and not data.windows and overlap_evidently(data):
-        arrays["windows"] = True
-        warn(
-            f"The samples in {path} overlap, so they count as windows of a series, split by "
-            "time. Save the array windows, True or False, beside x and y to say which they are."
-        )
-    return arranged(Dataset(**fields, windows=bool(np.any(arrays.get("windows", 0)))), arrangement)

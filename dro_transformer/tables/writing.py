@@ -42,7 +42,7 @@ def write_dataset(path: PathLike, data: Dataset) -> None:
     """
     instance_of(data, "data", Dataset)
     if is_archive(path):
-        write_archive(path, data)
+        _write_archive(path, data)
         return
     numbered = [
         *names_or_numbers(None, "x", data.x.shape[2]),
@@ -64,18 +64,26 @@ def write_predictions(
 ) -> None:
     """Write outputs under the labels, positions and column names of the user's files."""
     if is_archive(path):
-        write_arrays(path, x=inputs.x, y=outputs, labels=inputs.labels, target_names=names)
+        _write_arrays(
+            path,
+            x=inputs.x,
+            y=outputs,
+            labels=inputs.labels,
+            target_names=names,
+            times=None if inputs.times is None else inputs.times.astype(str),
+        )
     else:
-        write = write_workbook if Path(path).suffix.lower() == ".xlsx" else write_csv
+        write = _write_workbook if Path(path).suffix.lower() == ".xlsx" else write_csv
         write(path, prediction_header(inputs, outputs, names), token_rows(inputs, outputs))
 
 
 def prediction_header(inputs: Inputs, outputs: Floats, names: Sequence[str] | None) -> list[str]:
+    """Return the names of the cells in each of the `token_rows`."""
     return [*inputs.key_names, *names_or_numbers(names, "y", outputs.shape[2])]
 
 
 def token_rows(inputs: Inputs, values: Floats) -> Iterator[list[object]]:
-    """Yield each token's label, position and values."""
+    """Yield each token's label, position, any time that it forecasts, and values."""
     count, tokens, _ = values.shape
     unique = inputs.labels is not None and len(set(inputs.labels) - {""}) == count
     for index, label in enumerate(
@@ -85,19 +93,22 @@ def token_rows(inputs: Inputs, values: Floats) -> Iterator[list[object]]:
         keys = [label]
         if inputs.series:
             keys = [inputs.series[index], str(label).removeprefix(f"{inputs.series[index]} ")]
-        for place, token in zip(places, values[index].tolist(), strict=True):
-            yield [*keys, place, *token]
+        times = [()] * tokens if inputs.times is None else inputs.times[index, :, None]
+        for place, time, token in zip(places, times, values[index].tolist(), strict=True):
+            yield [*keys, place, *time, *token]
 
 
-def write_archive(path: PathLike, data: Dataset) -> None:
+def _write_archive(path: PathLike, data: Dataset) -> None:
+    """Write all of a dataset's arrays, and its arrangement as JSON."""
     names = "x", "y", "weights", "windows", "starts", *TEXTS
     arrays = {name: getattr(data, name) for name in names}
     if data.one_target:
         arrays["y"] = data.y[:, -1:]
-    write_arrays(path, **arrays, arrangement=json.dumps(asdict(arrangement_of(data))))
+    _write_arrays(path, **arrays, arrangement=json.dumps(asdict(arrangement_of(data))))
 
 
-def write_arrays(path: PathLike, **arrays: Any) -> None:
+def _write_arrays(path: PathLike, **arrays: Any) -> None:
+    """Write an ``.npz`` file of the arrays that are not None."""
     with atomic_write(path) as stream:
         np.savez(stream, **{name: array for name, array in arrays.items() if array is not None})
 
@@ -115,13 +126,16 @@ def csv_text(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def write_csv(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write `csv_text` to a file, whole or not at all."""
     content = csv_text(header, rows)
     with atomic_write(path) as stream:
         # Without the byte-order mark, Excel takes UTF-8 for the system's old code page.
         stream.write(content.encode("ascii" if content.isascii() else "utf-8-sig"))
 
 
-def write_workbook(path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def _write_workbook(
+    path: PathLike, header: Sequence[str], rows: Iterable[Sequence[object]]
+) -> None:
     """Write an ``.xlsx`` file. Unlike CSV it marks cells as text, so ``007`` stays ``007``."""
     from xlsxwriter import Workbook
 

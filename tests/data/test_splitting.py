@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.data import fold_rows, shown_targets, split
+from dro_transformer.data import distinct_count, fold_rows, shown_targets, split
 
 RNG = np.random.default_rng(0)
 
@@ -84,3 +84,29 @@ def test_the_targets_that_the_inputs_show_are_counted(horizon, tmp_path):
     assert shown_targets(as_arrays(data, tmp_path)) == max(0, 4 - horizon)
     unseen = dt.cut_windows(series[:, :2], 4, targets=series[:, ::2], horizon=horizon)
     assert shown_targets(unseen) == 0
+
+
+def test_a_target_that_follows_an_input_with_a_delay_is_no_leak():
+    u = RNG.normal(size=30)
+    assert shown_targets(dt.cut_windows(u[1:], 1, targets=u[:-1])) == 0
+    assert shown_targets(dt.cut_windows(u[1:], 4, targets=u[:-1], horizon=1)) == 0
+
+
+@pytest.mark.parametrize("draw", ["all 200 times", "some twice", "coarse, all 3 times"])
+def test_copies_stay_on_one_side_and_count_once(draw):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20, 1, 1))
+    x = np.array([*np.ndindex(4, 5)], float)[..., None] if "coarse" in draw else x
+    counts = {"all 200 times": 200, "some twice": rng.integers(1, 3, 20)}.get(draw, 3)
+    x = rng.permutation(x.repeat(counts, axis=0))
+    data = dt.Dataset(x, x)
+    assert distinct_count(data) == 20
+    folds = [(data[kept], data[held]) for kept, held in fold_rows(data, 3, rng)]
+    for kept, aside in [split(data, 0.25, rng), *folds]:
+        assert len(kept) + len(aside) == len(data)
+        assert not {row.tobytes() for row in kept.x} & {row.tobytes() for row in aside.x}
+
+
+def test_independent_draws_of_a_few_bits_are_no_copies():
+    bits = np.random.default_rng(0).integers(2, size=(200, 3, 1))
+    assert distinct_count(dt.Dataset(bits, bits[:, ::-1])) == 200

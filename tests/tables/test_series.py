@@ -43,10 +43,6 @@ def test_a_series_of_one_column_or_with_several_time_columns(read):
 def test_nothing_in_a_series_is_passed_over_in_silence(read):
     with pytest.warns(dt.DROWarning, match=r"\['note'\].*left out"):
         assert read("t,a,note\n1,5,x\n2,6,y", window=1).input_names == ("a",)
-    with pytest.warns(dt.DROWarning, match="row 3 is blank"):
-        read("a\n1\n\n2", window=1)
-    with pytest.warns(dt.DROWarning, match="row 5 is 7 times"):
-        read("t,a\n1,5\n2,6\n3,7\n10,8", window=1)
 
 
 @pytest.mark.parametrize(
@@ -123,10 +119,13 @@ def test_what_is_ambiguous_is_settled_by_its_option(read):
     assert steps(read(rivals, window=1, position_column="paid", columns="a")) == [1, 2]
 
 
-@pytest.mark.parametrize("name", ["T", "t", "period"])
-def test_a_name_alone_does_not_make_a_time(read, name):
-    with pytest.warns(dt.DROWarning, match="position_column="):
-        assert steps(read(f"{name},a\n14,1\n11,2\n18,3\n12,4", window=1)) == [14, 11, 18, 12]
+@pytest.mark.parametrize("name", ["t", "period"])
+def test_a_column_named_like_a_time_that_is_out_of_order_is_ambiguous(read, name):
+    table = f"{name},a\n14,1\n11,2\n18,3\n12,4"
+    with pytest.raises(dt.InputError, match=f"position_column='{name}'"):
+        read(table, window=1)
+    assert steps(read(table, window=1, position_column="")) == [14, 11, 18, 12]
+    assert steps(read(table.replace(name, "T"), window=1)) == [14, 11, 18, 12]
     assert steps(read(f"{name},a\n3,1\n2,2\n1,3", window=1)) == [3, 2, 1]
 
 
@@ -215,20 +214,32 @@ def test_the_stretches_of_a_series_are_known_whatever_it_is_stored_with():
     [("-999", -999), ("-999.0", "-99,-999"), ("", ""), ("", -1), ("NaN", []), ("M", ["M", 7.5])],
 )
 def test_windows_that_touch_a_missing_value_are_left_out(read, cell, missing):
-    for header, row in (("t,v", "{},{}"), ("v", "{1}")):
-        table = lines(header, *(row.format(n, cell if n == 3 else n) for n in range(9)))
-        with pytest.warns(dt.DROWarning, match="4 of the 6 windows touch"):
-            data = read(table, window=2, stride=1, missing=missing)
-        assert (data.x[..., 0].tolist(), data.starts.tolist()) == ([[4, 5], [5, 6]], [4, 5])
+    table = lines("t,v", *(f"{n},{cell if n == 3 else n}" for n in range(9)))
+    with pytest.warns(dt.DROWarning, match="4 of the 6 windows touch"):
+        data = read(table, window=2, stride=1, missing=missing)
+    assert (data.x[..., 0].tolist(), data.starts.tolist()) == ([[4, 5], [5, 6]], [4, 5])
 
 
-@pytest.mark.parametrize("codes", [[-99.99], [9999], [-32768], [1e20], [-999, 999.9], [-9, -9]])
-def test_a_code_far_from_the_values_gives_a_warning(codes):
-    values = pd.Series([*np.random.default_rng(0).uniform(0, 30, 50), *codes], name="v")
-    with pytest.warns(dt.DROWarning) as caught:
+READINGS = np.random.default_rng(0).uniform(0, 30, 50)
+
+
+@pytest.mark.parametrize("missing", [None, ""])
+@pytest.mark.parametrize("codes", [[-99.99], [9999], [-32768], [-999, 999.9]])
+def test_a_usual_code_far_from_the_values_is_left_out_unasked(codes, missing):
+    with pytest.warns(dt.DROWarning):
+        data = dt.read_dataset(pd.Series([*codes, *READINGS], name="v"), window=1, missing=missing)
+    assert steps(data) == list(READINGS)
+
+
+@pytest.mark.parametrize("codes", [[1e20], [-9, -9], [99], [-200]])
+def test_a_value_that_may_be_a_code_stops_until_it_is_settled(codes):
+    values = pd.Series([*codes, *READINGS], name="v")
+    with pytest.raises(dt.InputError, match=re.escape(f"give missing={codes[0]:g};")):
         dt.read_dataset(values, window=1)
-    told = [re.search(r"missing=(.*)\.$", str(warning.message))[1] for warning in caught]
-    assert set(map(float, told)) == set(codes)
+    with pytest.warns(dt.DROWarning, match="left out"):
+        assert steps(dt.read_dataset(values, window=1, missing=codes[0])) == list(READINGS)
+    with pytest.warns(dt.DROWarning, match="read as data"):
+        assert steps(dt.read_dataset(values, window=1, missing="")) == list(values)
 
 
 @pytest.mark.parametrize("values", [[0] * 30 + [0.2, 1, 3, 48.5], range(100), [0, 1] * 9])

@@ -1,5 +1,6 @@
 import io
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -72,7 +73,7 @@ def test_a_missing_engine_gives_its_install_command(monkeypatch):
     for module in ("pyarrow", "pyarrow.parquet", "fastparquet"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match="pip install pyarrow"):
-        check(io.BytesIO(b"PAR1 and so on"))
+        check(io.BytesIO(b"PAR1\x15 and so on"))
 
 
 def test_the_limit_holds_for_the_unpacked_text(tmp_path, monkeypatch):
@@ -92,3 +93,58 @@ def test_an_archive_of_overlapping_windows_is_known_without_being_marked(tmp_pat
     for bits in (rng.integers(2, size=(40, 2, 1)), np.zeros((40, 2, 1))):
         np.savez(file, x=bits, y=bits)
         assert not dt.read_dataset(file).windows
+
+
+@pytest.mark.parametrize("style", ["[h]:mm:ss", "h:mm"])
+def test_elapsed_times_in_a_workbook_pass_24_hours(tmp_path, style):
+    with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+        sheet, clock = book.book.add_worksheet(), book.book.add_format({"num_format": style})
+        sheet.write_row(0, 0, ["time", "v"])
+        for row, step in enumerate(range(20, -1, -1), start=1):
+            sheet.write(row, 0, step / 4, clock)
+            sheet.write(row, 1, step**2)
+    data = dt.read_dataset(tmp_path / "book.xlsx", window=1)
+    assert data.x.ravel().tolist() == [step**2 for step in range(20)]
+    assert data.labels[-1] == "114:00:00"
+
+
+def test_a_stored_number_keeps_its_value_beside_text_with_a_decimal_comma():
+    data = dt.read_dataset(pd.Series([1.125, "2,5", 3.375], name="v"), window=1)
+    assert data.y.ravel().tolist() == [2.5, 3.375]
+
+
+@pytest.mark.parametrize("line", ["remark {}", "# remark {}", "setting {},on", "gain,{}"])
+def test_a_header_far_down_is_found(read, line):
+    rows = [*map(line.format, range(440)), "date,a,b"]
+    rows += [
+        f"{day:%F},{n % 7},{n % 5}" for n, day in enumerate(pd.date_range("2024", periods=500))
+    ]
+    data = read("\n".join(rows), window=1)
+    assert (data.input_names, len(data)) == (("a", "b"), 499)
+
+
+def test_a_terminal_code_in_a_name_is_written_out(read):
+    table = 'a\x1b[2J,"wrapped\nname"\n' + "".join(f"{n % 7},{n % 5}\n" for n in range(200))
+    names = read(table, window=1).input_names
+    assert names == ("a\\x1b[2J", "wrapped name")
+    assert read(table, window=1, columns=names).input_names == names
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_reading_takes_at_most_eight_times_the_size_of_the_file(tmp_path, window):
+    values = np.random.default_rng(0).normal(size=(20_000, 4)).round(4)
+    frame = pd.DataFrame(values, columns=["x1", "x2", "y1", "y2"])
+    keys = {"sequence": frame.index // 4, "position": frame.index % 4}
+    dates = {"date": pd.date_range("2024", periods=len(frame), freq="min")}
+    frame.assign(**dates if window else keys).to_csv(file := tmp_path / "table.csv", index=False)
+    dt.read_dataset(file, window=window)  # which loads the libraries
+    tracemalloc.start()
+    dt.read_dataset(file, window=window)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * file.stat().st_size
+
+
+def test_windows_past_the_limit_are_refused_before_they_are_cut():
+    with pytest.raises(dt.InputError, match=r"199,001 windows.*stride"):
+        dt.cut_windows(np.zeros(200_000), 500, stride=1)

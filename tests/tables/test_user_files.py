@@ -29,13 +29,13 @@ def test_a_file_reads_like_its_clean_twin_or_its_fault_is_named(case):
     expect = case["expect"]
     data, messages = outcome(case["file"], case["call"])
     if "message_names" in expect:
-        assert any(all(word in text for word in expect["message_names"]) for text in messages), (
-            messages
-        )
+        assert any(
+            all(word.lower() in text for word in expect["message_names"]) for text in messages
+        ), messages
         return
     clean = dt.read_dataset(FILES / expect["same_as"], **expect["call"])
     assert data is not None, messages
     assert (data.x.tolist(), data.y.tolist()) == (clean.x.tolist(), clean.y.tolist())
     assert not any("gap" in text for text in messages)
     if expect.get("names", True):
-        assert [name.lower() for name in data.input_names] == list(clean.input_names)
+        assert [name.lower() for name in data.input_names] == [n.lower() for n in clean.input_names]
