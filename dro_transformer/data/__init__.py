@@ -19,6 +19,7 @@ from dro_transformer.data.scaling import Scaling
 from dro_transformer.data.splitting import (
     copy_groups,
     distinct_count,
+    distinctive,
     fold_rows,
     split,
     without_latest,

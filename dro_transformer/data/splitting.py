@@ -1,11 +1,20 @@
 """Setting samples aside for testing, so that none of their targets is trained on."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.random import Generator
 
-from dro_transformer._support import InputError, Ints, distinct_rows, probability, whole_number
+from dro_transformer._support import (
+    Bools,
+    Floats,
+    InputError,
+    Ints,
+    distinct_rows,
+    probability,
+    whole_number,
+)
 from dro_transformer.data.dataset import Dataset, series_rows
 from dro_transformer.data.windows import window_starts
 
@@ -77,36 +86,65 @@ def without_latest(data: Dataset, share: float) -> Dataset:
 def copy_groups(data: Dataset) -> Ints:
     """Number the samples from 0, giving copies of a sample the same number.
 
-    Equal samples are copies unless independent draws could well repeat them, as draws of a few bits
-    or of dry days do. A sample's chance is estimated as the product, over its entries, of the share
-    of the other distinct samples that have the same value there. If all counts have a common factor
-    that chance does not explain, the whole set was copied that many times.
+    Equal samples are copies if their values are too varied for independent draws to repeat them, as
+    draws of a few bits or of dry days do. They are also copies if the counts of all distinct
+    samples have a common factor that chance does not explain.
 
     Examples
     --------
-    >>> x = np.array([0.3, 1.7, 0.3, 2.9]).reshape(4, 1, 1)
+    >>> x = np.array([2.9, 1.7, 2.9, 0.31416, 0.27183]).reshape(5, 1, 1)
     >>> copy_groups(Dataset(x, 2 * x))
-    array([0, 1, 0, 2])
+    array([0, 1, 0, 2, 3])
     """
     values = np.concatenate([data.x, data.y], axis=2).reshape(len(data), -1)
     first, kinds = distinct_rows(values)
     if len(first) == len(data):
         return np.arange(len(data))
-    expected = np.full(len(first), float(len(data)))
-    for entry in values[first].T:
-        _, which, counts = np.unique(entry, return_inverse=True, return_counts=True)
-        expected *= (counts[which] - 1) / max(len(first) - 1, 1)
-    factor, leaders = int(np.gcd.reduce(np.bincount(kinds))), np.arange(len(data))
+    counts = np.bincount(kinds)
+    factor, leaders = int(np.gcd.reduce(counts)), np.arange(len(data))
     if float(factor) ** (1 - len(first)) < _CHANCE**2:
         copies = np.argsort(kinds, kind="stable").reshape(-1, factor)
         leaders[copies] = copies[:, :1]
-    leaders = np.where(expected[kinds] < _CHANCE, first[kinds], leaders)
+    varied = _log_chance(data.x) + _log_chance(data.y) < math.log(_CHANCE / len(data))
+    varied |= varied[first[counts > 1]].mean() > 0.5  # among copies, a plain sample is one too
+    leaders = np.where(varied, first[kinds], leaders)
     return np.unique(leaders, return_inverse=True)[1]
 
 
 def distinct_count(data: Dataset) -> int:
     """Return the number of samples that have weight, counting all copies of one as one."""
     return len(np.unique(copy_groups(data)[data.weights > 0]))
+
+
+def distinctive(data: Dataset, tries: int) -> Bools:
+    """Return which samples are so varied that none of `tries` independent draws should equal it."""
+    inputs, targets = _log_chance(data.x), _log_chance(data.y)
+    # A target may follow from its input, unless it is a later window.
+    chance = inputs + targets if data.windows else np.minimum(inputs, targets)
+    return np.asarray(chance < math.log(_CHANCE / tries))
+
+
+def _log_chance(values: Floats) -> Floats:
+    """Estimate the log of the chance that a new draw repeats each sequence.
+
+    A change of ``k`` rounding steps is given one chance in ``k + 1``. Changes are from token to
+    token, or for a single token from the median.
+    """
+    if values.shape[1] == 1:
+        changes = abs(values - np.median(values, axis=0))
+    else:
+        changes = abs(np.diff(values, axis=1))
+    steps = [_rounding_step(column) for column in values.T]
+    return np.asarray(-np.log1p(changes / steps).sum(axis=(1, 2)))
+
+
+def _rounding_step(values: Floats) -> float:
+    """Return the step that the values were rounded to, or else about that of float32."""
+    if not len(gaps := np.diff(np.unique(values))):
+        return math.inf
+    finest = 1e-7 * float(gaps.sum())
+    step = float(gaps[gaps > finest].min(initial=gaps.max()))
+    return step if np.all(abs(gaps / step - np.round(gaps / step)) < 1e-3) else finest
 
 
 def _apart_from(data: Dataset, held: Ints) -> Ints:

@@ -7,6 +7,7 @@ import io
 import re
 import zipfile
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -244,18 +245,19 @@ def _find_header(head: Sequence[Row], expected: set[str], spaced: bool = False) 
     numbered = width > 2 and rows.get(start) == list(map(str, range(width)))
     most = [i for i in names if matches[i] == max(matches.values()) > 0]
     last = max([start if numbered else start - 1, *timed[:1], *most[:1]])
+    numbers = list(rows)
     settings = max((i for i in data if i < start and firsts[i] < width), default=-1)
 
     def merit(index: int) -> tuple[int, ...]:
         """Rank a row as the header: the earlier an entry, the more it counts."""
         cells, comment, wordy = names[index], index in comments, index not in shapes
-        below = [i for i in names if i > index and (i in data or i not in comments)][:50]
+        below = [*islice((i for i in names if i > index and (i in data or i not in comments)), 20)]
         exact = 2 * sum(len(rows[i]) <= len(cells) <= len(head[i]) for i in below) > len(below)
         fits = exact or (wordy and not (spaced or comment) and 0 < width < len(cells) <= 2 * width)
         return (
             matches[index] > 0, fits, matches[index], not comment, wordy, index > settings, exact,
             any(map(time_role, cells)), not any(map(_UNIT.search, cells)),
-            sum(i not in rows for i in range(index)),  # below more blank rows
+            index - bisect_left(numbers, index),  # below more blank rows
             ":" not in cells[0] and len(cells[0].split()) < 3,  # no title
             -index if fits and not comment else index,
         )  # fmt: skip

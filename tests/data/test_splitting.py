@@ -110,3 +110,5 @@ def test_copies_stay_on_one_side_and_count_once(draw):
 def test_independent_draws_of_a_few_bits_are_no_copies():
     bits = np.random.default_rng(0).integers(2, size=(200, 3, 1))
     assert distinct_count(dt.Dataset(bits, bits[:, ::-1])) == 200
+    levels = np.random.default_rng(0).integers(16, size=(1000, 1, 1)) / 15
+    assert distinct_count(dt.Dataset(levels, -levels)) == 1000
