@@ -1,10 +1,12 @@
-"""The cases behind the files in ``files/``, written with the public names of release 0.1.0 only.
+"""The cases behind the files in ``files/``, written with the public names of the releases only.
 
-Run with that release on the path, this script saves the files and what the release answered.
+Run with a release on the path, this script saves its files and what it answered.
 """
 
 import contextlib
 import dataclasses
+import importlib
+import shutil
 import inspect
 import json
 import pickle
@@ -13,12 +15,12 @@ from pathlib import Path
 
 import numpy as np
 import typer
-from dro_transformer.cli._app import app
 
 import dro_transformer as dt
 import dro_transformer.report
 
 FILES = Path(__file__).with_name("files")
+FOLDERS = {"0.1.0": FILES, "0.2.0": FILES / "0.2.0"}
 BALL = dt.WassersteinBall(0.05)
 # Types that the release's functions returned, and that it did not export.
 RETURNED = [
@@ -47,36 +49,63 @@ def sets():
     return [dt.ActionSet.product(few, few, few) + dt.ActionSet.lattice(2, 1), few[1:] + few]
 
 
-def models():
+def models(release):
     """Return each model's problem, ball and fresh data."""
     plain = dt.Problem(samples(20, 0), dt.ActionSet.sample(6, 1, rng=1))
     series = windows(30, 0)
     actions = dt.ActionSet.sample(4, 2, rng=2)
     scaled = dt.Problem(series, actions, scaling=dt.Scaling(0, 100), position=True)
     combined = dt.Problem(samples(8, 2), sets(), grid=dt.Grid(levels=7), activation="tanh")
-    return {
+    cases = {
         "plain": (plain, None, samples(30, 9)),
         "scaled": (scaled, None, windows(40, 9)),
         "sets": (combined, BALL, samples(30, 9)),
     }
+    if release != "0.1.0":
+        options = {"width": 2, "causal": True, "residual": True, "scored_tokens": [False, True]}
+        named, fresh = (
+            dt.Dataset(data.x, data.y, input_names=["u"], target_names=["level"])
+            for data in (samples(10, 3), samples(30, 9))
+        )
+        heads = dt.ActionSet.sample(5, 2, rng=5, heads=2, scale=0.5)
+        cases["options"] = dt.Problem(named, heads, **options), None, fresh
+    return cases
 
 
-def searches():
+def searches(release):
     """Return each checkpoint's problem and ball."""
     robust = dt.Problem(samples(12, 3), dt.ActionSet.sample(30, 1, rng=4), grid=dt.Grid(levels=9))
-    return {
+    cases = {
         "empirical": (dt.make_task("attention", layers=4, actions=40).problem, None),
         "robust": (robust, dt.WassersteinBall(0.2)),
     }
+    if release != "0.1.0":
+        cases["lattice"] = dt.Problem(samples(12, 3), dt.ActionSet.lattice(3, 1)), None
+    return cases
 
 
-def estimators():
+def estimators(release):
     make = dt.DPTransformerRegressor
-    return {
+    cases = {
         "empirical": make(1, effort=0, position=True),
         "robust": make(1, 0.05, effort=0.02, levels=5),
         "unfitted": make(effort=0, actions=sets(), scaling=dt.Scaling(-1, 1), levels=7),
     }
+    if release != "0.1.0":
+        actions = dt.ActionSet.sample(9, 2, rng=0, heads=2)
+        cases["empirical"] = make(1, effort=0, actions=actions, position=True, causal=True)
+    return cases
+
+
+def decode(decoder):
+    return np.ravel(decoder.logits([[1.2, -0.3, 0.8, 0.1, 1.9, -1.1, 0.6]])).tolist()
+
+
+def train_decoder(path, **options):
+    checks = [[1, 1, 0, 1, 1, 0, 0], [1, 0, 1, 1, 0, 1, 0], [0, 1, 1, 1, 0, 0, 1]]
+    architecture = dt.ecct.Architecture(kind="practical", layers=1, width=4, heads=2, expansion=1)
+    recipe = dt.ecct.Recipe(steps=6, samples=64, batch_size=8)
+    return dt.ecct.train(checks, architecture, recipe, checkpoint=path, **options)
 
 
 def answers(model, fresh):
@@ -170,16 +199,17 @@ def with_keywords(found):
     return found
 
 
-def stop_midway(name, problem, ball):
-    sys.modules["dro_transformer.control._search"]._REPORT_SECONDS = 0.0
-    reports = []
+def stop_midway(path, problem, ball):
+    for module in ("control._search", "search.exact"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(f"dro_transformer.{module}")._REPORT_SECONDS = 0.0
+    reports, whole = [], []
 
     def press(progress):
         reports.append(progress)
         if len(reports) == len(whole) // 2:
             raise KeyboardInterrupt
 
-    whole, path = [], FILES / f"checkpoint_{name}.npz"
     solution = dt.solve(problem, ball, threads=1, progress=whole.append)
     path.unlink(missing_ok=True)
     with contextlib.suppress(dt.Interrupted):
@@ -187,30 +217,49 @@ def stop_midway(name, problem, ball):
     return {"policy": solution.policy, "value": solution.value}
 
 
-def save(name, record):
+def stop_decoder(path):
+    def press(progress):
+        if progress.fraction >= 0.5:
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        train_decoder(path, progress=press)
+    copy = shutil.copy(path, path.with_name("resumed.npz"))
+    said = decode(dt.ecct.Decoder.load(path)), decode(train_decoder(copy, resume=True))
+    copy.unlink()
+    return dict(zip(("logits", "resumed"), said, strict=True))
+
+
+def save(path, record):
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
-    (FILES / name).write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
-def main():
-    save("names.json", with_keywords(surface()))
-    save("flags.json", flags(typer.main.get_command(app)))
-    said = {}
-    for name, (problem, ball, fresh) in models().items():
-        model = dt.solve(problem, ball).model
-        model.save(FILES / f"model_{name}.npz")
-        said[f"model_{name}"] = answers(model, fresh)
-    for name, (problem, ball) in searches().items():
-        said[f"checkpoint_{name}"] = stop_midway(name, problem, ball)
+def main(release):
+    folder, first, said = FOLDERS[release], release == "0.1.0", {}
+    folder.mkdir(exist_ok=True)
+    app = importlib.import_module(f"dro_transformer.cli.{'_app' if first else 'app'}").app
+    save(folder / "names.json", with_keywords(surface()) if first else surface())
+    save(folder / "flags.json", flags(typer.main.get_command(app)))
+    for name, (problem, ball, fresh) in models(release).items():
+        solution = dt.solve(problem, ball)
+        solution.model.save(folder / f"model_{name}.npz")
+        said[f"model_{name}"] = answers(solution.model, fresh)
+        if name == "options":
+            (folder / "solution.pickle").write_bytes(pickle.dumps((solution, BALL)))
+    for name, (problem, ball) in searches(release).items():
+        said[f"checkpoint_{name}"] = stop_midway(folder / f"checkpoint_{name}.npz", problem, ball)
     data = samples(12, 5)
-    for name, estimator in estimators().items():
+    for name, estimator in estimators(release).items():
         if name != "unfitted":
             estimator.fit(data.x, data.y)
-        (FILES / f"estimator_{name}.pickle").write_bytes(pickle.dumps(estimator))
+        (folder / f"estimator_{name}.pickle").write_bytes(pickle.dumps(estimator))
         model = (estimator.fit(data.x, data.y) if name == "unfitted" else estimator).model_
         said[f"estimator_{name}"] = answers(model, samples(30, 9, 0.8))
-    save("answers.json", said)
+    if not first:
+        said["decoder"] = stop_decoder(folder / "decoder.npz")
+    save(folder / "answers.json", said)
 
 
 if __name__ == "__main__":
-    main()
+    main(dt.__version__)

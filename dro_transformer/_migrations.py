@@ -1,0 +1,97 @@
+"""All that is known about the files and pickles of earlier releases.
+
+The rest of the package reads only today's formats. This module imports none of it, so that any
+folder may call it. ``tests/release`` holds what each release wrote.
+"""
+
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+# The modules that the pickles of 0.2.0 name. Those of 0.1.0 have an underscore before the file.
+_PICKLED = (
+    "control.problem", "control.recursion", "control.solution", "data.dataset", "data.scaling",
+    "layers.actions", "layers.families", "layers.grid", "layers.layer", "layers.weights",
+    "model.provenance", "model.setting", "model.transformer", "model.units", "robust.ball",
+    "training.estimator",
+)  # fmt: skip
+_OLD_MODULES = {"_origin", "_support.origin", *_PICKLED, *(m.replace(".", "._") for m in _PICKLED)}
+
+# What each class has gained since 0.1.0, with the values that keep an old object's behaviour.
+# A field or parameter that is not listed takes its default.
+_GAINED: dict[str, dict[str, Any]] = {
+    "Dataset": {"series": None, "starts": None, "one_target": False},
+}
+
+
+def upgrade_header(header: dict[str, Any]) -> None:
+    """Bring the header of a saved file to today's format, in place.
+
+    Each format of a model only adds entries that may be absent, so models need nothing.
+    """
+    if header["kind"] == "decoder" and header["format_version"] == 1:
+        header["training"]["recipe"]["method"] = "plain"
+
+
+def load_old_state(instance: Any, state: dict[str, Any]) -> None:
+    """Fill an object from the attributes that an earlier release pickled: its ``__setstate__``.
+
+    Today's pickles never call this. The objects inside `state` have been through it already.
+    """
+    cls = type(instance)
+    state = _GAINED.get(cls.__name__, {}) | state
+    if cls.__name__ in ("Transformer", "Problem"):  # the columns' names have moved to the setting
+        holder = vars(state["data"]) if "data" in state else state
+        names = {key: holder[key] for key in ("input_names", "target_names")}
+        state["_setting"] = dataclasses.replace(state["_setting"], **names)
+    if cls.__name__ == "Problem":
+        state["_options"] = _defaults(cls, inspect.Parameter.KEYWORD_ONLY) | state["_options"]
+    if cls.__name__ == "DPTransformerRegressor":
+        state = _defaults(cls) | state
+    elif dataclasses.is_dataclass(cls):  # without what was cached
+        kept = {field.name for field in dataclasses.fields(cls)}
+        kept |= {"_origin", "_seen"} if cls.__name__ == "Scaling" else set()
+        state = {name: value for name, value in state.items() if name in kept}
+    vars(instance).update(state)
+
+
+def _defaults(cls: type, kind: object = None) -> dict[str, Any]:
+    """Return the default of each parameter of a constructor, or of each of one `kind`."""
+    parameters = inspect.signature(cls).parameters.values()
+    return {p.name: p.default for p in parameters if kind in (None, p.kind)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _OldModules:
+    """An import hook for the modules that old pickles name and that no longer exist.
+
+    Each hands out today's class of a name, wherever it now lives. One that is gone was only ever
+    cached, and is read into a namespace that `load_old_state` drops.
+    """
+
+    class_named: Callable[[str], type | None]
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        package, _dot, old = name.partition(".")
+        known = package == __package__ and old in _OLD_MODULES
+        return ModuleSpec(name, self) if known else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        def find(name: str) -> type:
+            if not name[0].isupper():
+                raise AttributeError(name)
+            return self.class_named(name) or SimpleNamespace
+
+        vars(module)["__getattr__"] = find
+
+
+def accept_old_modules(class_named: Callable[[str], type | None]) -> None:
+    """Let `pickle.load` import the modules of earlier releases."""
+    sys.meta_path.append(_OldModules(class_named))
