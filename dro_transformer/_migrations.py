@@ -50,9 +50,9 @@ def load_old_state(instance: Any, state: dict[str, Any]) -> None:
         state["_setting"] = dataclasses.replace(state["_setting"], **names)
     if cls.__name__ == "Problem":
         state["_options"] = _defaults(cls, inspect.Parameter.KEYWORD_ONLY) | state["_options"]
-    if cls.__name__ == "DPTransformerRegressor":
+    if hasattr(cls, "get_params"):  # the estimator
         state = _defaults(cls) | state
-    elif dataclasses.is_dataclass(cls):  # without what was cached
+    elif cls.__module__.startswith(f"{__package__}."):  # and not a user's subclass: drop caches
         kept = {field.name for field in dataclasses.fields(cls)}
         kept |= {"_origin", "_seen"} if cls.__name__ == "Scaling" else set()
         state = {name: value for name, value in state.items() if name in kept}

@@ -71,8 +71,9 @@ class Problem(HasSetting):
         Let each token attend only to itself and those before it.
     scored_tokens : sequence of bool, optional
         The positions that count in the loss and in the distance between targets. By default all,
-        or the last if the data has one target a sample. This and `causal` need tokens matched by
-        position, with equal masses, as by default.
+        or the last if the data has one target a sample. If the inputs show the first targets, as
+        with a horizon below the window, only the others count, unless `causal` hides them. This
+        and `causal` need tokens matched by position, with equal masses, as by default.
     width : int, optional
         The coordinates of a token, up to 64. By default those of the wider of inputs and targets,
         plus one if `position` is set. Further ones start at the middle of the box, and are neither
@@ -117,23 +118,24 @@ class Problem(HasSetting):
         linear: bool | tuple[ArrayLike, ArrayLike] | None = False,
     ):
         given = locals()
-        self._fill(data, actions, layers, {name: given[name] for name in _OPTIONS})
+        options = {name: given[name] for name in _OPTIONS}
+        sets = _per_layer(actions, layers)
+        self._fill(data, sets, options, _setting_for(data, sets, options))
         if leak := self._leak:
             warn(leak)
 
     def _fill(
-        self,
-        data: Dataset,
-        actions: ActionSet | Sequence[ActionSet],
-        layers: int | None,
-        options: Arguments,
+        self, data: Dataset, actions: tuple[ActionSet, ...], options: Arguments, setting: Setting
     ) -> None:
-        """Check the arguments, and set the fields."""
-        setting = _setting_for(instance_of(data, "data", Dataset), options)
-        object.__setattr__(self, "data", data)
-        object.__setattr__(self, "actions", _per_layer(actions, layers, setting.dim))
-        object.__setattr__(self, "_setting", setting)
-        object.__setattr__(self, "_options", options)
+        """Set the fields, once the actions are known to fit the tokens."""
+        for one in actions:
+            if one.dim != (dim := setting.dim):
+                raise InputError(
+                    f"The actions have dim={one.dim}, but tokens have {dim} coordinates. Make the "
+                    f"actions with dim={dim}"
+                    + (f", or give width={one.dim}." if one.dim > dim else ".")
+                )
+        vars(self).update(data=data, actions=actions, _options=options, _setting=setting)
 
     @property
     def layers(self) -> int:
@@ -161,16 +163,15 @@ class Problem(HasSetting):
         if unknown := changes.keys() - {"data", "actions", "layers", *_OPTIONS}:
             raise TypeError(f"A Problem has no argument {min(unknown)!r}.")
         shared = all(actions is self.actions[0] for actions in self.actions)
-        kept: dict[str, Any] = {
-            "data": self.data,
-            "actions": self.actions[0] if shared else self.actions,
-        }
-        if isinstance(changes.get("actions", kept["actions"]), ActionSet):
-            changes.setdefault("layers", self.layers)
-        kept |= self._options
-        kept.update(changes)
+        actions = changes.get("actions", self.actions[0] if shared else self.actions)
+        layers = changes.get("layers", self.layers if isinstance(actions, ActionSet) else None)
+        data, sets = changes.get("data", self.data), _per_layer(actions, layers)
+        options = {name: changes.get(name, value) for name, value in self._options.items()}
+        setting = self._setting
+        if changes.keys() - {"actions", "layers"} or _has_bias(sets) != setting.position_bias:
+            setting = _setting_for(data, sets, options)
         problem = Problem.__new__(Problem)
-        problem._fill(kept.pop("data"), kept.pop("actions"), kept.pop("layers", None), kept)
+        problem._fill(data, sets, options, setting)
         if (
             changes.keys() & {"data", "causal", "scored_tokens"}
             and not self._leak
@@ -232,18 +233,11 @@ class Problem(HasSetting):
 
     @cached_property
     def _leak(self) -> str | None:
-        """Say which scored targets the model can copy from its inputs, as with a short horizon."""
-        tokens, shown = self._setting.tokens, 0 if self.causal else shown_targets(self.data)
-        # Outside a series, to copy or to reverse the inputs may be the task.
-        copying = shown in (1, tokens) and not self.data.windows
-        if copying or not self.scored_tokens[:shown].any():
+        """Say which scored targets the model can copy, if the user has asked for just that."""
+        tokens, shown = self._setting.tokens, _copyable_targets(self.data, self.causal)
+        if not self.scored_tokens[:shown].any():
             return None
-        remedy = "Give a horizon= of at least 1"
-        if shown < tokens:
-            remedy = (
-                f"Give causal=True, score only the last {tokens - shown} with scored_tokens=, or "
-                f"give horizon={tokens}"
-            )
+        remedy = "Leave out scored_tokens" if shown < tokens else "Give a horizon= of at least 1"
         return (
             f"The inputs show {shown} of the {tokens} target steps, so a model can copy them, and "
             f"its error is not that of a forecast. {remedy}."
@@ -265,13 +259,28 @@ class Problem(HasSetting):
 _OPTIONS = tuple(Problem.__init__.__kwdefaults__ or ())
 
 
-def _setting_for(data: Dataset, options: Arguments) -> Setting:
+def _has_bias(sets: tuple[ActionSet, ...]) -> bool:
+    return any(actions.has_position_bias for actions in sets)
+
+
+def _copyable_targets(data: Dataset, causal: bool) -> int:
+    """Return how many leading target steps a model could read off its inputs."""
+    tokens, shown = data.x.shape[1], shown_targets(data)
+    if shown in (1, tokens) and not data.windows:  # to reverse or to copy may then be the task
+        return 0
+    return 0 if causal and shown < tokens else shown
+
+
+def _setting_for(data: Dataset, sets: tuple[ActionSet, ...], options: Arguments) -> Setting:
     """Fill in the defaults that depend on the data, and check that it lies in the model's range."""
-    (_, tokens, input_dim), target_dim = data.x.shape, data.y.shape[2]
-    given = options | {"tokens": tokens, "input_dim": input_dim, "target_dim": target_dim}
+    _, tokens, input_dim = instance_of(data, "data", Dataset).x.shape
+    given = options | {"tokens": tokens, "input_dim": input_dim, "target_dim": data.y.shape[2]}
     given |= {"input_names": data.input_names, "target_names": data.target_names}
-    if data.one_target and given["scored_tokens"] is None:
-        given["scored_tokens"] = np.arange(tokens) == tokens - 1
+    given["position_bias"] = _has_bias(sets)
+    if given["scored_tokens"] is None:
+        first = tokens - 1 if data.one_target else _copyable_targets(data, bool(given["causal"]))
+        if 0 < first < tokens:
+            given["scored_tokens"] = np.arange(tokens) >= first
     if given["linear"] is True:
         given["linear"] = least_squares_path(data, bool(given["causal"]))
     setting = Setting.build(given)
@@ -325,7 +334,7 @@ def empirical_law(problem: Problem) -> Law:
 
 
 def _per_layer(
-    actions: ActionSet | Sequence[ActionSet], layers: int | None, dim: int
+    actions: ActionSet | Sequence[ActionSet], layers: int | None
 ) -> tuple[ActionSet, ...]:
     """Return one checked action set for each layer."""
     if layers is not None:
@@ -337,13 +346,5 @@ def _per_layer(
                 f"actions lists {len(sets)} sets for {layers=}. Give one ActionSet, or one for "
                 f"each of up to {MAX_LAYERS} layers."
             )
-    else:
-        sets = (instance_of(actions, "actions", ActionSet),) * (layers or 2)
-    for one in sets:
-        if one.dim != dim:
-            raise InputError(
-                f"The actions have dim={one.dim}, but tokens have {dim} coordinates. Make the "
-                f"actions with dim={dim}"
-                + (f", or give width={one.dim}." if one.dim > dim else ".")
-            )
-    return sets
+        return sets
+    return (instance_of(actions, "actions", ActionSet),) * (layers or 2)

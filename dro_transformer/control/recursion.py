@@ -16,7 +16,7 @@ import numpy as np
 from dro_transformer._support import Floats, Ints, Levels, format_count, instance_of, require_memory
 from dro_transformer.control.problem import Policy, Problem, empirical_law
 from dro_transformer.control.solution import Outcome, Solution, make_solution
-from dro_transformer.layers import Weights, from_levels, to_levels, weights_at
+from dro_transformer.layers import from_levels, to_levels, weights_at
 from dro_transformer.model import setting_of
 
 _MAX_TABLE_BYTES = 2**28
@@ -109,7 +109,7 @@ def _successors(problem: Problem, layer: int, states: Levels) -> tuple[Levels, I
     batch = max(_NUMBERS_AT_ONCE // (states[0].size * setting.tokens), 1)
     for start in range(0, pairs, batch):
         state, action = np.divmod(np.arange(start, min(start + batch, pairs)), len(actions))
-        weights = Weights(*(weight[:, None] for weight in weights_at(actions, action)))
+        weights = weights_at(actions, action).map(lambda weight: weight[:, None])
         moved[start : start + batch] = setting.layer.advance(states[state], weights)
     rows = moved.reshape(pairs, -1).view(np.dtype((np.void, moved[0].nbytes))).ravel()
     _, first, index = np.unique(rows, return_index=True, return_inverse=True)

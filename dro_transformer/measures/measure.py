@@ -92,7 +92,8 @@ class Measure:
     ) -> "Measure":
         """Move every atom by one layer, clipped to the grid's box but not quantized.
 
-        The options are those of `Problem`. `causal` needs one atom at each position.
+        The options are those of `Problem`. `causal` and a position bias need one atom at each
+        position.
 
         Returns
         -------
@@ -106,9 +107,12 @@ class Measure:
         array([0.5, 0.5])
         """
         beta, activation = real_number(beta, "beta"), one_of(activation, "activation", ACTIVATIONS)
-        if causal and len(np.unique(self.positions)) < len(self.positions):
-            raise InputError("causal=True needs one atom at each position. Lift a sequence.")
-        layer = Layer(grid, self.masses, beta, activation, False, bool(residual), bool(causal))
+        biased = getattr(weights, "position_bias", None) is not None
+        if (causal or biased) and len(np.unique(self.positions)) < len(self.positions):
+            reader = "causal=True" if causal else "A position bias"
+            raise InputError(f"{reader} needs one atom at each position. Lift a sequence.")
+        options = bool(residual), bool(causal), biased
+        layer = Layer(grid, self.masses, beta, activation, False, *options)
         return Measure(self.positions, layer(self.points, weights), self.masses)
 
     def quantize(self, grid: Grid, resolution: int) -> "Measure":

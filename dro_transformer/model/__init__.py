@@ -22,6 +22,8 @@ from dro_transformer.model.setting import HasSetting, Setting, Units, setting_of
 from dro_transformer.model.transformer import (
     Transformer,
     having_seen,
+    model_from_bytes,
+    model_to_bytes,
     network_of,
     risk,
     with_provenance,

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dro_transformer._support import InputError
-from dro_transformer.layers import Weights
-from dro_transformer.layers.torch import torch_level
+from dro_transformer.layers import TORCH, Weights, torch_level
 from dro_transformer.model.network import Network, causal_windows
 
 
@@ -30,6 +29,7 @@ class TorchTransformer(nn.Module):
     def __init__(self, network: Network):
         super().__init__()
         setting = network.setting
+        TORCH.require(setting.layer)
         self._layer = setting.layer
         self.layers = nn.ModuleList(
             nn.ParameterDict(
@@ -59,7 +59,7 @@ class TorchTransformer(nn.Module):
         inputs, length, tokens = x.to(self.low.dtype), x.shape[-2], len(self.filler)
         if length == tokens:
             outputs = self._predict(inputs)
-        elif self._layer.causal:
+        elif self._layer.reads_only_past:
             each = self._predict(inputs[..., torch.tensor(causal_windows(length, tokens)), :])
             outputs = torch.cat([each[..., 0, :length, :], each[..., 1:, -1, :]], dim=-2)
         else:
@@ -71,7 +71,7 @@ class TorchTransformer(nn.Module):
         own = self.low[: len(self.input_low)] + (x - self.input_low) / self.input_scale
         tokens = self._settle(torch.cat([own, self.filler.expand(*x.shape[:-1], -1)], dim=-1))
         for layer in self.layers:
-            weights = [getattr(layer, name) for name in Weights._fields]
+            weights = Weights(**dict(layer.named_parameters()))
             tokens = self._settle(self._layer.unclipped(tokens, weights, torch))
         width = len(self.target_low)
         if self.B is None:

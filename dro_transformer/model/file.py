@@ -31,7 +31,7 @@ from dro_transformer.layers import (
     describe,
     family_of,
     restore,
-    weights_at,
+    weight_shapes,
 )
 from dro_transformer.model.setting import Setting, token_dim
 
@@ -52,7 +52,7 @@ class Training:
         The empirical risk of the quantized and of the base model.
     train_mse, base_train_mse, mean_mse : float or None
         Their mean squared errors in the user's units, and that of predicting the mean target. None
-        in a model from release 0.1.0.
+        if the model's file lacks them.
     radius, label_weight, order, support
         The ball. The support is one of those of `WassersteinBall`, or ``"scenarios"``.
     shift : float, list, dict or None
@@ -151,8 +151,8 @@ def steered_by(provenance: Provenance) -> Seen:
 
 FORMAT_VERSION = 3
 
-# What a model file holds of its setting, and what a checkpoint must match, in format 1. A later
-# field is to be written only where it differs from its default, so that older files still match.
+# What a model file always holds of its setting. A checkpoint must match the same record, so any
+# other field is written only where it differs from its default.
 _SETTING = (
     "tokens", "input_dim", "target_dim", "position", "grid", "beta", "activation",
     "position_weight", "resolution", "scaling", "scored", "movable",
@@ -192,6 +192,7 @@ def describe_action_sets(
 def write_model(
     path: PathLike, setting: Setting, provenance: Provenance, calibration: Calibration | None
 ) -> None:
+    """Write everything that a `Transformer` holds."""
     arrays: dict[str, Array] = {
         "trained_on": trained_on(provenance).samples,
         "also_saw": steered_by(provenance).samples,
@@ -217,15 +218,15 @@ def write_model(
     if calibration is not None:
         header["calibration"] = {"shift": calibration.shift, "windows": calibration.windows}
         arrays |= {"residuals": calibration.residuals, "widening": calibration.widening}
-    arrays |= _chosen_weights(provenance.action_sets, provenance.policy)
+    arrays |= _weights_by_name(provenance.action_sets, provenance.policy)
     save_archive(path, "model", FORMAT_VERSION, header, arrays)
 
 
 def read_model(path: PathLike) -> tuple[Setting, Provenance, Calibration | None]:
+    """Invert `write_model`, and refuse a file whose parts disagree."""
     with open_archive(path, "model", FORMAT_VERSION) as (header, arrays):
         prints = np.append(arrays["trained_on"], arrays["also_saw"])
         seen = Seen(prints, arrays["stretches"], arrays.get("saw_exactly"))
-        setting = _restore_setting(header, arrays, seen)
         sets = [
             action_set(restore(record, arrays), *_origin(record["origin"], seen))
             for record in header["sets"]
@@ -235,12 +236,15 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Calibration | None]
             whole_number(index, "action", least=0, most=len(actions) - 1)
             for index, actions in zip(header["policy"], action_sets, strict=True)
         )
-        for actions, index in zip(action_sets, policy, strict=True):
-            if ActionSet(*weights_at(actions, [index])).dim != setting.dim:
-                raise ValueError("its weights do not fit its grid")
-        for name, weight in _chosen_weights(action_sets, policy).items():
-            if header["format_version"] > 1 and not np.array_equal(arrays[name], weight):
+        setting = _restore_setting(header, arrays, seen, sets)
+        for name, weight in _weights_by_name(action_sets, policy).items():
+            if not np.isfinite(weight).all() and not name.endswith("position_bias"):
+                raise ValueError("its weights are not finite")
+            if name in arrays and not np.array_equal(arrays[name], weight):
                 raise ValueError("its weights are not those of its policy")
+        for actions, index in zip(action_sets, policy, strict=True):
+            if not _fits(actions[index], setting.dim):
+                raise ValueError("its weights do not fit its grid")
         provenance = Provenance(
             **{name: one_of(origin, name, ORIGINS) for name, origin in header["origins"].items()},
             action_sets=action_sets,
@@ -260,7 +264,14 @@ def read_model(path: PathLike) -> tuple[Setting, Provenance, Calibration | None]
         return setting, provenance, calibration
 
 
-def _chosen_weights(sets: tuple[ActionSet, ...], policy: tuple[int, ...]) -> dict[str, Array]:
+def _fits(weights: Weights, dim: int) -> bool:
+    """Return whether a layer's matrices have shapes that agree with each other and with `dim`."""
+    shapes = weight_shapes(dim, len(weights.b), weights.Q.shape[-2], weights.heads)
+    return [weight.shape for weight in weights] == list(shapes.values())
+
+
+def _weights_by_name(sets: tuple[ActionSet, ...], policy: tuple[int, ...]) -> dict[str, Array]:
+    """Return a policy's weights under the names that the file gives them, such as ``layer0_W``."""
     return {
         f"layer{layer}_{name}": weight
         for layer, (actions, index) in enumerate(zip(sets, policy, strict=True))
@@ -269,22 +280,26 @@ def _chosen_weights(sets: tuple[ActionSet, ...], policy: tuple[int, ...]) -> dic
 
 
 def _origin(name: Origin, seen: Seen) -> tuple[Origin, Seen]:
-    """Whatever the data chose counts as having seen all that the model saw."""
+    """Return a saved origin with the data behind it: all that the model saw, if data chose it."""
     origin = one_of(name, "origin", ORIGINS)
     return origin, seen if origin == "chosen" else NOTHING
 
 
 def _restore_training(record: dict[str, Any]) -> Training:
-    """JSON holds an infinite number as text. Format 1 has no errors in the user's units."""
+    """Build a `Training` from JSON, which holds an infinite number as text."""
     for name in ("radius", "label_weight", "train_mse", "base_train_mse", "mean_mse"):
         if record.get(name) is not None:
             record[name] = float(record[name])
     return Training(**record)
 
 
-def _restore_setting(header: dict[str, Any], arrays: dict[str, Array], seen: Seen) -> Setting:
+def _restore_setting(
+    header: dict[str, Any], arrays: dict[str, Array], seen: Seen, sets: list[ActionSet]
+) -> Setting:
+    """Build a model's setting from its file, with the checks that a `Problem` makes."""
     record = header["setting"]
     record |= {key: header[key] and tuple(header[key]) for key in ("input_names", "target_names")}
+    record["position_bias"] = any(actions.has_position_bias for actions in sets)
     if "linear_B" in arrays:
         record["linear"] = arrays["linear_B"], arrays["linear_c"]
     if (scaling := record["scaling"]) is not None:

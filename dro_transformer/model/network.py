@@ -4,16 +4,21 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from dro_transformer._support import Bools, Floats, Ints, read_only, warn
 from dro_transformer.data import Dataset
-from dro_transformer.layers import Layers, Weights, from_levels, pack, stacked, to_levels
+from dro_transformer.layers import Weights, from_levels, stacked, to_levels
 from dro_transformer.measures import rounded_targets
 from dro_transformer.model.setting import Setting
 
+if TYPE_CHECKING:
+    from dro_transformer.layers.compiled import Layers
+
+_CACHED_NUMBERS = 2**18  # in the largest array of one batch
 _KERNEL_NUMBERS = 2**20  # from here on the kernel, which gives the same levels, repays its loading
 
 
@@ -25,8 +30,10 @@ class Network:
     weights: Sequence[Weights]
 
     @cached_property
-    def packed(self) -> Layers:
+    def packed(self) -> "Layers":
         """The layers, ready for the kernels."""
+        from dro_transformer.layers.compiled import pack
+
         return pack(self.setting.layer, stacked(self.weights))
 
     def flow(self, tokens: Floats) -> Iterator[Floats]:
@@ -36,19 +43,21 @@ class Network:
 
     def outputs(self, tokens: Floats) -> Floats:
         """Map samples in the box through all layers."""
-        layer = self.setting.layer
-        # A model with a linear path is trained without the compiler, and predicts without it too.
-        compiled = layer.quantized and layer.has_kernels and self.setting.linear is None
-        if compiled and tokens.size >= _KERNEL_NUMBERS:
-            from dro_transformer.layers.compiled import advance
+        setting, layer = self.setting, self.setting.layer
+        attends = not all(weights.fixed_mixing for weights in self.weights)
+        # Fixed mixing is a product of matrices, which NumPy does as fast as the kernel.
+        if attends and layer.quantized and layer.has_kernels and tokens.size >= _KERNEL_NUMBERS:
+            from dro_transformer.layers.compiled import advance, pack
 
             levels = to_levels(layer.grid, tokens)
             for weights in self.weights:
                 (levels,) = advance(pack(layer, stacked([weights])), levels)
             return from_levels(layer.grid, levels)
-        outputs = np.empty_like(tokens)
-        for batch in self.setting.batches(len(tokens)):
-            *_, outputs[batch] = self.flow(tokens[batch])
+        per_head = max(setting.dim, 4 * setting.tokens * attends)  # scores take several arrays
+        per_token = max(max(w.heads * per_head, len(w.b)) for w in self.weights)
+        outputs, size = np.empty_like(tokens), _CACHED_NUMBERS // (setting.tokens * per_token) or 1
+        for start in range(0, len(tokens), size):
+            *_, outputs[start : start + size] = self.flow(tokens[start : start + size])
         return outputs
 
     @cached_property
@@ -57,9 +66,8 @@ class Network:
         setting = self.setting
         varies = np.arange(setting.dim) < setting.input_dim
         for weights in self.weights:
-            Q, K, V = (part != 0 for part in weights.by_head)
-            scores_vary = varies.any() and Q.any() and K.any()
-            mixed = V.any(axis=0) @ (varies | scores_vary)
+            scores_vary = varies.any() and not weights.fixed_mixing
+            mixed = weights.by_head[2].any(axis=0) @ (varies | scores_vary)
             fed = (weights.W != 0) @ ((weights.A != 0) @ varies)
             varies = mixed | fed | (varies & setting.residual)
         return not varies[: setting.target_dim].any()
@@ -69,11 +77,18 @@ class Network:
 
         A causal model takes sequences of any length.
         """
+        setting, length = self.setting, x.shape[1]
+        if setting.layer.reads_only_past and length != setting.tokens:
+            outputs = self._predict_by_windows(x)
+        else:
+            outputs = setting.predictions(x, self.outputs(setting.inputs.to_box(x, quiet=True)))
+        if not quiet:
+            self.warn_of_clipping(x)
+        return outputs
+
+    def _predict_by_windows(self, x: Floats) -> Floats:
+        """Run a causal model on sequences of another length than its own: see `causal_windows`."""
         setting, (samples, length, _) = self.setting, x.shape
-        if not setting.causal or length == setting.tokens:
-            if not quiet:
-                self.warn_of_clipping(x)
-            return setting.predictions(x, self.outputs(setting.inputs.to_box(x, quiet=True)))
         windows = causal_windows(length, setting.tokens)
         outputs = np.empty((samples, length, setting.target_dim))
         outputs[:, : setting.tokens] = self.predict(x[:, windows[0]], quiet=True)[:, :length]
@@ -83,8 +98,6 @@ class Network:
             steps = windows[window + 1]
             answers = self.predict(x[sample[:, None], steps], quiet=True)
             outputs[sample, steps[:, -1]] = answers[:, -1]
-        if not quiet:
-            self.warn_of_clipping(x)
         return outputs
 
     def warn_of_clipping(self, x: Floats) -> None:

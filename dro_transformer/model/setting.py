@@ -24,7 +24,7 @@ from dro_transformer._support import (
     warn,
     whole_number,
 )
-from dro_transformer.data import Dataset, Scaling
+from dro_transformer.data import Dataset, Scaling, plain
 from dro_transformer.layers import ACTIVATIONS, Grid, Layer, with_dim
 from dro_transformer.measures import (
     Law,
@@ -169,6 +169,7 @@ class Setting:
     causal: bool = False
     scored_tokens: Bools | None = None
     linear: tuple[Floats, Floats] | None = None
+    position_bias: bool = False  # whether any action has one
     input_names: Names = None
     target_names: Names = None
     quantized: bool = True
@@ -176,7 +177,7 @@ class Setting:
 
     @classmethod
     def build(cls, given: Mapping[str, Any]) -> "Setting":
-        """Check the options of a `Problem`, given beside the data's sizes and names."""
+        """Check the options of a `Problem`, beside the data's sizes and names."""
         tokens = whole_number(given["tokens"], "tokens", most=MAX_TOKENS)
         input_dim, target_dim, position = given["input_dim"], given["target_dim"], given["position"]
         dim = token_dim(input_dim, target_dim, position, given.get("width"))
@@ -206,6 +207,7 @@ class Setting:
             causal=causal,
             scored_tokens=_token_mask(given.get("scored_tokens"), tokens),
             linear=_linear_path(given.get("linear"), tokens, input_dim, target_dim, causal),
+            position_bias=given["position_bias"],
             input_names=given.get("input_names"),
             target_names=given.get("target_names"),
         )
@@ -222,6 +224,7 @@ class Setting:
         readers = {
             "causal=True": self.causal,
             "scored_tokens": self.scored_tokens is not None,
+            "position_bias": self.position_bias,
             "The linear path": self.linear is not None,
         }
         for reader, used in readers.items():
@@ -282,7 +285,7 @@ class Setting:
     @cached_property
     def layer(self) -> Layer:
         form = self.beta, self.activation, self.quantized, self.residual, self.causal
-        return Layer(self.grid, self.metric.masses, *form)
+        return Layer(self.grid, self.metric.masses, *form, self.position_bias)
 
     @cached_property
     def loss(self) -> Loss:
@@ -325,7 +328,7 @@ class Setting:
             (data.input_names, self.input_names),
             (data.target_names, self.target_names),
         ):
-            if names and own and names != own:
+            if names and own and list(map(plain, names)) != list(map(plain, own)):
                 raise InputError(
                     f"The data has the columns {list(names)}, but the model's are {list(own)}. "
                     "Give it those, in that order."

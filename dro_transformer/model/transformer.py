@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import Floats, PathLike, Seen, instance_of, require_extra, seen_by
-from dro_transformer.data import Dataset, sequences
+from dro_transformer.data import Dataset, by_names, column_indices, sequences
 from dro_transformer.layers import Weights, stacked
 from dro_transformer.model.file import (
     Calibration,
@@ -18,7 +20,7 @@ from dro_transformer.model.file import (
     write_model,
 )
 from dro_transformer.model.network import Network
-from dro_transformer.model.setting import HasSetting, Setting, setting_of
+from dro_transformer.model.setting import HasSetting, Names, Setting, setting_of
 
 if TYPE_CHECKING:
     import torch
@@ -53,12 +55,15 @@ class Transformer(HasSetting):
     def weights(self) -> tuple[Weights, ...]:
         return chosen_weights(self.provenance)
 
-    def predict(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
+    def predict(self, x: ArrayLike | Dataset, *, quantized: bool = True) -> Floats:
         """Map inputs of shape (samples, tokens, dim) to outputs, both in the user's units.
 
         The Transformer clips inputs outside its trained range, with a warning; a linear path
         follows them. With ``quantized=False`` this is the base model, which rounds neither tokens
         nor masses.
+
+        `x` may also be a `Dataset`, a DataFrame whose rows are the tokens of one sequence, or a
+        list of such frames. Their columns are matched to `input_names`.
 
         A causal model takes sequences of any length. Past the trained length, each output is its
         last one on the latest window of that length.
@@ -75,9 +80,9 @@ class Transformer(HasSetting):
         >>> model.predict(data.x).round(9), model.predict(data.x, quantized=False).round(9)
         (array([[[0.2]]]), array([[[0.22]]]))
         """
-        return network_of(self, quantized).predict(sequences(x, "x"))
+        return network_of(self, quantized).predict(self._inputs(x))
 
-    def flow(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
+    def flow(self, x: ArrayLike | Dataset, *, quantized: bool = True) -> Floats:
         """Return the tokens in the box before and after each layer.
 
         Returns
@@ -92,12 +97,12 @@ class Transformer(HasSetting):
         >>> model.flow(data.x).round(9).ravel()
         array([0.4, 0.2])
         """
-        network, inputs = network_of(self, quantized), sequences(x, "x")
+        network, inputs = network_of(self, quantized), self._inputs(x)
         tokens = self._setting.inputs.to_box(inputs, quiet=True)
         network.warn_of_clipping(inputs)
         return np.stack(list(network.flow(tokens)))
 
-    def attention(self, x: ArrayLike, *, quantized: bool = True) -> Floats:
+    def attention(self, x: ArrayLike | Dataset, *, quantized: bool = True) -> Floats:
         """Return the share of its attention that each token gives to each, in every layer.
 
         Returns
@@ -114,7 +119,10 @@ class Transformer(HasSetting):
         [[1.0, 0.0], [0.5, 0.5]]
         """
         tokens, weights = self.flow(x, quantized=quantized)[:-1], stacked(self.weights)
-        each = [weight[:, None] for weight in (*weights[:3], *weights.by_head)]
+        Q, K, V = weights.by_head
+        bias = weights.position_bias
+        bias = None if bias is None else bias.reshape(*V.shape[:2], -1)
+        each = weights._replace(Q=Q, K=K, V=V, position_bias=bias).map(lambda w: w[:, None])
         shares: Floats = setting_of(self, quantized).layer.attention(tokens, each)
         return np.asarray(shares / shares.sum(axis=-1, keepdims=True))
 
@@ -147,9 +155,37 @@ class Transformer(HasSetting):
 
         return TorchTransformer(network_of(self, quantized))
 
+    def _inputs(self, x: Any) -> Floats:
+        """Return `x` as checked sequences, with any named columns in the model's order."""
+        if isinstance(x, Dataset):
+            return by_names(x, self.input_names, None).x
+        frames = [x] if hasattr(x, "columns") else x
+        if isinstance(frames, list | tuple) and all(hasattr(one, "columns") for one in frames):
+            x = [_named_columns(frame, self.input_names) for frame in frames]
+        return sequences(x, "x")
+
     def __repr__(self) -> str:
         tokens, dim = self._setting.tokens, self._setting.dim
         return f"<Transformer of {len(self.weights)} layers, {tokens=}, {dim=}>"
+
+
+def _named_columns(frame: Any, names: Names) -> Array:
+    """Return the values of a DataFrame's columns that have these `names`, in that order."""
+    own = list(map(str, frame.columns))
+    return np.asarray(frame)[:, column_indices(own, names, len(own), "inputs")]
+
+
+def model_to_bytes(model: Transformer) -> bytes:
+    """Return the content of a model's file."""
+    with TemporaryDirectory() as folder:
+        model.save(path := Path(folder, "model.npz"))
+        return path.read_bytes()
+
+
+def model_from_bytes(content: bytes) -> Transformer:
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "model.npz")).write_bytes(content)
+        return Transformer.load(path)
 
 
 def network_of(model: Transformer, quantized: bool = True) -> Network:
@@ -172,6 +208,7 @@ def risk(model: Transformer, data: Dataset, *, quantized: bool = True) -> float:
     Inputs and targets are rounded to the grid, and clipped with a warning if they lie outside the
     model's range. With ``quantized=False`` this is the risk of the base model, on unrounded data.
     With a linear path the targets are the residuals that it leaves, which are never clipped.
+    Named columns are matched to the model's.
 
     Returns
     -------
@@ -186,4 +223,5 @@ def risk(model: Transformer, data: Dataset, *, quantized: bool = True) -> float:
     0.01
     """
     model, data = instance_of(model, "model", Transformer), instance_of(data, "data", Dataset)
+    data = by_names(data, model.input_names, model.target_names)
     return float(data.weights @ network_of(model, quantized).losses(data))

@@ -6,10 +6,10 @@ Run with a release on the path, this script saves its files and what it answered
 import contextlib
 import dataclasses
 import importlib
-import shutil
 import inspect
 import json
 import pickle
+import shutil
 import sys
 from pathlib import Path
 

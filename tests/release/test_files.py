@@ -1,25 +1,36 @@
-"""Files that release 0.1.0 saved open whole. ``released.py`` says how they were made."""
+"""Files that the releases saved open whole. ``released.py`` says how they were made."""
 
 import json
 import pickle
+import pickletools
 import shutil
 
 import oracles
 import pytest
 import released
-from released import FILES
+from released import FILES, FOLDERS
 from sklearn.base import clone
 
 import dro_transformer as dt
 
-SAID = json.loads((FILES / "answers.json").read_text(encoding="utf-8"))
+SAID = {
+    release: json.loads((folder / "answers.json").read_text(encoding="utf-8"))
+    for release, folder in FOLDERS.items()
+}
 
 
-def check(model, fresh, name):
+def each(kind):
+    """Run a test on every file of this kind, from every release."""
+    keys = [(release, key.partition("_")) for release in SAID for key in SAID[release]]
+    cases = [(release, name) for release, (start, _, name) in keys if start == kind]
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+def check(model, fresh, said):
     """Check the model's answers, and those of a copy that went through today's file format."""
     model.save("again.npz")
     for copy in (model, dt.Transformer.load("again.npz")):
-        old, new = dict(SAID[name]), released.answers(copy, fresh)
+        old, new = dict(said), released.answers(copy, fresh)
         # A later release may prove more, or spread its confidence over more claims. With no loss
         # in 30 samples, the shares for the raw error and for other stakes cost a fifth.
         assert new["risk"] < new["risk_bound"] <= 1.2 * old.pop("risk_bound")
@@ -27,33 +38,40 @@ def check(model, fresh, name):
             assert new[key] == pytest.approx(value), key
 
 
+def modules_named(value):
+    """Return this package's modules that a pickle of the value names."""
+    opcodes = pickletools.genops(pickle.dumps(value, protocol=3))
+    named = {argument.split()[0] for code, argument, _ in opcodes if code.name == "GLOBAL"}
+    return {module for module in named if module.startswith("dro_transformer")}
+
+
 @pytest.fixture(autouse=True)
 def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["plain", "scaled", "sets"])
-def test_a_model_gives_the_same_answers_and_knows_its_training_data(name):
-    problem, _, fresh = released.models()[name]
-    model = dt.Transformer.load(FILES / f"model_{name}.npz")
-    check(model, fresh, f"model_{name}")
+@each("model")
+def test_a_model_gives_the_same_answers_and_knows_its_training_data(release, name):
+    problem, _, fresh = released.models(release)[name]
+    model = dt.Transformer.load(FOLDERS[release] / f"model_{name}.npz")
+    check(model, fresh, SAID[release][f"model_{name}"])
     assert dt.certify(model, data=problem.data, empirical=dt.solve(problem)).routes
     with pytest.raises(dt.InputError, match="was trained on"):
         dt.certify(model, data=fresh)
 
 
-@pytest.mark.parametrize("name", ["empirical", "robust"])
-def test_a_checkpoint_stopped_midway_resumes_to_the_same_answer(name):
-    problem, ball = released.searches()[name]
-    path, reports = shutil.copy(FILES / f"checkpoint_{name}.npz", "."), []
+@each("checkpoint")
+def test_a_checkpoint_stopped_midway_resumes_to_the_same_answer(release, name):
+    problem, ball = released.searches(release)[name]
+    path, reports = shutil.copy(FOLDERS[release] / f"checkpoint_{name}.npz", "."), []
     solution = dt.solve(problem, ball, checkpoint=path, progress=reports.append)
-    said = SAID[f"checkpoint_{name}"]
+    said = SAID[release][f"checkpoint_{name}"]
     assert (solution.status, list(solution.policy)) == ("optimal", said["policy"])
     assert solution.value == pytest.approx(said["value"])
-    if ball is None:  # it had searched a quarter of the tree
+    if name == "empirical":  # it had searched a quarter of the tree
         assert all(report.fraction > 0.25 for report in reports if report.fraction)
-    else:  # it had proved this much
-        path = shutil.copy(FILES / f"checkpoint_{name}.npz", ".")
+    elif name == "robust":  # it had proved this much
+        path = shutil.copy(FOLDERS[release] / f"checkpoint_{name}.npz", ".")
         assert dt.solve(problem, ball, checkpoint=path, time_limit=0).lower_bound > 0.274
 
 
@@ -65,21 +83,44 @@ def test_a_finished_checkpoint_is_still_a_proof():
     assert solution.value == pytest.approx(value)
 
 
-@pytest.mark.parametrize("name", ["empirical", "robust", "unfitted"])
-def test_a_pickled_estimator_predicts_certifies_saves_clones_and_pickles(name):
+@each("estimator")
+def test_a_pickled_estimator_predicts_certifies_saves_clones_and_pickles(release, name):
     data, fresh = released.samples(12, 5), released.samples(30, 9, 0.8)
-    estimator = pickle.loads((FILES / f"estimator_{name}.pickle").read_bytes())
-    made = released.estimators()[name]  # the release's default was position=False
-    assert repr(estimator) == repr(made.set_params(position=bool(made.position)))
+    estimator = pickle.loads((FOLDERS[release] / f"estimator_{name}.pickle").read_bytes())
+    made = released.estimators(release)[name]
+    if release == "0.1.0":  # whose default was position=False
+        made.set_params(position=bool(made.position))
+    assert repr(estimator) == repr(made)
     if name == "unfitted":
         estimator.fit(data.x, data.y)
-    predictions = pytest.approx(SAID[f"estimator_{name}"]["predictions"])
+    assert modules_named(estimator) == {"dro_transformer"}
+    predictions = pytest.approx(SAID[release][f"estimator_{name}"]["predictions"])
     for copy in (estimator, pickle.loads(pickle.dumps(estimator))):
         assert copy.predict(fresh.x[:4]).ravel() == predictions
-        check(copy.model_, fresh, f"estimator_{name}")
+        check(copy.model_, fresh, SAID[release][f"estimator_{name}"])
     assert dt.certify(estimator.model_, data=data).routes
     solution = estimator.solution_
     ball = dt.WassersteinBall(solution.radius) if solution.radius else None
     assert dt.solve(solution.problem.replace(), ball).value == pytest.approx(solution.value)
     twin = clone(estimator).fit(data.x, data.y)
     assert twin.effort or twin.solution_.value == pytest.approx(solution.value)
+
+
+def test_a_pickled_solution_opens_with_its_problem_and_pickles_under_public_names():
+    old = pickle.loads((FOLDERS["0.2.0"] / "solution.pickle").read_bytes())
+    made, _, fresh = released.models("0.2.0")["options"]
+    assert modules_named([old, dt.bellman(made), dt.Scaling.fit(fresh), made.actions[0][0]]) == {
+        "dro_transformer"
+    }
+    for solution, ball in old, pickle.loads(pickle.dumps(old)):
+        check(solution.model, fresh, SAID["0.2.0"]["model_options"])
+        assert (solution.model.input_names, ball) == (("u",), released.BALL)
+        assert dt.solve(solution.problem.replace(beta=0.5)).policy == solution.policy
+
+
+def test_a_decoder_stopped_midway_decodes_and_resumes_as_before():
+    pytest.importorskip("torch")
+    path, said = shutil.copy(FOLDERS["0.2.0"] / "decoder.npz", "."), SAID["0.2.0"]["decoder"]
+    assert released.decode(dt.ecct.Decoder.load(path)) == pytest.approx(said["logits"], abs=1e-5)
+    ended = released.train_decoder(path, resume=True)
+    assert released.decode(ended) == pytest.approx(said["resumed"], abs=1e-4)

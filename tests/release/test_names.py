@@ -1,24 +1,34 @@
-"""Programs and command lines written for release 0.1.0 keep working."""
+"""Programs and command lines written for the releases keep working."""
 
 import json
-import subprocess
-import sys
 
+import pytest
 import released
 import typer
 
 from dro_transformer.cli.app import app
 
-NAMES = json.loads((released.FILES / "names.json").read_text(encoding="utf-8"))
-FLAGS = json.loads((released.FILES / "flags.json").read_text(encoding="utf-8"))
-# These defaults follow the kind of decoder. For the kinds of 0.1.0, only the rate has changed.
-for _name in ("layers", "width", "expansion", "learning_rate"):
-    FLAGS[f"ecct train --{_name.replace('_', '-')}"] = None
-    for _listed in (NAMES["ecct.Architecture"], NAMES["ecct.Recipe"]):
-        _listed[:] = [f"*{_name}=None" if p.startswith(f"*{_name}=") else p for p in _listed]
-NAMES["ecct.train"][2] = NAMES["ecct.train"][2].replace(
-    "learning_rate=0.005", "method=None, learning_rate=None"
-)
+
+def pinned(release):
+    """Return a release's names and flags, with the defaults that a later one changed on purpose."""
+    names, flags = (
+        json.loads((released.FOLDERS[release] / name).read_text(encoding="utf-8"))
+        for name in ("names.json", "flags.json")
+    )
+    if release == "0.1.0":  # these defaults now follow the kind of decoder
+        for name in ("layers", "width", "expansion", "learning_rate"):
+            flags[f"ecct train --{name.replace('_', '-')}"] = None
+            for listed in (names["ecct.Architecture"], names["ecct.Recipe"]):
+                listed[:] = [f"*{name}=None" if p.startswith(f"*{name}=") else p for p in listed]
+        names["ecct.train"][2] = names["ecct.train"][2].replace(
+            "learning_rate=0.005", "method=None, learning_rate=None"
+        )
+    return names, flags
+
+
+# The changed defaults that CHANGELOG.md announces.
+CHANGED = {"DPTransformerRegressor: *position=False became *position=None"}
+CHANGED_FLAGS = {}
 
 
 def faults(old, new):
@@ -44,27 +54,22 @@ def test_the_check_of_parameters_sees_each_kind_of_break():
         assert list(faults(old, new.split())), new
 
 
-def test_every_name_member_and_parameter_is_kept():
-    now = released.surface()
-    assert not NAMES.keys() - now.keys()
-    broken = {name: list(faults(old, now[name])) for name, old in NAMES.items() if old is not None}
-    # The estimator adds the position where it helps, unless its arguments fix the coordinates.
-    assert [fault for found in broken.values() for fault in found] == [
-        "*position=False became *position=None"
-    ]
+@pytest.mark.parametrize("release", released.FOLDERS)
+def test_every_name_member_and_parameter_is_kept(release):
+    (names, _), now = pinned(release), released.surface()
+    assert not names.keys() - now.keys()
+    broken = {
+        f"{name}: {f}"
+        for name, old in names.items()
+        if old is not None
+        for f in faults(old, now[name])
+    }
+    assert not broken - CHANGED
 
 
-def test_every_flag_is_kept_with_its_default():
-    now = released.flags(typer.main.get_command(app))
-    assert {flag: now.get(flag, "gone") for flag in FLAGS} == FLAGS
-    assert not [flag for flag in now.keys() - FLAGS if now[flag] == "required"]
-
-
-def test_the_installed_script_starts_and_old_paths_load_nothing_heavy():
-    script = (
-        "import sys, dro_transformer.layers._grid\n"
-        "from dro_transformer.cli._app import main\n"
-        "assert not {'sklearn', 'numba', 'pandas', 'torch'} & set(sys.modules)\n"
-        "main(['--version'])"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script]).startswith(b"dro-transformer ")
+@pytest.mark.parametrize("release", released.FOLDERS)
+def test_every_flag_is_kept_with_its_default(release):
+    (_, flags), now = pinned(release), released.flags(typer.main.get_command(app))
+    expected = {flag: CHANGED_FLAGS.get(flag, default) for flag, default in flags.items()}
+    assert {flag: now.get(flag, "gone") for flag in flags} == expected
+    assert not [flag for flag in now.keys() - flags if now[flag] == "required"]
