@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import Floats, PathLike, Seen, instance_of, require_extra, seen_by
+from dro_transformer._support import (
+    Array,
+    Floats,
+    PathLike,
+    Seen,
+    instance_of,
+    require_extra,
+    seen_by,
+)
 from dro_transformer.data import Dataset, by_names, column_indices, sequences
 from dro_transformer.layers import Weights, stacked
 from dro_transformer.model.file import (
