@@ -4,7 +4,8 @@ import importlib as _importlib
 from typing import TYPE_CHECKING, Any
 
 from dro_transformer import _launch as _launch
-from dro_transformer import _released as _released
+from dro_transformer import _pickling
+from dro_transformer._pickling import _unpickle as _unpickle
 from dro_transformer._support import DROWarning, InputError, LimitError, MissingExtraError, Progress
 from dro_transformer._version import __version__
 from dro_transformer.certificates import (
@@ -131,6 +132,7 @@ __all__ = [
     "worst_case_path",
     "write_dataset",
 ]
+_pickling.register(*map(globals().get, __all__))
 
 
 def __getattr__(name: str) -> Any:

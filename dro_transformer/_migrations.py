@@ -20,6 +20,11 @@ _PICKLED = (
     "training.estimator",
 )  # fmt: skip
 _OLD_MODULES = {"_origin", "_support.origin", *_PICKLED, *(m.replace(".", "._") for m in _PICKLED)}
+_OLD_ECCT_MODULES = (
+    "_architecture", "_attention", "_code", "_decoder", "_networks", "_recipe", "codes.code",
+    "decoders.architecture", "decoders.attention", "decoders.decoder", "decoders.networks",
+    "decoders.recipe",
+)  # fmt: skip
 
 # What each class has gained since 0.1.0, with the values that keep an old object's behaviour.
 # A field or parameter that is not listed takes its default.
@@ -65,13 +70,24 @@ def _defaults(cls: type, kind: object = None) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if kind in (None, p.kind)}
 
 
+def _stand_in(module: ModuleType, class_named: Callable[[str], type | None]) -> ModuleType:
+    """Let an empty module hand out today's class of each name, wherever that now lives.
+
+    A class that is gone was only ever cached. It is read into a namespace, which its owner drops.
+    """
+
+    def find(name: str) -> type:
+        if not name[0].isupper():
+            raise AttributeError(name)
+        return class_named(name) or SimpleNamespace
+
+    vars(module)["__getattr__"] = find
+    return module
+
+
 @dataclasses.dataclass(frozen=True)
 class _OldModules:
-    """An import hook for the modules that old pickles name and that no longer exist.
-
-    Each hands out today's class of a name, wherever it now lives. One that is gone was only ever
-    cached, and is read into a namespace that `load_old_state` drops.
-    """
+    """An import hook that gives a stand-in for each of `_OLD_MODULES` that no longer exists."""
 
     class_named: Callable[[str], type | None]
 
@@ -84,14 +100,17 @@ class _OldModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        def find(name: str) -> type:
-            if not name[0].isupper():
-                raise AttributeError(name)
-            return self.class_named(name) or SimpleNamespace
-
-        vars(module)["__getattr__"] = find
+        _stand_in(module, self.class_named)
 
 
 def accept_old_modules(class_named: Callable[[str], type | None]) -> None:
     """Let `pickle.load` import the modules of earlier releases."""
+
+    def in_ecct(name: str) -> type | None:
+        return getattr(sys.modules[__package__].ecct, name, None)
+
     sys.meta_path.append(_OldModules(class_named))
+    # No hook is asked for a module whose parent has ceased to be a package, as some of these have.
+    for old in _OLD_ECCT_MODULES:
+        name = f"{__package__}.ecct.{old}"
+        sys.modules[name] = _stand_in(ModuleType(name), in_ecct)

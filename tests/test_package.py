@@ -34,7 +34,10 @@ def test_a_folder_imports_only_from_those_before_it(folder):
             top, _, rest = module.partition(".")
             assert top != "experiments", path
             if top == "dro_transformer":
-                assert rest.startswith(("_version", "_launch")) or rest.split(".")[0] in allowed, (
+                assert (
+                    rest.startswith(("_version", "_launch", "_migrations", "_pickling"))
+                    or rest.split(".")[0] in allowed
+                ), (
                     path,
                     module,
                 )
@@ -77,7 +80,11 @@ def test_folders_use_only_what_the_others_hand_out():
         own = path.relative_to(PACKAGE).parts[0]
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             top, *rest = ((isinstance(node, ast.ImportFrom) and node.module) or "").split(".")
-            if top == "dro_transformer" and rest and rest[0] not in (own, "_version", "_launch"):
+            if (
+                top == "dro_transformer"
+                and rest
+                and rest[0] not in (own, "_version", "_launch", "_migrations", "_pickling")
+            ):
                 assert PACKAGE.joinpath(*rest).is_dir(), (path, node.module)
 
 

@@ -225,7 +225,8 @@ def stop_decoder(path):
     with contextlib.suppress(KeyboardInterrupt):
         train_decoder(path, progress=press)
     copy = shutil.copy(path, path.with_name("resumed.npz"))
-    said = decode(dt.ecct.Decoder.load(path)), decode(train_decoder(copy, resume=True))
+    said = decode(halfway := dt.ecct.Decoder.load(path)), decode(train_decoder(copy, resume=True))
+    path.with_suffix(".pickle").write_bytes(pickle.dumps(halfway))
     copy.unlink()
     return dict(zip(("logits", "resumed"), said, strict=True))
 

@@ -121,6 +121,8 @@ def test_a_pickled_solution_opens_with_its_problem_and_pickles_under_public_name
 def test_a_decoder_stopped_midway_decodes_and_resumes_as_before():
     pytest.importorskip("torch")
     path, said = shutil.copy(FOLDERS["0.2.0"] / "decoder.npz", "."), SAID["0.2.0"]["decoder"]
-    assert released.decode(dt.ecct.Decoder.load(path)) == pytest.approx(said["logits"], abs=1e-5)
+    pickled = pickle.loads((FOLDERS["0.2.0"] / "decoder.pickle").read_bytes())
+    for decoder in dt.ecct.Decoder.load(path), pickled:
+        assert released.decode(decoder) == pytest.approx(said["logits"], abs=1e-5)
     ended = released.train_decoder(path, resume=True)
     assert released.decode(ended) == pytest.approx(said["resumed"], abs=1e-4)
