@@ -40,3 +40,23 @@ def test_a_policy_must_name_one_action_for_each_layer():
 def test_replacing_the_grid_derives_the_defaults_anew():
     problem = dt.Problem(dt.Dataset(X, X), ACTIONS, 3, beta=2.0).replace(grid=dt.Grid(-2, 2))
     assert (problem.layers, problem.beta, problem.position_weight) == (3, 2.0, 4 * 32)
+
+
+def test_only_the_steps_that_the_inputs_do_not_show_are_scored():
+    series = np.random.default_rng(0).uniform(-1, 1, (40, 2))
+    data = dt.cut_windows(series, 4, horizon=1)
+    problem = dt.Problem(data, ACTIONS)
+    assert problem.scored_tokens.tolist() == [False, False, False, True]
+    assert problem.replace(causal=True).scored_tokens.all()
+    assert problem.replace(data=dt.cut_windows(series, 4)).scored_tokens.all()
+    # Nothing predicts noise, though a linear path could copy three of the four steps.
+    line = dt.Problem(data, dt.ActionSet(V=np.zeros((1, 2, 2))), 1, linear=True)
+    assert dt.solve(line).value > 0.3
+    with pytest.warns(dt.DROWarning, match="show 3 of the 4 target steps"):
+        problem.replace(scored_tokens=[True] * 4)
+
+
+def test_targets_whose_squared_errors_would_underflow_are_refused():
+    data = dt.Dataset(X, 1e-170 * np.arange(12).reshape(X.shape))
+    with pytest.raises(dt.InputError, match="too small for a float"):
+        dt.Problem(data, ACTIONS, scaling=dt.Scaling.fit(data))

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,7 +108,8 @@ def test_a_causal_model_runs_on_any_length(length, linear):
 
 def test_a_saved_model_on_a_fine_grid_predicts_the_same_without_numba(tmp_path):
     data = plant(0)
-    model = problem_of(data, grid=dt.Grid(levels=65_535)).model((1, 2))
+    mixing = dt.ActionSet(V=[[[0.3, 0.2], [0.1, 0.7]]], position_bias=[[0.0, 1.0, 2.0]])
+    model = problem_of(data, mixing, grid=dt.Grid(levels=65_535)).model((0, 0))
     model.save(tmp_path / "model.npz")
     assert np.array_equal(
         dt.Transformer.load(tmp_path / "model.npz").predict(data.x), model.predict(data.x)
@@ -119,3 +121,29 @@ def test_a_saved_model_on_a_fine_grid_predicts_the_same_without_numba(tmp_path):
         "assert 'numba' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.npz"], check=True)
+
+
+def biased_model():
+    """The model in ``model_format_3.npz``, but for its record of training and its calibration."""
+    rng, W = np.random.default_rng(0), np.random.default_rng(1).uniform(-1, 1, (3, 2, 2, 2))
+    actions = dt.ActionSet(Q=W, K=W, V=W / 2, position_bias=rng.normal(size=(3, 2, 3)))
+    return problem_of(plant(0), actions + ZERO, causal=True).model((0, 2))
+
+
+def test_the_position_bias_reaches_attention_and_the_torch_export():
+    model, x = biased_model(), plant(0).x
+    shares = model.attention(x)
+    assert shares[..., 2, 1].all()
+    assert not shares[..., 2, 0].any()  # two steps back is past the bias's reach
+    torch = pytest.importorskip("torch")
+    assert model.to_torch()(torch.tensor(x)).detach().numpy() == pytest.approx(model.predict(x))
+
+
+def test_format_3_holds_the_path_the_bias_the_shift_the_note_and_the_calibration(tmp_path):
+    kept, x = dt.Transformer.load(Path(__file__).with_name("model_format_3.npz")), plant(0).x
+    kept.save(tmp_path / "again.npz")
+    for model in kept, dt.Transformer.load(tmp_path / "again.npz"):
+        assert model.predict(x) == pytest.approx(biased_model().predict(x))
+        training = model.provenance.training
+        assert (training.shift, training.note) == ([0.5, 2.0], "Kept for the test.")
+        assert (model.calibration.shift.tolist(), model.calibration.widening.sum()) == ([0.5, 2], 3)
