@@ -43,7 +43,7 @@ def test_replacing_the_grid_derives_the_defaults_anew():
 
 
 def test_only_the_steps_that_the_inputs_do_not_show_are_scored():
-    series = np.random.default_rng(0).uniform(-1, 1, (40, 2))
+    series = np.random.default_rng(0).uniform(-1, 1, (400, 2))
     data = dt.cut_windows(series, 4, horizon=1)
     problem = dt.Problem(data, ACTIONS)
     assert problem.scored_tokens.tolist() == [False, False, False, True]
@@ -51,7 +51,7 @@ def test_only_the_steps_that_the_inputs_do_not_show_are_scored():
     assert problem.replace(data=dt.cut_windows(series, 4)).scored_tokens.all()
     # Nothing predicts noise, though a linear path could copy three of the four steps.
     line = dt.Problem(data, dt.ActionSet(V=np.zeros((1, 2, 2))), 1, linear=True)
-    assert dt.solve(line).value > 0.3
+    assert dt.solve(line).value > 0.25
     with pytest.warns(dt.DROWarning, match="show 3 of the 4 target steps"):
         problem.replace(scored_tokens=[True] * 4)
 

@@ -23,12 +23,13 @@ def pinned(release):
         names["ecct.train"][2] = names["ecct.train"][2].replace(
             "learning_rate=0.005", "method=None, learning_rate=None"
         )
+    names["Transformer"] = None  # its constructor takes private parts, and is not documented
     return names, flags
 
 
 # The changed defaults that CHANGELOG.md announces.
 CHANGED = {"DPTransformerRegressor: *position=False became *position=None"}
-CHANGED_FLAGS = {}
+CHANGED_FLAGS = {"ecct train --code": None}
 
 
 def faults(old, new):
