@@ -11,6 +11,7 @@ unit that computes the same in a slot lowers the index too.
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -273,13 +274,30 @@ def neighbours(family: Family, index: int, count: int, rng: np.random.Generator)
 
 def _has_structure(family: Family, layer: Layer) -> bool:
     """Tell whether a set is a lattice or a product whose round-off stays below the tie nudge."""
-    if not (isinstance(family, Lattice | Product) and layer.separable):
+    if not (isinstance(family, Lattice | Product) and layer.separable and _round_scales(family)):
         return False
     (dim, hidden, key_dim), grid, weight = family.widths, layer.grid, _largest_weight(family)
     norm = float(np.broadcast_to(np.maximum(abs(grid.low), abs(grid.high)), dim).sum())
     score = layer.beta * key_dim * (weight * norm) * (weight * norm)
     output = hidden * weight**2 * (norm + 1) + family.heads * weight * norm * (1 + score) + norm
     return bool(output <= _MAX_SENSITIVITY * grid.step.min())
+
+
+def _round_scales(family: Family) -> bool:
+    """Tell whether each lattice's scale is a simple fraction, or the square root of one.
+
+    Actions that are equal in exact arithmetic can differ in the last bit, and so in the level of an
+    output that lies on a border. The tie nudge keeps round weights off the borders, but a scale
+    with many digits could be chosen to hit one.
+    """
+    if isinstance(family, Product):
+        return all(map(_round_scales, family.members))
+    if not isinstance(family, Lattice):
+        return True  # its actions count as one only if they are equal bit for bit
+    return any(
+        math.isclose(Fraction(value).limit_denominator(1000), value, rel_tol=1e-15)
+        for value in (family.scale, family.scale**2)
+    )
 
 
 def _distinct_feed(family: Family, layer: Layer, outputs: Bools | None) -> Ints | None:

@@ -6,7 +6,7 @@ import numpy as np
 import oracles
 import pytest
 import robust_oracles
-from scipy.optimize import minimize_scalar
+from scipy.optimize import brentq, minimize_scalar
 
 import dro_transformer as dt
 from dro_transformer.layers import Layer, from_levels, stacked, to_levels, weights_at, with_dim
@@ -115,3 +115,37 @@ def test_with_weights_on_a_tie_the_floor_and_the_optima_are_true(seed):
         solution = dt.solve(problem, device=device)
         assert solution.value == pytest.approx(dt.risk(model, problem.data), abs=1e-12)
         assert (solution.status, solution.lower_bound) == ("optimal", pytest.approx(solution.value))
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("kind", ["lattice", "product"])
+def test_with_a_set_scaled_onto_a_tie_the_search_finds_the_least_risk(kind, seed):
+    rng, layer = np.random.default_rng(seed), Layer(dt.Grid(), np.full(3, 1 / 3), 0.5, "relu")
+    x, unit = layer.settle(rng.uniform(-1, 1, (2, 3, 1))), dt.ActionSet.lattice(3, 1)
+
+    def output(scale, action, less=0.0):
+        return layer.unclipped(x, action.map(lambda w: scale * w))[0, 0, 0] - less
+
+    for index in rng.permutation(len(unit)):  # until an action's output crosses a border
+        ends = sorted(output(scale, unit[index]) for scale in (0.4, 0.9))
+        if (
+            ends[0]
+            < (border := (np.floor(5 * sum(ends)) + 0.5 - 1e-9) / 10)
+            < ends[1]
+            < 1
+            > -border
+        ):
+            break
+    scale = brentq(output, 0.4, 0.9, (unit[index], border), xtol=1e-18, rtol=1e-15)
+    actions = dt.ActionSet.lattice(3, 1, scale=scale)
+    if kind == "product":
+        part = actions[index : index + 1] + dt.ActionSet.sample(9, 1, rng=rng)
+        actions = dt.ActionSet.product(part, part, part)
+    outputs = layer(x, weights_at(actions, range(len(actions))).map(lambda w: w[:, None]))
+    for side in -0.05, 0.05:
+        y = outputs[index * (kind == "lattice")].copy()
+        y[0, 0, 0] = layer.settle(border + side)
+        risks = ((outputs - y) ** 2).mean(axis=(1, 2, 3))
+        solution = dt.solve(dt.Problem(dt.Dataset(x, y), actions, 1))
+        assert solution.policy == (np.argmax(risks <= risks.min() + 1e-12),)
+        assert (solution.lower_bound, solution.value) == pytest.approx([risks.min()] * 2, abs=1e-12)
