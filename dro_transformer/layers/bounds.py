@@ -128,7 +128,7 @@ def _box_radii(grid: Grid) -> tuple[float, float]:
 
 
 def _layer_norms(family: Family) -> LayerNorms:
-    """Return the norms of a few actions, such that every action's are at most those of one."""
+    """Return rows of weight norms, one of which bounds from above those of any action in a set."""
     if isinstance(family, Sampled):
         if family.large:  # it lies in a lattice's box, whose norms take no time
             return _layer_norms(Lattice(family.widths, 2, family.scale, family.heads))
@@ -136,8 +136,8 @@ def _layer_norms(family: Family) -> LayerNorms:
     if isinstance(family, Listed):
         if family not in _known:
             (W, A), (Q, K, V) = family.weights[:2], family.weights.by_head
-            feed_forward = _spectral(W) * _spectral(A)
-            _known[family] = LayerNorms(feed_forward, _spectral(Q.mT @ K), _spectral(V))
+            feed_forward = _spectral_norm(W) * _spectral_norm(A)
+            _known[family] = LayerNorms(feed_forward, _spectral_norm(Q.mT @ K), _spectral_norm(V))
         return _known[family]
     if isinstance(family, Lattice):
         norms = _box_norms(family)
@@ -161,5 +161,5 @@ def _box_norms(lattice: Lattice) -> dict[str, float]:
     return {name: lattice.scale * math.sqrt(math.prod(shape)) for name, shape in shapes.items()}
 
 
-def _spectral(matrices: Floats) -> Floats:
+def _spectral_norm(matrices: Floats) -> Floats:
     return np.asarray(np.linalg.matrix_norm(matrices, ord=2))

@@ -91,7 +91,7 @@ class HiddenUnits:
 
     @cached_property
     def shares(self) -> Ints:
-        """What each unit adds to an index in each slot. Only one of the dead units is listed."""
+        """What each unit adds to an action's index in each hidden slot: shape (units, hidden)."""
         places = place_values(self.lattice)
         return np.asarray(self._digits @ np.column_stack([places.A, places.b]).T)
 
@@ -104,7 +104,7 @@ class HiddenUnits:
         return multiset_count(alive * (levels**dim - levels % 2) + 1, hidden)
 
     def feed_forward(self, outputs: Bools | None = None) -> Ints | None:
-        """Return the least index of each function, in rising order, or None if they are too many.
+        """Return the least action index of each distinct feed-forward map, or None if too many.
 
         Only the coordinates in `outputs` tell functions apart.
         """
@@ -259,7 +259,7 @@ def distinct_count(family: Family, layer: Layer) -> int:
 
 
 def neighbours(family: Family, index: int, count: int, rng: np.random.Generator) -> Ints:
-    """Draw about `count` actions. A lattice's or a product's differ from `index` in few parts."""
+    """Draw about `count` actions for a local search: in a lattice or a product, near `index`."""
     if count >= family.size or not isinstance(family, Lattice | Product):
         return rng.choice(family.size, min(count, family.size), replace=False)
     if isinstance(family, Lattice):
@@ -321,6 +321,7 @@ def _distinct_values(family: Family, outputs: Bools | None) -> Ints | None:
 
 
 def _largest_weight(family: Family) -> float:
+    """Bound the absolute value of the entries of ``W, A, b, Q, K, V`` in a set."""
     if isinstance(family, Listed):
         return max(float(abs(weight).max()) for weight in family.weights)
     if isinstance(family, Lattice | Sampled):

@@ -1,4 +1,7 @@
-"""The ways a set of actions is stored. Only a listed one must hold every action in memory."""
+"""The ways a set of actions is stored. Only a listed one must hold every action in memory.
+
+Each has a `size`, `widths` and `heads`, and `take` writes out the actions at some indices.
+"""
 
 import math
 from collections.abc import Sequence
@@ -79,9 +82,11 @@ class Sampled:
 
     @property
     def large(self) -> bool:
+        """Whether the set is drawn piece by piece, and never held in memory."""
         return self.size * entry_count(self.widths, self.heads) > _HELD_ENTRIES
 
     def part(self, start: int, stop: int) -> "Sampled":
+        """Return the actions from `start` to `stop`, without drawing them."""
         state = self._stream().advance(start * entry_count(self.widths, self.heads)).state["state"]
         return replace(self, size=stop - start, state=(state["state"], state["inc"]))
 
@@ -137,6 +142,7 @@ class Lattice:
         return from_entries(self.entries(digits), self.widths, self.heads)
 
     def entries(self, digits: Ints) -> Floats:
+        """Return the weights at these levels."""
         return self.scale * (2 * digits / (self.levels - 1) - 1)
 
 

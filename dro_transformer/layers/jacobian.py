@@ -106,7 +106,7 @@ def forward(layer: Layer, weights: Sequence[Floats], tokens: Floats) -> Trace:
 def backward(
     layer: Layer, weights: Sequence[Floats], trace: Trace, seeds: Floats, *, to_tokens: bool
 ) -> tuple[Floats, Floats]:
-    """Differentiate ``⟨seed, output⟩`` for each sample and each of several seeds.
+    """Return vector-Jacobian products: the gradient of ``⟨seed, output⟩`` by seed and sample.
 
     `seeds` has shape (seeds, tokens, dim, samples). The derivative in the weights has shape (size,
     seeds, samples). That in the tokens has the shape of `seeds`, and is empty unless `to_tokens`.

@@ -61,7 +61,7 @@ class WeightedValues(NamedTuple):
 
 @helper
 def initial_multipliers(moves: Moves, low: float, high: float, guess: Floats) -> None:
-    """Write where `bound_weighted_mean` should start, for values from `low` to `high`."""
+    """Write to `guess` starting multipliers for `bound_weighted_mean` of values in [low, high]."""
     middle, other = (moves.box[0, 0] + moves.box[1, 0]) / 2, (moves.box[0, 1] + moves.box[1, 1]) / 2
     room = math.sqrt(max(moves.budget - middle**2 - other**2, 0.0)) + 0.02 * moves.extent
     lam = (high - low + 1e-30) / (2 * room * moves.extent)
@@ -178,7 +178,7 @@ def _sort_key(gain: float, index: int) -> int:
 
 @helper
 def _choose_own(moves: Moves, seen: int) -> None:
-    """Write the key of each token's best place, from its own list."""
+    """Write to ``moves.keys`` each token's best response among its own places, as a sort key."""
     starts, worths, keys = moves.starts, moves.worths, moves.keys[len(moves.masses) :]
     for cell in range(starts[seen]):
         keys[cell] = _sort_key(worths[0, cell], cell)
@@ -195,7 +195,7 @@ def _choose_own(moves: Moves, seen: int) -> None:
 
 @helper
 def _choose_shared(moves: Moves, lam: float, size: float) -> None:
-    """Write the index of each token's best place in the shared list, judged in float32.
+    """Write to ``moves.keys`` each token's best response in the shared list, found in float32.
 
     No gain is larger than `size`. They are scaled and raised until any two that differ do so by
     more than an index, so that a comparison takes only a maximum and a minimum.

@@ -47,7 +47,7 @@ class AffineForms(NamedTuple):
 
 
 class Effort(NamedTuple):
-    """Attention terms are found to about `tolerance`, if so many `queries` suffice."""
+    """The `tolerance` to aim for in attention bounds, and the most mesh `queries` to spend."""
 
     tolerance: float
     queries: int
@@ -61,7 +61,7 @@ def pack_model(layer: Layer, weights: Sequence[Weights]) -> ExactLayers:
 
 
 def _is_identity(layer: Layer, weights: Weights) -> bool:
-    """Recognize the zero action on a residual path, and ``relu(x) - relu(-x)`` without one."""
+    """Tell whether a layer is the identity: zero with a residual path, or relu(x) - relu(-x)."""
     W, A, b, _, _, V = weights
     if layer.residual:
         return not (W.any() or V.any())
@@ -73,7 +73,7 @@ def _is_identity(layer: Layer, weights: Weights) -> bool:
 def propagate_bounds(
     model: ExactLayers, forms: AffineForms, moves: Moves, scored: Bools, effort: Effort
 ) -> float:
-    """Replace the forms of the input tokens by those of the outputs, and return the work.
+    """Overwrite the input tokens' affine forms by bounds on the outputs. Return the work done.
 
     Only the `scored` coordinates are right.
     """
@@ -104,7 +104,7 @@ def _propagate_layer(
     sums: Floats,
     slopes: Floats,
 ) -> None:
-    """Take each form through the feed-forward part, add its attention term, clip and round."""
+    """Take each affine form through one layer, in place, given the bounds `terms` on attention."""
     (dim, axes, cells), W, A, b = forms.slopes.shape, model.W[layer], model.A[layer], model.b[layer]
     # The output is within `miss` of `value` and a linear map of the token's offset from its centre.
     # It also lies from `least` to `most`, by plain intervals, which are better on a wide form.
@@ -170,7 +170,7 @@ def _propagate_layer(
 def _relax_activation(
     centre: float, spread: float, tanh: bool
 ) -> tuple[float, float, float, float, float]:
-    """Return σ at both ends of an interval, and a line: its slope, its middle and its error."""
+    """Bound σ linearly on an interval: return σ at both ends, the slope, middle and error."""
     low, high = centre - spread, centre + spread
     left, right = (math.tanh(low), math.tanh(high)) if tanh else (max(low, 0.0), max(high, 0.0))
     middle = (left + right) / 2
@@ -187,7 +187,7 @@ def _relax_activation(
 def _clip_and_round(
     model: ExactLayers, c: int, value: float, span: float, miss: float, low: float, high: float
 ) -> tuple[float, float, float]:
-    """Clip and round a coordinate that lies in [low, high]: return its gain, centre and radius.
+    """Relax the clipping and rounding of a form in [low, high]: return gain, centre and radius.
 
     Its slopes, whose sizes add up to `span`, are multiplied by the gain. That is 0 where a plain
     interval is tighter, for both steps take an interval's ends to ends.
@@ -309,7 +309,7 @@ def _bound_attention(
 def _transform(
     matrix: Floats, forms: AffineForms, count: int, far: float, out: AffineForms
 ) -> None:
-    """Write the image of the first `count` forms under a matrix."""
+    """Write to `out` the first `count` affine forms times a matrix, widened for round-off."""
     axes = forms.slopes.shape[1]
     for c in range(len(matrix)):
         for e in range(matrix.shape[1]):
@@ -350,7 +350,7 @@ def _hull(forms: AffineForms, first: int, last: int, ends: Floats) -> None:
 def _mesh(
     queries: Floats, keys: Floats, accuracy: float, most: int, counts: Ints
 ) -> tuple[int, float]:
-    """Choose up to `most` queries, by coordinate. Return their number, and the mesh's error.
+    """Write to `counts` the points per axis of a mesh of queries. Return its size and error.
 
     The error is a share of the values' range. If a step of the query spreads the scores over ``R``,
     the mean changes by a covariance, at most ``R / 4``, and bends by a third cumulant, at most
@@ -376,7 +376,7 @@ def _mesh(
 
 @helper
 def _direction(query: int, counts: Ints, ends: Floats, gamma: Floats, out: Floats) -> None:
-    """Write ``qᵀΓ`` for a query of the mesh, whose first coordinate changes fastest."""
+    """Write ``β qᵀQᵀK`` for the mesh point ``q`` numbered `query`, first coordinate fastest."""
     for e in range(len(counts)):
         out[0, e] = 0.0
     for c in range(len(counts)):
@@ -390,7 +390,7 @@ def _direction(query: int, counts: Ints, ends: Floats, gamma: Floats, out: Float
 def _attention_weights(
     scores: AffineForms, error: float, moves: Moves, lists: int, candidates: WeightedValues
 ) -> float:
-    """Write the attention weights of each place, over the greatest. Return the steepest slope.
+    """Bound ``exp(score - maximum)`` at each corner of each cell. Return the steepest slope.
 
     Within a cell ``exp(score)`` is below its mean over the corners, by Jensen's inequality, and by
     no more than the factor ``exp(Σ slope² / 2)``, by Hoeffding's lemma.
@@ -442,7 +442,7 @@ def _corner_values(
     count: int,
     out: Floats,
 ) -> None:
-    """Write the greatest value of each place.
+    """Write an upper bound on ``sign`` times coordinate `c` of ``V x`` at each cell's corners.
 
     Weights tilt a cell's mixture of corners, by at most the score's slope along each axis. Where
     that lowers the mixture's value, it is added back.
@@ -467,7 +467,7 @@ def _interpolate(
     walk: Ints,
     room: Floats,
 ) -> int:
-    """Write to ``room[0]`` the most that the interpolated table has on a cell's box of queries.
+    """Write to ``room[0]`` the maximum over a cell of the mesh's bounds, interpolated linearly.
 
     That is at a corner of one of the pieces which the mesh cuts the box into. Returns their number.
     """
