@@ -1,4 +1,4 @@
-"""What every folder needs: errors, checks, limits, files, options, progress and interrupts."""
+"""What every folder needs: errors, checks, limits, files, the budget, and `compiler/`."""
 
 from dro_transformer._support.arrays import (
     Array,
@@ -30,6 +30,7 @@ from dro_transformer._support.budget import (
     ProgressCallback,
     catching_interrupt,
     compiling_for,
+    connect,
     default_threads,
 )
 from dro_transformer._support.checks import (
@@ -48,7 +49,6 @@ from dro_transformer._support.checks import (
     real_number,
     whole_number,
 )
-from dro_transformer._support.cluster import CLUSTER_LOST, connect
 from dro_transformer._support.errors import (
     MAX_FILE_BYTES,
     DROWarning,
@@ -88,4 +88,3 @@ from dro_transformer._support.origin import (
     origin_of,
     seen_by,
 )
-from dro_transformer._support.pickling import FieldsOnly

@@ -1,4 +1,4 @@
-"""The time, work and threads that one call may use, and how it reports progress and stops."""
+"""The time, work, threads and cluster that one call may use, and how it reports and stops."""
 
 import copy
 import math
@@ -6,7 +6,7 @@ import operator
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,8 +14,7 @@ from functools import cache
 from typing import Any, Literal, TypeVar
 
 from dro_transformer._support.checks import real_number, whole_number
-from dro_transformer._support.cluster import CLUSTER_LOST, connect
-from dro_transformer._support.errors import InputError
+from dro_transformer._support.errors import InputError, require_extra
 from dro_transformer._support.files import PathLike
 
 DEFAULT_MEMORY = 2**30
@@ -31,6 +30,14 @@ _POLL_SECONDS = 0.1
 _LOST_SECONDS = 30.0  # how long a cluster may be without workers
 
 _T = TypeVar("_T")
+
+_CLUSTER_LOST = (
+    "The Dask cluster lost its scheduler or all its workers. Start it again; a search with a "
+    "checkpoint resumes where it was."
+)
+
+_CONNECT_SECONDS = 5
+_BROKEN = (OSError, CancelledError)
 
 
 @dataclass(frozen=True)
@@ -120,12 +127,17 @@ class Budget:
         return other
 
     def share(
-        self, fraction: float = 1.0, *, seconds: float = math.inf, work: float | None = None
+        self,
+        fraction: float = 1.0,
+        *,
+        seconds: float = math.inf,
+        work: float | None = None,
+        charged: bool = True,
     ) -> "Budget":
         """Return the budget of a step that starts now, with a fraction of the time that is left.
 
         Under a time limit the step also ends after `seconds`. It counts its work from zero, up to
-        `work` if that is given, and that work counts for this budget too.
+        `work` if that is given, and that work counts for this budget too if it is `charged`.
         """
         step = copy.copy(self)
         step.started = time.monotonic()
@@ -133,7 +145,7 @@ class Budget:
             left = max(self.seconds_left, 0.0)
             step.time_limit = min(fraction * left if fraction > 0 else 0.0, max(seconds, 0.0))
         usual = WORK_LIMIT if self.time_limit is None else math.inf
-        step._meter = _Meter(usual if work is None else work, self._meter)
+        step._meter = _Meter(usual if work is None else work, self._meter if charged else None)
         return step
 
     @property
@@ -149,6 +161,14 @@ class Budget:
     @property
     def work(self) -> float:
         return self._meter.spent
+
+    @property
+    def total_work(self) -> float:
+        """The work of the whole call so far."""
+        meter = self._meter
+        while meter.parent is not None:
+            meter = meter.parent
+        return meter.spent
 
     @property
     def work_left(self) -> float:
@@ -227,7 +247,7 @@ class Budget:
                 if client is None or (client.status == "running" and client.nthreads()):
                     heard = time.monotonic()
                 elif time.monotonic() - heard > _LOST_SECONDS:
-                    raise InputError(CLUSTER_LOST) from None
+                    raise InputError(_CLUSTER_LOST) from None
 
     def map(self, jobs: Sequence[Callable[[], _T]], *, cluster: bool = False) -> list[_T]:
         """Run jobs as `submit` does, and return their results in order.
@@ -301,3 +321,44 @@ def catching_interrupt() -> Iterator[Interruption]:
         if not isinstance(error.__cause__, KeyboardInterrupt):
             raise
         interruption.happened = True
+
+
+@contextmanager
+def connect(target: Any) -> Iterator[Any]:
+    """Yield a client that has workers, given one or a scheduler's address."""
+    require_extra("cluster", "A search on a cluster")
+    from distributed import Client
+
+    if isinstance(target, str):
+        try:
+            client = Client(target, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"No Dask scheduler answers at {target!r} ({error}). Check the address, or start "
+                "one with `dask scheduler`."
+            ) from None
+        with client, connect(client):
+            yield client
+        return
+    if not isinstance(target, Client):
+        raise TypeError(f"client must be a Dask Client or an address, but it is {target!r}.")
+    if target.status != "running":
+        raise InputError(f"The Dask client is {target.status}. Give one that is running.")
+    try:
+        _wait_for_workers(target)
+        yield target
+    except InputError:
+        raise
+    except Exception as error:  # Dask has no one type for a connection that broke
+        if target.status == "running" and not isinstance(error, _BROKEN):
+            raise
+        raise InputError(_CLUSTER_LOST) from error
+
+
+def _wait_for_workers(client: Any) -> None:
+    try:
+        client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
+    except TimeoutError:
+        raise InputError(
+            "The Dask cluster has no workers. Start some with `dask worker`."
+        ) from None

@@ -1,5 +1,6 @@
 """Atomic writes, strict JSON, and versioned archives of arrays."""
 
+import io
 import json
 import math
 import os
@@ -9,7 +10,7 @@ import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any
@@ -30,7 +31,7 @@ PathLike = str | os.PathLike[str]
 
 _HEADER = "header"
 # Among all code pages, the few letters of a table of numbers often suggest a wrong one.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _REPLACE_SECONDS = 5.0  # how long a reader may hold a file that is to be replaced
 _DAMAGE = (
     OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile,
@@ -53,7 +54,7 @@ def readable_file(path: PathLike, *, limit: int = MAX_FILE_BYTES) -> Path:
 
 
 def decode_text(content: bytes, source: object) -> tuple[str, str]:
-    """Return the text in `content`, and its encoding: ``"cp1252"`` or a UTF."""
+    """Return the text in `content`, and its encoding: ``"ascii"``, ``"cp1252"`` or a UTF."""
     import chardet
 
     found = chardet.detect(
@@ -125,9 +126,9 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def read_arrays(path: PathLike) -> dict[str, Array]:
+def read_arrays(path: PathLike | io.BytesIO) -> dict[str, Array]:
     """Read an ``.npz`` file without pickle, checking its size before anything is unpacked."""
-    file = readable_file(path)
+    file = path if isinstance(path, io.BytesIO) else readable_file(path)
     try:
         with zipfile.ZipFile(file) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
@@ -160,7 +161,11 @@ def _declared_bytes(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
 
 
 def save_archive(
-    path: PathLike, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Array]
+    path: PathLike | io.BytesIO,
+    kind: str,
+    version: int,
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Array],
 ) -> None:
     """Write arrays and a JSON header as one ``.npz`` file that names its kind and format."""
     stamp = {"kind": kind, "format_version": version, "written_by": __version__}
@@ -168,13 +173,13 @@ def save_archive(
     members: dict[str, Any] = {_HEADER: text, **arrays}
     size = sum(array.nbytes for array in members.values())
     require_memory(size, f"{path}", "It could not be read back.", limit=MAX_FILE_BYTES - 2**20)
-    with atomic_write(path) as stream:
+    with nullcontext(path) if isinstance(path, io.BytesIO) else atomic_write(path) as stream:
         np.savez(stream, **members)
 
 
 @contextmanager
 def open_archive(
-    path: PathLike, kind: str, version: int
+    path: PathLike | io.BytesIO, kind: str, version: int
 ) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
     """Yield the header and arrays of a `save_archive` file of format `version` or older.
 

@@ -66,6 +66,7 @@ class Checkpoint:
         self._write()
 
     def _write(self) -> None:
+        """Write all sections to the file, atomically."""
         sections, arrays = {}, {}
         for name, (record, own) in self._sections.items():
             sections[name] = {"record": record, "arrays": list(own)}

@@ -1,18 +1,22 @@
-"""What the search minimizes: the largest of the risks under several laws."""
+"""What the search minimizes, the largest of several risks, and the best policies found for it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from dro_transformer._support import Floats, Ids, Ints, Levels, distinct_rows
+from dro_transformer.control import Policy
 from dro_transformer.layers import from_levels, in_steps, to_levels
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting
 
 _ARRANGED = 8  # few policies outlast this many samples
+
+Candidate = tuple[Policy, float]
 
 
 class Schedule(NamedTuple):
@@ -33,10 +37,13 @@ class Part(NamedTuple):
 class Objective:
     """Several laws on one pool of distinct samples, which are `x` and `y`.
 
-    Inputs are held as levels. Targets may lie off the grid, and are held in `steps` as well.
+    Inputs are held as levels. Targets may lie off the grid or outside the box, and are held in
+    grid `steps` as well.
     """
 
     def __init__(self, setting: Setting, laws: Sequence[Law]):
+        if not setting.targets_in_box:  # the search's bounds hold for targets anywhere
+            setting = replace(setting, targets_in_box=True)
         x, y = (
             np.concatenate([getattr(law, side)[law.weights > 0] for law in laws]) for side in "xy"
         )
@@ -71,29 +78,31 @@ class Objective:
             np.add.reduceat(losses[:, samples] * weights, starts[:-1], axis=1).max(axis=1)
         )
 
-    def floor(self) -> float:
+    def lower_bound(self) -> float:
         """Bound the objective of any function from below.
 
         Samples with equal inputs share an output. None does better than the mean of their targets
         or, if tokens are matched, than the point of the grid nearest to it.
         """
         samples, weights, starts = self.schedule
-        setting, floor = self.setting, 0.0
+        setting, bound = self.setting, 0.0
         if not setting.loss.quadratic:
-            return floor
+            return bound
         for start, end in pairwise(starts):
             own, masses = samples[start:end], weights[start:end]
             groups = np.unique(self._inputs[own], return_inverse=True)[1]
             if setting.loss.separable:
-                levels = np.rint(_group_means(self.steps[own], masses, groups))
+                means = _group_means(self.steps[own], masses, groups)
+                levels = np.rint(np.clip(means, 0, setting.grid.levels - 1))
                 losses = setting.loss(from_levels(setting.grid, levels), self.y[own])
             else:
                 offsets = self.features[own] - _group_means(self.features[own], masses, groups)
                 losses = (offsets**2).sum(axis=1)
-            floor = max(floor, float(losses @ masses) - setting.tolerance)
-        return floor
+            bound = max(bound, float(losses @ masses) * (1 - 1e-13) - setting.tolerance)
+        return bound
 
     def mass(self, part: Part) -> float:
+        """Return the probability of a part's samples."""
         return float(self.schedule.weights[part.entries].sum())
 
     def part(self, part: Part) -> "Objective":
@@ -150,3 +159,42 @@ def _hard_first(features: Floats, atoms: Ids, masses: Floats) -> tuple[Ids, Floa
         order[[place, best]] = order[[best, place]]
         pull = offsets[order[: place + 1]].mean(axis=0)
     return samples[order], weights[order]
+
+
+@dataclass(frozen=True)
+class Incumbent:
+    """Every policy that could still be the first within `tolerance` of the optimum.
+
+    `candidates` rise in lexicographic order and fall in value. Only values greater than `above`
+    count, and those past `ceiling` are not looked for. `floors`, if known, bound from below each
+    scored coordinate's part of the risk under the objective's first law.
+    """
+
+    tolerance: float
+    above: float = -math.inf
+    ceiling: float = math.inf
+    candidates: tuple[Candidate, ...] = ()
+    floors: tuple[float, ...] = ()
+
+    @property
+    def value(self) -> float:
+        """The least value found."""
+        return self.candidates[-1][1] if self.candidates else math.inf
+
+    def offered(self, offers: Iterable[Candidate]) -> "Incumbent":
+        """Return the incumbent updated with some pairs of a policy and its value."""
+        known = sorted([*self.candidates, *(offer for offer in offers if offer[1] > self.above)])
+        limit = min((value for _, value in known), default=math.inf) + self.tolerance
+        kept: list[Candidate] = []
+        for policy, value in known:
+            if value <= limit and (not kept or value < kept[-1][1]):
+                kept.append((policy, value))
+        return replace(self, candidates=tuple(kept))
+
+    def threshold(self, start: Policy) -> float:
+        """Return the largest value that matters among the policies from the prefix `start` on."""
+        threshold = min(self.value, self.ceiling) + self.tolerance
+        for policy, value in self.candidates:
+            if policy < start:  # it wins ties, so only a smaller value matters
+                threshold = min(threshold, math.nextafter(value, -math.inf))
+        return threshold

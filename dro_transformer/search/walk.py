@@ -1,16 +1,17 @@
-"""A depth-first, pruned walk through the tree of policies, a block at a time."""
+"""Depth-first branch and bound over the tree of policies, a block of nodes at a time."""
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Levels, OutOfTime
-from dro_transformer.control import Policy
-from dro_transformer.layers import Weights, from_levels, weights_at
-from dro_transformer.search.block import Block
-from dro_transformer.search.incumbent import Candidate, Incumbent
-from dro_transformer.search.tree import Tree
+from dro_transformer._support import Array, Bools, Budget, Floats, Ids, Ints, Levels, OutOfTime
+from dro_transformer.control import Policy, Problem, empirical_law
+from dro_transformer.layers import from_levels, weights_at
+from dro_transformer.model import setting_of
+from dro_transformer.search.objective import Candidate, Incumbent
+from dro_transformer.search.tree import Block, Tree, build_tree
 
 _NUMPY_WORK = 30  # a cell in NumPy takes about as long as this many compiled ones
 
@@ -34,10 +35,10 @@ class Walk:
                 if alive:
                     self.explore(lower)
             return
-        if (passed := self._sieved(block)) is not None:
-            if not (hopeful := np.asarray(passed.any(axis=(1, 2)))).any():
+        if (passed := self._screened(block)) is not None:
+            if not (surviving := np.asarray(passed.any(axis=(1, 2)))).any():
                 return
-            block, passed = block.rows(hopeful), passed[hopeful].reshape(-1, passed.shape[2])
+            block, passed = block.rows(surviving), passed[surviving].reshape(-1, passed.shape[2])
         for piece in block.pieces(self.tree.pairs_at_once(block.depth)):
             if passed is None:
                 if leaves := self.children(piece):
@@ -108,7 +109,7 @@ class Walk:
             first, kinds = tree.backend.distinct(moved)
             self.work += cells * tree.cell_work
             return moved.take(first, axis=0), kinds.reshape(shape)
-        from dro_transformer.search.backends.sieve import advance_pairs  # only it leaves few
+        from dro_transformer.search.screening import advance_pairs  # only screening leaves few
 
         actions, nodes = np.nonzero(wanted.T)
         pairs = np.repeat(actions, block.ids.shape[1]), block.ids[nodes].ravel().astype(np.int64)
@@ -120,7 +121,9 @@ class Walk:
         self.work += 2 * len(moved) * tree.cell_work
         return moved.take(first, axis=0), transitions
 
-    def screened(self, leaves: Block, wanted: Bools | None = None) -> Iterator[tuple[Ints, Floats]]:
+    def last_bounds(
+        self, leaves: Block, wanted: Bools | None = None
+    ) -> Iterator[tuple[Ints, Floats]]:
         """Yield batches of last actions with each node's bounds, where they are `wanted`."""
         tree, width = self.tree, self.tree.actions_at_once(len(leaves.ids))
         for start in range(0, len(leaves.actions), width):
@@ -132,53 +135,63 @@ class Walk:
             elif not (own := wanted[start : start + width]).any():
                 continue
             prepared = tree.prepared(-1, batch)
-            bounds, work = tree.backend.screen(prepared, leaves.table, leaves.ids, own, threshold)
+            bounds, work = tree.backend.bound_last(
+                prepared, leaves.table, leaves.ids, own, threshold
+            )
             self.work += work * tree.cell_work + len(batch) * tree.building_work(-1)
             yield tree.indices(-1, np.arange(batch.start, batch.stop)), bounds
 
     def evaluated(self, leaves: Block, nodes: Ints, actions: Ints) -> list[Candidate]:
         """Return the policies made of some nodes and a last action for each, with exact values."""
         objective = self.tree.objective
-        weights = Weights(*(weight[:, None] for weight in weights_at(self.tree.sets[-1], actions)))
+        weights = weights_at(self.tree.sets[-1], actions).map(lambda weight: weight[:, None])
         tokens = from_levels(objective.setting.grid, leaves.table[leaves.ids[nodes]])
         values = objective.values(objective.setting.layer(tokens, weights))
         self.work += _NUMPY_WORK * len(nodes) * len(objective) * self.tree.cell_work
         policies = np.column_stack([self.tree.policies(leaves.prefixes[nodes]), actions]).tolist()
         return list(zip(map(tuple, policies), values.tolist(), strict=True))
 
-    def _sieved(self, block: Block) -> Array | None:
-        """Return the sieve's bits for the policies below a block, if it applies."""
+    def _screened(self, block: Block) -> Array | None:
+        """Return the bits of `screen` for the policies below a block, if screening applies."""
         tree, threshold = self.tree, self._threshold(block)
         if tree.last_layer is None or not 0 <= threshold < math.inf:
             return None
-        from dro_transformer.search.backends.sieve import sieve
+        from dro_transformer.search.screening import screen
 
         layers = tree.prepared(block.depth, block.actions)
-        passed, moves = sieve(tree.backend, layers, tree.last_layer, block, threshold)
+        passed, moves = screen(tree.backend, layers, tree.last_layer, block, threshold)
         self.work += moves * (1 + tree.widths[-1] / 16) * tree.cell_work
         return passed
 
     def _finish(self, leaves: Block, wanted: Bools | None = None) -> None:
-        """Evaluate exactly the policies whose bounds leave them a chance, the likeliest first."""
+        """Bound the last actions from some nodes, and evaluate those not pruned, lowest first."""
         if (tiling := self.tree.tiling) is not None:
-            for part, nodes, actions, work in tiling.search(
-                leaves, self.incumbent, self._threshold
-            ):
+            for work in tiling.search(leaves, self.incumbent, self._threshold, self._offer):
                 self.work += work
-                if len(nodes):
-                    self.incumbent = self.incumbent.offered(self.evaluated(part, nodes, actions))
             return
-        for indices, bounds in self.screened(leaves, wanted):
+        for indices, bounds in self.last_bounds(leaves, wanted):
             places, nodes = np.nonzero(bounds < np.inf)
             order = np.lexsort((places, nodes, least := bounds[places, nodes]))
             batch = 1
             while len(order) and least[order[0]] <= self._threshold(leaves):
                 now, order = order[:batch], order[batch:]
-                found = self.evaluated(leaves, nodes[now], indices[places[now]])
-                self.incumbent = self.incumbent.offered(found)
+                self._offer(leaves, nodes[now], indices[places[now]])
                 batch = min(4 * batch, self.tree.exact_batch)
 
+    def _offer(self, leaves: Block, nodes: Ints, actions: Ints) -> list[float]:
+        """Evaluate policies exactly, offer them to the incumbent, and return their values."""
+        values: list[float] = []
+        for start in range(0, len(nodes), self.tree.exact_batch):
+            if start and self.stop():
+                raise OutOfTime
+            batch = slice(start, start + self.tree.exact_batch)
+            found = self.evaluated(leaves, nodes[batch], actions[batch])
+            self.incumbent = self.incumbent.offered(found)
+            values += [value for _, value in found]
+        return values
+
     def _threshold(self, block: Block) -> float:
+        """Return the largest value that matters in a block. Raise `OutOfTime` if it must stop."""
         if self.stop():
             raise OutOfTime
         return self.incumbent.threshold(self.tree.first_policy(block))
@@ -197,3 +210,36 @@ class Walk:
             seen.update(keys)
             self._seen_bytes += int(new.sum()) * (states[0].nbytes + 100)
         return new
+
+
+def policies_below(problem: Problem, ceiling: float, budget: Budget) -> Iterator[Policy]:
+    """Yield the policies of empirical risk at most `ceiling`, in lexicographic order.
+
+    The list ends early if the run reaches a limit, which ``budget.stop_reason()`` then names.
+    """
+    tree = build_tree(problem, [empirical_law(problem)], budget, reduced=False)
+    # The bounds that prune are exact but for rounding, so they get the room of a tie.
+    walk = Walk(tree, Incumbent(setting_of(problem).tolerance, ceiling=ceiling), budget.stop_reason)
+    with budget.in_time() as loading:
+        tree.backend.load()
+    with suppress(OutOfTime):
+        blocks = (
+            () if loading.happened else walk.descend(tree.root(), problem.layers - 1, merge=False)
+        )
+        for leaves, alive in blocks:
+            for piece in leaves.pieces(2**16) if alive else ():
+                yield from _passing(walk, piece, ceiling)
+            budget.spend(walk.work)
+            walk.work = 0.0
+
+
+def _passing(walk: Walk, leaves: Block, ceiling: float) -> Iterator[Policy]:
+    """Yield the policies of a block of last-layer nodes whose value is at most `ceiling`."""
+    bounds = np.concatenate(
+        [bounds for _, bounds in walk.last_bounds(leaves)] or [np.empty((0, 0))]
+    )
+    nodes, actions = np.nonzero(np.inf > bounds.T)
+    for start in range(0, len(nodes), walk.tree.exact_batch):
+        batch = slice(start, start + walk.tree.exact_batch)
+        found = walk.evaluated(leaves, nodes[batch], leaves.actions.start + actions[batch])
+        yield from (policy for policy, value in found if value <= ceiling)

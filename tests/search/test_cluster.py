@@ -10,8 +10,8 @@ from distributed import Client, LocalCluster
 from distributed.comm import CommClosedError
 
 import dro_transformer as dt
-from dro_transformer._support import cluster as connecting
-from dro_transformer.search import exact, relaxation
+from dro_transformer._support import budget
+from dro_transformer.search import exact, jobs
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_a_cluster_breaks_ties_as_one_machine_does(client):
 
 
 def test_a_cluster_shares_out_a_lattice_and_its_rows(client, monkeypatch):
-    monkeypatch.setattr(relaxation, "_pays", lambda *_: True)
+    monkeypatch.setattr(jobs, "_rows_are_cheap", lambda *_: True)
     lattice = dt.ActionSet.lattice(3, 2, hidden=2, key_dim=1)
     problem = dt.make_task("teacher", samples=6, layers=1).problem.replace(actions=lattice)
     assert dt.solve(problem, client=client).policy == dt.solve(problem).policy
@@ -64,7 +64,7 @@ def test_losing_a_worker_changes_nothing(client, monkeypatch):
 
 
 def test_an_unreachable_scheduler_is_reported(monkeypatch):
-    monkeypatch.setattr(connecting, "_CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(budget, "_CONNECT_SECONDS", 0.3)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(dt.InputError, match="No Dask scheduler answers"):

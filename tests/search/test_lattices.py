@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.layers import family_of
+from dro_transformer._support import Budget
+from dro_transformer.layers import TIE_NUDGE, family_of
 from dro_transformer.layers.factors import distinct_count
+from dro_transformer.measures import Law
 from dro_transformer.model import setting_of
-from dro_transformer.search import Run, exact, local_search, relaxation, search, tiling, tree
+from dro_transformer.search import exact, jobs, local_search, search, tree
+from dro_transformer.search.lattice import tiling
+
+pytestmark = pytest.mark.usefixtures("as_if_large")
 
 # levels, dim, hidden, key_dim, layers
 SHAPES = [(3, 1, 2, 1, 1), (2, 2, 2, 1, 1), (2, 2, 1, 1, 1), (3, 1, 1, 1, 2), (4, 1, 2, 1, 1)]
@@ -154,22 +159,23 @@ def test_wider_lattices_give_the_first_optimum_of_their_rows(seed, monkeypatch):
 
 @pytest.mark.parametrize("seed", [2, 9, 17, 25, 30])
 def test_floors_for_the_rows_lose_no_policy(seed, monkeypatch):
-    monkeypatch.setattr(relaxation, "_pays", lambda *_: True)
+    monkeypatch.setattr(jobs, "_rows_are_cheap", lambda *_: True)
     problem, parts = lattice_problem(seed)
     assert_solves(problem, enumerated(problem, parts, [(problem.data.y, problem.data.weights)]))
 
 
 @pytest.mark.parametrize("seed", range(24, 36))
-def test_several_laws_off_the_grid_and_the_next_value(seed, monkeypatch):
-    monkeypatch.setattr(relaxation, "_pays", lambda *_: True)
+def test_several_laws_off_the_grid_or_outside_the_box_and_the_next_value(seed, monkeypatch):
+    monkeypatch.setattr(jobs, "_rows_are_cheap", lambda *_: True)
     (problem, parts), rng = lattice_problem(seed), np.random.default_rng(seed)
     grid, x = problem.grid, problem.grid.quantize(problem.data.x)
-    pairs = [(rng.uniform(grid.low, grid.high, x.shape), rng.random(len(x))) for _ in range(3)]
-    laws = [setting_of(problem).to_box(dt.Dataset(x, *pair)) for pair in pairs]
+    low, high = grid.low - seed % 2, grid.high + seed % 2
+    pairs = [(rng.uniform(low, high, x.shape), rng.random(len(x))) for _ in range(3)]
+    laws = [Law(x, y, weights / weights.sum()) for y, weights in pairs]
     values = enumerated(problem, parts, pairs)
-    best = search(problem, laws, Run())
+    best = search(problem, laws, Budget())
     assert (best.value, best.policy) == first_best(values)
-    second = search(problem, laws, Run(), above=best.value + 1e-10)
+    second = search(problem, laws, Budget(), above=best.value + 1e-10)
     values[values <= best.value + 1e-10] = np.inf
     assert (second.value, second.policy) == first_best(values)
 
@@ -283,3 +289,33 @@ def test_the_certificate_counts_distinct_actions():
     terms = dt.certify(dt.solve(problem).model).routes["finite_class"].terms
     # ±1, ±(1 + x), ±(1 - x), ±relu(x), ±relu(-x) and 0 in pairs; 3 scores for V = ±1, and V = 0.
     assert terms["log_policies"] == pytest.approx(math.log(math.comb(12, 2) * 7))
+
+
+@pytest.mark.parametrize("target", [0.2, 0.3])
+@pytest.mark.parametrize("order", [1, -1])
+def test_outputs_on_a_rounding_boundary_give_the_answer_of_the_list(order, target):
+    x = np.array([[0.1, 0.2, 0.3], [0.3, 0.1, 0.2], [0.7, -0.4, 0.3]])[..., None]
+    values = (0.25 - 0.1 * TIE_NUDGE + np.arange(-40, 41)[::order] * 2.0**-54) / 0.2
+    mixers = dt.ActionSet(V=values[:, None, None])
+    product = dt.ActionSet.product(mixers[:1], mixers[:1], mixers)
+    problem = dt.Problem(dt.Dataset(x, 0 * x + target), product, 1)
+    whole, listed = dt.solve(problem), dt.bellman(problem.replace(actions=product[:]))
+    assert (whole.value, whole.policy) == (pytest.approx(listed.value, abs=1e-12), listed.policy)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_product_with_a_position_bias_and_a_linear_path_gives_the_answer_of_the_list(seed):
+    rng = np.random.default_rng(seed)
+    sampled = dt.ActionSet.sample(4, 2, rng=rng)
+    biased = dt.ActionSet(
+        *(getattr(sampled, name)[[0, 0, 1, 1]] for name in "WAbQKV"),
+        position_bias=rng.normal(0, 2, (4, 3)),
+    )
+    product, (x, y) = (
+        dt.ActionSet.product(sampled, biased, sampled),
+        rng.uniform(-1, 1, (2, 4, 3, 2)),
+    )
+    options = {"causal": seed > 1, "linear": (np.eye(6), np.zeros(6))}
+    problem = dt.Problem(dt.Dataset(x, y), product, 1 + seed % 2, **options)
+    whole, listed = dt.solve(problem), dt.bellman(problem.replace(actions=product[:]))
+    assert (whole.value, whole.policy) == (pytest.approx(listed.value, abs=1e-12), listed.policy)

@@ -7,7 +7,6 @@ import pytest
 
 import dro_transformer as dt
 from dro_transformer.search import exact
-from dro_transformer.search import run as runs
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +65,7 @@ def test_the_lower_bound_rises_and_stays_valid(optimum, eager, monkeypatch):
 
 
 def test_the_work_limit_gives_one_result_for_any_number_of_threads(optimum, eager, monkeypatch):
-    monkeypatch.setattr(runs, "WORK_LIMIT", 10**6)
+    monkeypatch.setattr("dro_transformer._support.budget.WORK_LIMIT", 10**6)
     results = set()
     for threads in (1, 2, 5):
         with pytest.warns(dt.DROWarning, match="default amount of work|would take"):

@@ -1,7 +1,7 @@
 """The inner loops of `Tiling`: a last layer's actions as sums of two tables.
 
 They know nothing of the layer but that an output is a feed-forward term plus a mixing term, clipped
-and rounded. They work in float64, so their losses are exact, and ties are settled here.
+and rounded. They work in float64, and settle ties between policies themselves.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,7 +22,7 @@ class Terms(NamedTuple):
 
     The scored coordinates ``k`` fall into parts of equal size, and a part picks a column of `feed`
     and a row ``v`` of `mixing`. A token in cell ``g`` under group ``u`` goes to the floor of
-    ``gains[k] feed[(u cells + g) size + k % size] + offsets[k] + mixing[v, k] · features``.
+    ``gains[k] feed[(u cells + g) size + k % size] + offsets + mixing[v, k] · features``.
     """
 
     feed: Floats
@@ -30,7 +30,7 @@ class Terms(NamedTuple):
     cells: Ids  # (sequences, tokens)
     mixing: Floats
     gains: Floats
-    offsets: Floats
+    offsets: Floats  # (samples, tokens, k)
     tops: Floats
     prices: Floats  # (tokens, k), of one squared level
     targets: Floats  # (samples, tokens, k)
@@ -51,6 +51,8 @@ class Numbering(NamedTuple):
 
 
 class Scratch(NamedTuple):
+    """Working memory of `search_tile`."""
+
     rows: Ints
     numbers: Floats  # for each token and coordinate: its shift, gain, top, target and price
     alive: Ints
@@ -123,7 +125,7 @@ def _scan(
                 for i in range(tokens):
                     for c in range(size):
                         r, k = i * size + c, part * size + c
-                        shift = terms.offsets[k]
+                        shift = terms.offsets[sample, i, k]
                         for e in range(features.shape[3]):
                             shift += mixing[v, k, e] * features[score, sequence, i, e]
                         rows[r] = feed_row + cells[sequence, i] * size + c
@@ -195,7 +197,7 @@ def _combine(
     node, score, group = place
     picks, losses, least = scratch.picks, scratch.losses, scratch.least
     policies, values, parts = front.policies, front.values, len(picks)
-    depth = work = 0
+    depth, work, pruning = 0, 0, bounds[2] < np.inf
     picks[0] = -1
     while depth >= 0 and size < len(values):
         picks[depth] += 1
@@ -211,7 +213,7 @@ def _combine(
         if value > bounds[0]:
             continue
         index, beaten = _least_index(numbering, group, score, depth + 1, scratch), False
-        for k in range(size):  # nodes come in order
+        for k in range(size * pruning):  # nodes come in order
             beaten |= values[k] <= value and (policies[k, 0] < node or policies[k, 1] <= index)
         work += 10
         if beaten:
@@ -220,8 +222,8 @@ def _combine(
             depth += 1
             picks[depth] = -1
         elif value > bounds[1]:
-            bounds[0], kept = min(bounds[0], value + bounds[2]), 0
-            for k in range(size):
+            bounds[0], kept = min(bounds[0], value + bounds[2]), size * (not pruning)
+            for k in range(size * pruning):
                 earlier = policies[k, 0] < node or policies[k, 1] < index
                 policies[kept, 0], policies[kept, 1] = policies[k, 0], policies[k, 1]
                 values[kept] = values[k]
@@ -239,8 +241,9 @@ def search_tile(
     """Find the policies that matter among some nodes, groups and scores.
 
     `bounds` holds the largest value that matters, the value that one must be above, and the
-    tolerance. `floors` bounds each part's loss under the first law from below. Return the size of
-    the front, which is incomplete if it is full, and the work in vector steps.
+    tolerance. If that is infinite, no policy displaces another. `floors` bounds each part's loss
+    under the first law from below. Return the size of the front, which is incomplete if it is full,
+    and the work in vector steps.
     """
     parts, laws = scratch.least.shape
     least, groups, columns = scratch.least, len(numbering.units), len(numbering.digits)

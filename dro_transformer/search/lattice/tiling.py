@@ -6,16 +6,22 @@ and scores are fixed, each row of ``W`` and ``V`` is chosen alone.
 
 A tile is a range of groups of feed-forward parts, with a range of scores. Tiles take the place of
 the last layer's actions in the tree, but the indices in one tile are scattered.
+
+The kernel adds in another order than the layer, so at a rounding boundary their levels could
+differ. Its outputs are therefore pulled towards their targets by more than the round-off, which
+makes its losses lower bounds. The policies that it keeps are evaluated exactly. If one turns out
+worse, it may have displaced others, and the tile is searched again with none displaced.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dro_transformer._support import Array, Floats, Ids, Ints, distinct_rows
+from dro_transformer._support import Array, Floats, Ids, Ints, distinct_rows, require_memory
 from dro_transformer.layers import (
     TIE_NUDGE,
     Factors,
@@ -31,10 +37,12 @@ from dro_transformer.layers import (
     multiset_count,
     multisets,
     place_values,
+    round_off,
 )
-from dro_transformer.search.block import Block
-from dro_transformer.search.incumbent import Incumbent
-from dro_transformer.search.objective import Objective
+from dro_transformer.search.objective import Incumbent, Objective
+
+if TYPE_CHECKING:
+    from dro_transformer.search.tree import Block
 
 _LANES = 16
 _COLUMNS = 1024  # feed-forward parts in one group
@@ -48,14 +56,17 @@ _ATTENTION_WORK = 15  # of one token
 
 
 @dataclass(frozen=True, eq=False)
-class _Whole:
-    """Distinct factors. One part has all scored coordinates, and a group is a range of `feed`."""
+class _ByFactors:
+    """Actions as triples of a distinct feed-forward part, matrix of scores and matrix of values.
+
+    All scored coordinates are chosen together, and a group is a range of feed-forward parts.
+    """
 
     family: Family
     factors: Factors
     scored: Ints
 
-    groups_at_once = 1
+    kind, groups_at_once = "factors", 1
 
     @property
     def scores(self) -> Ints:
@@ -70,6 +81,12 @@ class _Whole:
         return min(len(self.factors.feed), _COLUMNS, max(_CHOICES // self.values.size, _LANES))
 
     @property
+    def largest(self) -> Weights:
+        """Weights whose largest entries are those of the family."""
+        feed, scores, values = map(self.family.take, (self.factors.feed, self.scores, *self.values))
+        return feed._replace(Q=scores.Q, K=scores.K, V=values.V)
+
+    @property
     def group_count(self) -> int:
         return -(-len(self.factors.feed) // self.columns)
 
@@ -82,15 +99,18 @@ class _Whole:
 
 
 @dataclass(frozen=True, eq=False)
-class _Rows:
-    """A lattice. Each scored coordinate is a part, and a group is a multiset of hidden units."""
+class _ByRows:
+    """A lattice's actions with each scored coordinate's row of ``W`` and ``V`` chosen alone.
+
+    A group is a multiset of hidden units.
+    """
 
     family: Lattice
     units: HiddenUnits
     scores: Ints
     scored: Ints
 
-    groups_at_once = 2**10
+    kind, groups_at_once = "rows", 2**10
 
     @cached_property
     def values(self) -> Ints:
@@ -100,6 +120,10 @@ class _Rows:
     @property
     def columns(self) -> int:
         return int(self.family.levels ** self.family.widths[1])
+
+    @property
+    def largest(self) -> Weights:
+        return self.family.take(np.zeros(1, np.int64))
 
     @property
     def group_count(self) -> int:
@@ -117,8 +141,9 @@ class _Rows:
 class Tiling:
     """The tiles of one objective's last layer."""
 
-    def __init__(self, objective: Objective, form: _Whole | _Rows):
+    def __init__(self, objective: Objective, form: _ByFactors | _ByRows):
         self.objective, self.form = objective, form
+        self._made: dict[bool, tuple[Floats, ...]] = {}
         (samples, tokens, dim), scored = objective.x.shape, len(form.scored)
         (parts, rows), laws = form.values.shape, len(objective.schedule.starts) - 1
         # For one node: the steps of one group and one matrix of scores, and the sizes of tables.
@@ -127,17 +152,17 @@ class Tiling:
         per_cell, cells = (form.columns + _LANES) * dim // parts, samples * tokens
         in_grid = math.prod(objective.setting.grid.levels.tolist())
         feed = min(cells, in_grid) * per_cell
-        scores = _within(len(form.scores), _CALL_STEPS // steps, _TABLE_SIZE // attention)
+        scores = _at_most_each(len(form.scores), _CALL_STEPS // steps, _TABLE_SIZE // attention)
         steps *= scores
-        groups = _within(
+        groups = _at_most_each(
             form.group_count, form.groups_at_once, _CALL_STEPS // steps, _TABLE_SIZE // feed
         )
-        crowd = _TABLE_SIZE // (groups * per_cell)  # the cells that a table has room for
+        room = _TABLE_SIZE // (groups * per_cell)  # the cells that a table has room for
         self.shape, self.tile_steps = (scores, groups), steps * groups
-        self._nodes = _within(
+        self._nodes = _at_most_each(
             _CALL_STEPS // self.tile_steps,
             _TABLE_SIZE // (attention * scores),
-            _TABLE_SIZE if in_grid <= crowd else crowd // cells,
+            _TABLE_SIZE if in_grid <= room else room // cells,
         )
         self._across = -(-form.group_count // groups)
         self.size = 8 * (3 * feed + 3 * attention + parts * form.columns * rows * (laws + 2))
@@ -147,11 +172,12 @@ class Tiling:
 
     @property
     def name(self) -> str:
-        """What tells this numbering of the tiles from another."""
-        return f"{type(self.form).__name__} {self.form.columns} {self.shape} {len(self)}"
+        """A label of this numbering of the tiles, by which a checkpoint recognizes it."""
+        return f"{self.form.kind} {self.form.columns} {self.shape} {len(self)}"
 
     @property
     def by_rows(self) -> bool:
+        """Whether the coordinates are chosen apart."""
         return len(self.form.values) > 1
 
     @property
@@ -161,11 +187,15 @@ class Tiling:
         return form.group_count * form.columns * len(form.scores) * len(form.values[0])
 
     def search(
-        self, leaves: Block, known: Incumbent, threshold: Callable[[Block], float]
-    ) -> Iterator[tuple[Block, Ints, Ints, float]]:
-        """Yield parts of a block, each with the nodes and last actions that matter, and the work.
+        self,
+        leaves: "Block",
+        known: Incumbent,
+        threshold: Callable[["Block"], float],
+        offer: Callable[["Block", Ints, Ints], list[float]],
+    ) -> Iterator[float]:
+        """Hand `offer` the nodes and last actions that can matter, and yield each tile's work.
 
-        `threshold` is asked before each step for the largest value that matters.
+        `offer` returns their exact values. `threshold` gives the largest value that still matters.
         """
         form, setting = self.form, self.objective.setting
         for start in range(0, len(leaves.ids), self._nodes):
@@ -183,53 +213,68 @@ class Tiling:
                     work = _ATTENTION_WORK * len(scores) * cells.size
                 groups = range(form.group_count)[column * self.shape[1] :][: self.shape[1]]
                 table, *numbers = form.feed(setting.layer, np.array(groups), points)
-                found, steps = self._run(
-                    (_padded(table), features, cells),
+                run = partial(
+                    self._run,
+                    (_padded(table), features, cells, *self._constants(known.above == -math.inf)),
                     (*numbers, scores, form.values),
                     part.ids,
-                    (limit, known.above, known.tolerance),
                     known.floors or (0.0,) * len(form.values),
                 )
-                yield part, found[:, 0], found[:, 1], work + _VECTOR_WORK * (steps + table.size / 2)
+                found, values, steps = run((limit, known.above, known.tolerance))
+                if np.any(offer(part, *found.T) > values * (1 + 1e-13) + known.tolerance / 2):
+                    found, _, more = run((threshold(part), known.above, math.inf))
+                    offer(part, *found.T)
+                    steps += more
+                yield work + _VECTOR_WORK * (steps + table.size / 2)
 
     def _features(self, tokens: Floats, scores: Ints) -> Floats:
         """Return each head's means, and a residual path's tokens, for each matrix of scores."""
-        weights = Weights(*(weight[:, None] for weight in self.form.family.take(scores)))
+        weights = self.form.family.take(scores).map(lambda weight: weight[:, None])
         layer = self.objective.setting.layer
         means = layer.attend(tokens, weights)
         heads = list(np.moveaxis(means.reshape(*means.shape[:2], -1, *tokens.shape[1:]), 2, 0))
         own = [np.broadcast_to(tokens, heads[0].shape)] if layer.residual else []
         return np.ascontiguousarray(np.concatenate(heads + own, axis=-1))
 
-    @cached_property
-    def _constants(self) -> tuple[Floats, ...]:
-        """Return the rest of `Terms`, from `mixing` on."""
+    def _constants(self, pulled: bool) -> tuple[Floats, ...]:
+        """Return the rest of `Terms`, from `mixing` on, with outputs `pulled` to their targets.
+
+        A search for the values above a given one cannot use lower bounds, so it does not pull.
+        """
+        if pulled in self._made:
+            return self._made[pulled]
         setting, form = self.objective.setting, self.form
         grid, scored = setting.grid, form.scored
         step, mixing = grid.step[scored], _by_row(form.family.take(form.values.sum(axis=0)).V)
         if setting.layer.residual:
             mixing = np.dstack([mixing, np.tile(np.eye(setting.dim), (len(mixing), 1, 1))])
+        # Every boundary is half a step or more from the middle of a target's nearest level.
+        pull = min(3 * round_off(setting.layer, form.largest), 1.0) * pulled
+        targets, tops = self.objective.steps[..., scored], grid.levels[scored] - 1
+        middles = np.rint(np.clip(targets, 0, tops)) + 0.5
         arrays = (
-            mixing[:, scored] / step[:, None],
-            1 / step,
-            0.5 + TIE_NUDGE - grid.low[scored] / step,
-            grid.levels[scored] - 1,
+            (1 - pull) * mixing[:, scored] / step[:, None],
+            (1 - pull) / step,
+            (1 - pull) * (0.5 + TIE_NUDGE - grid.low[scored] / step) + pull * middles,
+            tops,
             np.outer(setting.loss.masses, setting.loss.prices[scored]),
-            self.objective.steps[..., scored],
+            targets,
         )
-        return tuple(np.array(array, np.float64, order="C") for array in arrays)
+        self._made[pulled] = tuple(np.array(array, np.float64, order="C") for array in arrays)
+        return self._made[pulled]
 
     def _run(
         self,
-        tables: tuple[Floats, Floats, Ids],
+        tables: tuple[Array, ...],
         numbers: tuple[Ints, ...],
         ids: Ids,
-        bounds: tuple[float, float, float],
         floors: tuple[float, ...],
-    ) -> tuple[Ints, int]:
-        from dro_transformer.search.backends import tile_kernels as kernels
+        bounds: tuple[float, float, float],
+    ) -> tuple[Ints, Floats, int]:
+        """Call `search_tile` with enough room. Return its policies, their values and its work."""
+        from dro_transformer.search.lattice import kernels
 
-        terms, schedule = kernels.Terms(*tables, *self._constants), self.objective.schedule
+        terms, schedule = kernels.Terms(*tables), self.objective.schedule
         numbering = kernels.Numbering(*(np.array(array, order="C") for array in numbers))
         scratch, room = kernels.new_scratch(terms, numbering, len(schedule.starts) - 1), _FRONT
         while True:
@@ -239,8 +284,9 @@ class Tiling:
                 terms, numbering, np.ascontiguousarray(ids), schedule, *limits, scratch, front
             )
             if size < room:
-                return front.policies[:size], work
+                return front.policies[:size], front.values[:size], work
             room *= 4
+            require_memory(24 * room, "Listing the tied policies", "Use a smaller lattice.")
 
 
 def tiling_of(objective: Objective, family: Family, factors: Factors | None) -> Tiling | None:
@@ -249,13 +295,15 @@ def tiling_of(objective: Objective, family: Family, factors: Factors | None) -> 
     if not (setting.layer.separable and setting.loss.separable):
         return None
     scored = np.flatnonzero(setting.loss.scored)
-    forms: list[_Whole | _Rows] = [] if factors is None else [_Whole(family, factors, scored)]
+    forms: list[_ByFactors | _ByRows] = (
+        [] if factors is None else [_ByFactors(family, factors, scored)]
+    )
     if (units := hidden_units(family, setting.layer)) is not None:
         lattice, scores = units.lattice, distinct_scores(family)
         places = place_values(lattice)
         row = (places.W.size + places.V.size) // setting.dim
         if scores is not None and lattice.levels**row <= _CHOICES:
-            forms.append(_Rows(lattice, units, scores, scored))
+            forms.append(_ByRows(lattice, units, scores, scored))
     tilings = [Tiling(objective, f) for f in forms if f.columns * f.values.shape[1] <= _CHOICES]
     tilings = [tiling for tiling in tilings if tiling.tile_steps <= _LONGEST_CALL]
     return min(tilings, key=lambda tiling: tiling.action_count, default=None)
@@ -267,7 +315,8 @@ def _by_row(V: Array) -> Array:
     return V.reshape(len(V), -1, dim, dim).swapaxes(1, 2).reshape(len(V), dim, -1)
 
 
-def _within(*limits: int) -> int:
+def _at_most_each(*limits: int) -> int:
+    """Return the least of some limits, but at least 1."""
     return max(min(limits), 1)
 
 

@@ -1,14 +1,37 @@
-"""The search's inner loops. The NumPy back end is their oracle."""
+"""The compiled back end and its kernels, whose oracle is the NumPy one. This loads numba."""
 
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Floats, Ids, Ints, Singles
+from dro_transformer._support import (
+    Array,
+    Bools,
+    Floats,
+    Ids,
+    Ints,
+    Levels,
+    OutOfTime,
+    Singles,
+    as_words,
+)
 from dro_transformer._support.compiler import WIDTH, Lanes, inner, kernel, lanes, load, store
-from dro_transformer.layers import FastLayers
-from dro_transformer.layers.compiled import COLUMNS, enclose_columns
+from dro_transformer.layers import Weights, weight_shapes
+from dro_transformer.layers.compiled import (
+    COLUMNS,
+    FastLayers,
+    Layers,
+    advance,
+    enclose_columns,
+    new_table,
+    new_workspace,
+    pack,
+)
+from dro_transformer.search.backends import Backend
 from dro_transformer.search.objective import Schedule
+
+FARTHEST = 1e9  # grid steps: a target beyond is bounded as if it were there, lest float32 overflow
 
 
 class Scoring(NamedTuple):
@@ -24,6 +47,102 @@ class Scoring(NamedTuple):
     travel: Singles
     unit: float
     matched: bool
+
+
+class CompiledBackend(Backend):
+    """The layers for which `Layer.has_kernels`, and the squared loss, in vector kernels."""
+
+    can_screen = True
+
+    def prepare(self, weights: Weights) -> Layers:
+        return pack(self.setting.layer, weights)
+
+    def advance(self, actions: Layers, table: Levels) -> Levels:
+        return advance(actions, table)
+
+    def bound_last(
+        self, actions: Layers, table: Levels, ids: Ids, wanted: Bools, threshold: float
+    ) -> tuple[Floats, int]:
+        (_, tokens, dim), room = table.shape, len(ids) + 2 * COLUMNS
+        queue = Queue(
+            sequences=np.empty(room, np.uint32),
+            samples=np.empty(room, np.uint32),
+            held=np.full(COLUMNS, -1),
+            **{name: new_table(tokens * dim) for name in ("x", "y", "low", "high")},
+            work=new_workspace(actions).lanes,
+            nearest=new_table(tokens),
+            losses=new_table(1, room),
+        )
+        nodes = table.reshape(len(table), -1).astype(np.float32), ids.T.copy()
+        bounds = np.full((len(actions.fast.V), len(ids)), np.inf)
+        schedule = self.objective.schedule
+        return bounds, bound_last(
+            actions.fast, *nodes, schedule, self.scoring, threshold, queue, wanted, bounds
+        )
+
+    def branch(
+        self, ids: Ids, transitions: Ids, wanted: Bools, threshold: float
+    ) -> tuple[Ids, Ints]:
+        children = np.empty((wanted.size, ids.shape[1]), np.uint32)
+        kept = np.empty(wanted.size, np.int64)
+        pool = self.objective.schedule, self.objective.features
+        count = list_children(ids, transitions, wanted, *pool, threshold, children, kept)
+        return children[:count], kept[:count]
+
+    def distinct(self, rows: Array) -> tuple[Ids, Ids]:
+        slots = np.full(1 << (2 * len(rows)).bit_length(), -1, np.int32)
+        first, kinds = np.empty(len(rows), np.uint32), np.empty(len(rows), np.uint32)
+        count = number_rows(np.require(as_words(rows), requirements="W"), slots, first, kinds)
+        return first[:count], kinds
+
+    def load(self) -> None:
+        """Load each kernel by a tiny call. If one raises `OutOfTime`, still ask for the others."""
+        setting, table = self.setting, self.objective.x[:1]
+        zeros = (np.zeros((1, *shape)) for shape in weight_shapes(setting.dim, 1, 1).values())
+        actions, wanted = self.prepare(Weights(*zeros)), np.zeros((1, 1), bool)
+        ids, late = np.zeros((1, len(self.objective)), np.uint32), False
+        for call in (
+            partial(self.distinct, table),
+            partial(self.advance, actions, table),
+            partial(self.branch, ids, ids, wanted, 0.0),
+            partial(self.bound_last, actions, table, ids, wanted, 0.0),
+        ):
+            try:
+                call()
+            except OutOfTime:
+                late = True
+        if late:
+            raise OutOfTime
+
+    @cached_property
+    def scoring(self) -> Scoring:
+        """The targets and the loss's weights in float32, rounded so that losses can only fall."""
+        setting, steps = self.setting, self.objective.steps.reshape(len(self.objective), -1)
+        unit = setting.diameter**2
+        prices, travel = setting.loss.prices / unit, np.minimum(setting.metric.travel / unit, 1e6)
+        # Tiny terms are dropped, since float32 does not round them to a relative error.
+        prices[prices < 1e-30], travel[travel < 1e-30] = 0.0, 0.0
+        roundings = setting.tokens + setting.dim + 8
+        top = np.tile(setting.grid.levels - 1, setting.tokens)
+        inside = np.clip(steps, 0, top)
+        if (offsets := inside - (levels := np.rint(inside))).any():
+            # A target off the grid moves towards its level, to a number that float32 holds. It
+            # leaves other levels by less than a quantum, and they are half a step away or more.
+            quantum = 2.0 ** (int(setting.grid.levels.max()).bit_length() - 23)
+            levels += np.trunc(offsets / quantum) * quantum
+            roundings += int(4 * quantum * 2**23)
+        steps = np.where(steps == inside, levels, towards_box(steps, top))
+        arrays = (steps, prices, setting.loss.masses, travel)
+        singles = (np.array(array, np.float32, order="C") for array in arrays)
+        return Scoring._make([*singles, unit * (1 - roundings * 2.0**-23), setting.matched])
+
+
+def towards_box(steps: Floats, top: Array) -> Singles:
+    """Round targets to float32 so that one outside ``[0, top]`` comes no further from any level."""
+    near, inside = np.clip(steps, -FARTHEST, FARTHEST).astype(np.float32), np.clip(steps, 0, top)
+    return np.asarray(
+        np.where(steps == inside, near, np.nextafter(near, inside.astype(np.float32)))
+    )
 
 
 @inner
@@ -107,7 +226,7 @@ def list_children(
 
 
 class Queue(NamedTuple):
-    """Scratch memory for `screen`: tables of pairs of a sequence and a target, and their losses."""
+    """Scratch memory for `bound_last`: tables of pairs of a sequence and a target, and their losses."""
 
     sequences: Ids
     samples: Ids
@@ -183,7 +302,7 @@ def _score_queue(
 
 
 @kernel
-def screen(
+def bound_last(
     fast: FastLayers,
     table: Singles,
     ids: Ids,
@@ -194,7 +313,7 @@ def screen(
     wanted: Bools,
     bounds: Floats,
 ) -> int:
-    """Bound the objective of each last action from each node, and return the number of losses used.
+    """Bound the objective of each last action from each node, and return how many losses it took.
 
     `ids` (samples, nodes) indexes the sequences in `table`. `bounds` (actions, nodes) gets a lower
     bound, or keeps its infinity where it is not `wanted` or a partial sum passed the threshold.

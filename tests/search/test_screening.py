@@ -1,4 +1,4 @@
-"""The sieve alone, with no good first guess to hide a policy that it loses."""
+"""Screening alone, with no good first guess to hide a policy that it loses."""
 
 import numpy as np
 import oracles
@@ -7,11 +7,11 @@ import pytest
 import dro_transformer as dt
 from dro_transformer.control.problem import empirical_law
 from dro_transformer.layers.actions import weights_at
-from dro_transformer.layers.compiled.table import tabulate
+from dro_transformer.layers.compiled import tabulate
 from dro_transformer.model.setting import setting_of
-from dro_transformer.search.backends.compiled import CompiledBackend
-from dro_transformer.search.backends.sieve import sieve
+from dro_transformer.search.kernels import CompiledBackend
 from dro_transformer.search.objective import Objective
+from dro_transformer.search.screening import screen
 from dro_transformer.search.tree import Tree
 
 
@@ -42,10 +42,10 @@ def test_it_keeps_every_policy_within_the_threshold(seed):
     last = tabulate(setting.layer, weights_at(problem.actions[1], range(18)))
 
     def passed(threshold):
-        bits, _ = sieve(backend, first, last, tree.root(), threshold)
+        bits, _ = screen(backend, first, last, tree.root(), threshold)
         return np.unpackbits(bits[0], axis=1, count=18)
 
     for threshold in np.unique(risks) + 1e-12:
         assert passed(threshold)[risks <= threshold].all()
-    if problem.beta == 0:  # attention is then the plain mean, which the sieve knows exactly
+    if problem.beta == 0:  # attention is then the plain mean, which screening knows exactly
         assert not passed(0.5 * risks.min()).any()

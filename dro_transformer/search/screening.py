@@ -1,4 +1,4 @@
-"""A cheap first bound on the last two layers, which dismisses nearly all policies of a deep tree.
+"""Screening: a cheap bound on the last two layers that discards most policies of a deep tree.
 
 After a few layers the tokens of a sequence lie close together, so attention is near their mean.
 The last layer is then enclosed by its table, with no exponential. It covers the matched case.
@@ -20,18 +20,18 @@ from dro_transformer._support.compiler import (
     load,
     store,
 )
-from dro_transformer.layers import Layers
 from dro_transformer.layers.compiled import (
     COLUMNS,
     LastLayer,
+    Layers,
     Workspace,
     move_columns,
     new_table,
     new_workspace,
 )
-from dro_transformer.search.backends.compiled import CompiledBackend
-from dro_transformer.search.backends.plain import Backend
-from dro_transformer.search.block import Block
+from dro_transformer.search.backends import Backend
+from dro_transformer.search.kernels import FARTHEST, CompiledBackend, towards_box
+from dro_transformer.search.tree import Block
 
 _MAX_SAMPLES = 1024  # so that float32 sums stay accurate
 _UP = 1 + 2.0**-14  # more than the round-off of a few dozen float32 operations
@@ -39,7 +39,7 @@ _UP = 1 + 2.0**-14  # more than the round-off of a few dozen float32 operations
 _Sized = tuple[Any, ...]  # its length is a constant of the compiled code
 
 
-def sieve(
+def screen(
     backend: Backend, layers: Layers, last: LastLayer, block: Block, threshold: float
 ) -> tuple[Array, int]:
     """Mark the policies below a block that may be within the threshold.
@@ -56,7 +56,8 @@ def sieve(
     weights = (schedule.weights[:count] * (1 - (count + tokens + 8) * 2.0**-23)).astype(np.float32)
     weights[weights < 1e-8 / count] = 0.0
     groups = tokens if backend.setting.layer.causal else 1
-    steps, shares = backend.objective.steps[samples], backend.setting.loss.masses
+    steps = np.clip(backend.objective.steps[samples], -FARTHEST, FARTHEST)
+    shares = backend.setting.loss.masses
     means = shares @ steps
     scratch = _Scratch(
         x=new_table(tokens * dim),
@@ -66,7 +67,7 @@ def sieve(
         moments=new_table(3 * dim * groups + tokens),
         gaps=new_table(dim, WIDTH),
         aims=new_table(2, tokens * dim),
-        means=means.astype(np.float32),
+        means=towards_box(means, backend.setting.grid.levels - 1),
         variances=(shares @ (steps - means[:, None]) ** 2 / _UP).astype(np.float32),
         alive=np.empty(COLUMNS, np.uint32),
         rows=np.empty(tokens, np.int64),
@@ -78,7 +79,7 @@ def sieve(
     levels, sequences = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
     targets, prices, masses = scoring[:3]
     loss = targets, tuple(masses), tuple(prices), tuple(range(groups))
-    moves = _sieve(layers, last, levels, sequences, samples, weights, loss, limit, scratch, passed)
+    moves = _screen(layers, last, levels, sequences, samples, weights, loss, limit, scratch, passed)
     return passed, moves
 
 
@@ -91,6 +92,8 @@ def advance_pairs(layers: Layers, table: Levels, actions: Ints, sequences: Ints)
 
 
 class _Scratch(NamedTuple):
+    """Working memory of `_screen`, for one table's width of nodes."""
+
     x: Singles
     moved: Singles
     partial: Singles  # the loss so far of each node and last action
@@ -109,6 +112,7 @@ class _Scratch(NamedTuple):
 def _advance_pairs(
     layers: Layers, actions: Ints, states: Levels, x: Singles, out: Singles, work: Workspace
 ) -> None:
+    """Overwrite each row of `states` with its image under its own action."""
     start = 0
     while start < len(states):
         count = 0
@@ -126,10 +130,12 @@ def _advance_pairs(
 
 
 @helper
-def _describe(moved: Singles, count: int, masses: Singles, last: LastLayer, out: Singles) -> None:
-    """Describe each column: its tokens' rows of `feed`, then what each group sees.
+def _write_moments(
+    moved: Singles, count: int, masses: Singles, last: LastLayer, out: Singles
+) -> None:
+    """Write, for each sequence, its tokens' rows of `last.feed` and each group's moments.
 
-    That is the means, the largest deviations and the standard deviations. Those two are rounded up.
+    Those are the means, and the largest and the standard deviations, both rounded up.
     """
     tokens, dim = len(masses), len(last.top)
     groups = (len(out) - tokens) // (3 * dim)
@@ -161,7 +167,7 @@ def _describe(moved: Singles, count: int, masses: Singles, last: LastLayer, out:
 
 
 @inlined
-def _loss(
+def _group_loss(
     last: LastLayer, column: int, scratch: _Scratch, k: int, group: int, sizes: tuple[_Sized, ...]
 ) -> Lanes:
     """Bound from below a group's losses under a vector of last actions, in the `k`-th sequence."""
@@ -206,10 +212,13 @@ def _loss(
 
 
 @inlined
-def _level_loss(
+def _equal_tokens_loss(
     last: LastLayer, column: int, scratch: _Scratch, k: int, entry: int, prices: _Sized
 ) -> Lanes:
-    """Do the same for equal tokens. Their one output is scored against the targets' mean."""
+    """Bound from below the losses of a sequence whose tokens are all equal, as `_group_loss` does.
+
+    They share one output, whose loss is its distance to the targets' mean plus their variance.
+    """
     dim, loss, means = len(prices), lanes.full(0.0), scratch.means
     for c in range(dim):
         centre, margin = load(last.feed, scratch.rows[0] + c, column), load(last.margin, c, column)
@@ -224,7 +233,7 @@ def _level_loss(
 
 
 @inner
-def _sieve(
+def _screen(
     layers: Layers,
     last: LastLayer,
     table: Singles,
@@ -236,6 +245,11 @@ def _sieve(
     scratch: _Scratch,
     passed: Array,
 ) -> int:
+    """Set the bits of `passed` whose bound on the first law's risk is within `limit`.
+
+    Samples are added one by one, for the nodes and vectors of last actions that are still within
+    it. Return how many sequences were moved.
+    """
     x, moved, partial, opened = scratch.x, scratch.moved, scratch.partial, scratch.open
     moments, alive, aims, rows = scratch.moments, scratch.alive, scratch.aims, scratch.rows
     targets, masses, prices, groups = scoring
@@ -257,7 +271,7 @@ def _sieve(
                     for row in range(tokens * dim):
                         x[row, k] = table[sequence, row]
                 move_columns(layers, action, x, count, moved, scratch.work)
-                _describe(moved, count, layers.fast.masses, last, moments)
+                _write_moments(moved, count, layers.fast.masses, last, moments)
                 for row in range(tokens * dim):
                     aims[0, row] = targets[samples[entry], row]
                     aims[1, row] = np.rint(aims[0, row])
@@ -271,11 +285,11 @@ def _sieve(
                     for place in range(opened[node, 0]):
                         column = opened[node, place + 1]
                         if level:
-                            loss = _level_loss(last, column, scratch, k, entry, prices)
+                            loss = _equal_tokens_loss(last, column, scratch, k, entry, prices)
                         else:
                             loss, sizes = lanes.full(0.0), (masses, prices, groups)
                             for group in range(len(groups)):
-                                loss += _loss(last, column, scratch, k, group, sizes)
+                                loss += _group_loss(last, column, scratch, k, group, sizes)
                         so_far = load(partial, node, column) + loss * weights[entry]
                         store(partial, node, column, so_far)
                         opened[node, kept + 1] = column
@@ -287,6 +301,6 @@ def _sieve(
                     break
             for k in range(count):
                 for column in range(last.size):
-                    hopeful = partial[alive[k], column] <= np.float32(limit)
-                    passed[start + alive[k], action, column >> 3] |= hopeful << (7 - column % 8)
+                    surviving = partial[alive[k], column] <= np.float32(limit)
+                    passed[start + alive[k], action, column >> 3] |= surviving << (7 - column % 8)
     return work

@@ -1,1 +1,0 @@
-"""The arithmetic of the search: in NumPy, compiled, and in torch."""
