@@ -226,7 +226,7 @@ def list_children(
 
 
 class Queue(NamedTuple):
-    """Scratch memory for `bound_last`: tables of pairs of a sequence and a target, and their losses."""
+    """Scratch memory for `bound_last`: pairs of a sequence and a target, and their losses."""
 
     sequences: Ids
     samples: Ids
