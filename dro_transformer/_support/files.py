@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from dro_transformer._migrations import upgrade_header
 from dro_transformer._support.arrays import Array
 from dro_transformer._support.errors import (
     MAX_FILE_BYTES,
@@ -201,6 +202,7 @@ def open_archive(
             f"{version}. Upgrade dro-transformer."
         )
     try:
+        upgrade_header(header)
         yield header, arrays
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
