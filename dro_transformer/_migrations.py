@@ -40,6 +40,13 @@ def upgrade_header(header: dict[str, Any]) -> None:
     """
     if header["kind"] == "decoder" and header["format_version"] == 1:
         header["training"]["recipe"]["method"] = "plain"
+    if header["kind"] == "checkpoint" and "search" in header["sections"]:
+        record = header["sections"]["search"]["record"]
+        if "orders" in record:  # 0.2.0 began each with the name of a class
+            record["orders"] = [
+                order.replace("_Whole ", "factors ").replace("_Rows ", "rows ")
+                for order in record["orders"]
+            ]
 
 
 def load_old_state(instance: Any, state: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -83,7 +83,7 @@ class Problem(HasSetting):
         middle of the box in the targets' units. `B` and `c` are in the user's units, and act on
         flattened, unclipped sequences: their shapes are (tokens * target_dim, tokens * input_dim)
         and (tokens * target_dim,). ``True`` fits them by least squares. The search then fits the
-        residuals; it is slower if some exceed half of the targets' range.
+        residuals.
 
     Attributes
     ----------
@@ -215,10 +215,7 @@ class Problem(HasSetting):
             _arrangement=arrangement_of(self.data),
             _seen=self._seen,
         )
-        setting = self._setting
-        return Transformer(
-            setting if setting.targets_in_box else replace(setting, targets_in_box=True), provenance
-        )
+        return Transformer(self._setting, provenance)
 
     def _origin_of_units(self) -> Origin:
         """Return where the map into the box came from: the scaling, and any linear path."""
@@ -285,13 +282,10 @@ def _setting_for(data: Dataset, sets: tuple[ActionSet, ...], options: Arguments)
         given["linear"] = least_squares_path(data, bool(given["causal"]))
     setting = Setting.build(given)
     setting.require_squarable_errors()
-    for units, values in (setting.inputs, data.x), (setting.targets, data.y):
-        is_target = units is setting.targets
-        if is_target and setting.linear is not None:
-            y, grid = setting.to_box(data).rounded(setting.grid).y, setting.grid
-            return replace(setting, targets_in_box=np.array_equal(y, grid.quantize(y)))
+    sides = [(setting.inputs, data.x), (setting.targets, data.y)]
+    for units, values in sides if setting.linear is None else sides[:1]:
         if outside := units.describe_outside(values):
-            own = "target " if setting.scaling is not None and is_target else ""
+            own = "target " if setting.scaling is not None and units is setting.targets else ""
             raise InputError(
                 f"{outside}. Training data must lie inside: widen the {own}low and high, or "
                 "fit a Scaling to the data."
@@ -319,7 +313,7 @@ def least_squares_path(data: Dataset, causal: bool) -> tuple[Floats, Floats]:
             B[rows, :past] = np.linalg.lstsq(features[:, :past], targets[:, rows])[0].T
     else:
         B = np.linalg.lstsq(features, targets)[0].T
-    B = B / spans
+    B /= spans
     return B, y_mean - B @ x_mean
 
 

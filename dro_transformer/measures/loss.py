@@ -97,7 +97,7 @@ class Loss:
 
     @property
     def quadratic(self) -> bool:
-        """Whether it is ``W_λ²`` against targets in the box, as kernels and most bounds assume."""
+        """Whether it is ``W_λ²``, as the kernels and most bounds assume."""
         return False
 
     @property
@@ -113,10 +113,7 @@ class Loss:
     def require_quadratic(self, method: str) -> None:
         """Refuse `method`, the subject of the message, unless the loss is `quadratic`."""
         if not self.quadratic:
-            raise InputError(
-                f"{method} covers only the squared loss against targets in the box. Use solve(), "
-                "or a ball of scenarios."
-            )
+            raise InputError(f"{method} covers only the squared loss. Use a ball of scenarios.")
 
     @property
     def prices(self) -> Floats:
@@ -158,9 +155,7 @@ class Loss:
 
 @dataclass(frozen=True, eq=False)
 class SquaredLoss(Loss):
-    """``W_λ(output, target)²``. Only with a linear path can targets fail to be `in_box`."""
-
-    in_box: bool = True
+    """``W_λ(output, target)²``."""
 
     def __call__(self, outputs: Floats, targets: Floats) -> Floats:
         if not self.scored.all():
@@ -169,17 +164,15 @@ class SquaredLoss(Loss):
 
     @property
     def quadratic(self) -> bool:
-        return self.in_box
+        return True
 
     def largest(self, low: Floats | None = None, high: Floats | None = None) -> float:
-        self.require_quadratic("The range of the loss")
         grid = self.grid
         low, high = grid.low if low is None else low, grid.high if high is None else high
         # Leaving each token in its position is one transport plan, so it bounds the loss.
         return float(np.sum(np.maximum(high - grid.low, grid.high - low)[self.scored] ** 2))
 
     def slope(self, diameter: float) -> float:
-        self.require_quadratic("The Lipschitz constant of the loss")
         return 2 * diameter
 
     def features(self, steps: Floats) -> Floats:

@@ -76,8 +76,9 @@ class TorchTransformer(nn.Module):
         width = len(self.target_low)
         if self.B is None:
             return self.target_low + (tokens - self.low)[..., :width] * self.target_scale
-        correction = (tokens - (self.low + self.high) / 2)[..., :width] * self.target_scale
-        return nn.functional.linear(x.flatten(-2), self.B, self.c).view_as(correction) + correction
+        correction: Tensor = (tokens - (self.low + self.high) / 2)[..., :width] * self.target_scale
+        line: Tensor = nn.functional.linear(x.flatten(-2), self.B, self.c)
+        return line.view_as(correction) + correction
 
     def _settle(self, tokens: Tensor) -> Tensor:
         """Clip tokens to the box, and round them if the model is quantized."""

@@ -1,5 +1,6 @@
 """What is recorded about a model beside its weights, and the ``.npz`` file that holds it all."""
 
+import io
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -190,7 +191,10 @@ def describe_action_sets(
 
 
 def write_model(
-    path: PathLike, setting: Setting, provenance: Provenance, calibration: Calibration | None
+    path: PathLike | io.BytesIO,
+    setting: Setting,
+    provenance: Provenance,
+    calibration: Calibration | None,
 ) -> None:
     """Write everything that a `Transformer` holds."""
     arrays: dict[str, Array] = {
@@ -222,7 +226,7 @@ def write_model(
     save_archive(path, "model", FORMAT_VERSION, header, arrays)
 
 
-def read_model(path: PathLike) -> tuple[Setting, Provenance, Calibration | None]:
+def read_model(path: PathLike | io.BytesIO) -> tuple[Setting, Provenance, Calibration | None]:
     """Invert `write_model`, and refuse a file whose parts disagree."""
     with open_archive(path, "model", FORMAT_VERSION) as (header, arrays):
         prints = np.append(arrays["trained_on"], arrays["also_saw"])

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from dro_transformer._support import Bools, Floats, Ints, read_only, warn
+from dro_transformer._support import Bools, Floats, Ints, OutOfTime, compiling_for, read_only, warn
 from dro_transformer.data import Dataset
 from dro_transformer.layers import Weights, from_levels, stacked, to_levels
 from dro_transformer.measures import rounded_targets
@@ -49,10 +50,12 @@ class Network:
         if attends and layer.quantized and layer.has_kernels and tokens.size >= _KERNEL_NUMBERS:
             from dro_transformer.layers.compiled import advance, pack
 
-            levels = to_levels(layer.grid, tokens)
-            for weights in self.weights:
-                (levels,) = advance(pack(layer, stacked([weights])), levels)
-            return from_levels(layer.grid, levels)
+            # NumPy does the work while the kernel is still being compiled.
+            with suppress(OutOfTime), compiling_for(0.0):
+                levels = to_levels(layer.grid, tokens)
+                for weights in self.weights:
+                    (levels,) = advance(pack(layer, stacked([weights])), levels)
+                return from_levels(layer.grid, levels)
         per_head = max(setting.dim, 4 * setting.tokens * attends)  # scores take several arrays
         per_token = max(max(w.heads * per_head, len(w.b)) for w in self.weights)
         outputs, size = np.empty_like(tokens), _CACHED_NUMBERS // (setting.tokens * per_token) or 1
@@ -124,7 +127,7 @@ def causal_windows(length: int, tokens: int) -> Ints:
     sequence is padded with its last step, which no earlier output sees.
     """
     starts = np.arange(max(length - tokens, 0) + 1)
-    return np.minimum(starts[:, None] + np.arange(tokens), length - 1)
+    return np.asarray(np.minimum(starts[:, None] + np.arange(tokens), length - 1))
 
 
 def _losses(setting: Setting, outputs: Floats, targets: Floats) -> Floats:

@@ -148,7 +148,7 @@ class Setting:
     entry for each. `scored_tokens` is None if all are scored.
 
     With a `linear` path, the targets in the box are the residuals that it leaves. They are not
-    clipped, and `targets_in_box` is false in a problem whose own lie outside.
+    clipped, so they may lie outside it.
 
     The setting of the base model, `base`, rounds neither tokens nor masses.
     """
@@ -292,7 +292,7 @@ class Setting:
         metric = self.metric
         if self.scored_tokens is not None:
             metric = replace(metric, counts=metric.counts * self.scored_tokens)
-        return SquaredLoss(metric, self.grid, self.scored, self.targets_in_box)
+        return SquaredLoss(metric, self.grid, self.scored)
 
     @cached_property
     def inputs(self) -> Units:

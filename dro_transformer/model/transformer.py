@@ -1,9 +1,8 @@
 """The trained model and its risk."""
 
+import io
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -185,15 +184,12 @@ def _named_columns(frame: Any, names: Names) -> Array:
 
 def model_to_bytes(model: Transformer) -> bytes:
     """Return the content of a model's file."""
-    with TemporaryDirectory() as folder:
-        model.save(path := Path(folder, "model.npz"))
-        return path.read_bytes()
+    write_model(stream := io.BytesIO(), setting_of(model), model.provenance, model.calibration)
+    return stream.getvalue()
 
 
 def model_from_bytes(content: bytes) -> Transformer:
-    with TemporaryDirectory() as folder:
-        (path := Path(folder, "model.npz")).write_bytes(content)
-        return Transformer.load(path)
+    return Transformer(*read_model(io.BytesIO(content)))
 
 
 def network_of(model: Transformer, quantized: bool = True) -> Network:

@@ -53,6 +53,18 @@ def test_solve_equals_brute_force_on_the_residuals(seed, size):
         assert solution.model.provenance.training.train_mse == pytest.approx(data.weights @ errors)
 
 
+@pytest.mark.parametrize("size", [0.002, 0.1])
+def test_the_search_of_a_lattice_agrees_with_bellman(size):
+    data = plant(0)
+    data = dt.Dataset(data.x[..., :1], data.y)
+    actions = dt.ActionSet.lattice(2, 1, hidden=1)
+    B, c = problem_of(data, actions).linear
+    B = B + size * np.random.default_rng(0).normal(size=B.shape)
+    problem = problem_of(data, actions, linear=(B, c), layers=3, grid=dt.Grid(levels=5))
+    solution, reference = dt.solve(problem), dt.bellman(problem)
+    assert (solution.policy, solution.value) == (reference.policy, pytest.approx(reference.value))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_fitted_path_solves_the_normal_equations(causal):
     data = plant(0, 40)

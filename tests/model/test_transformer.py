@@ -1,3 +1,4 @@
+import contextlib
 import json
 import zipfile
 from pathlib import Path
@@ -137,5 +138,6 @@ def test_much_data_goes_through_the_kernel_to_the_same_outputs(seed, monkeypatch
     model = problem.model([len(actions) - 1 for actions in problem.actions])
     plain = model.predict(problem.data.x)
     monkeypatch.setattr("dro_transformer.model.network._KERNEL_NUMBERS", 0)
+    monkeypatch.setattr("dro_transformer.model.network.compiling_for", contextlib.nullcontext)
     monkeypatch.setattr("dro_transformer.model.network.Network.flow", None)
     assert np.array_equal(model.predict(problem.data.x), plain)
