@@ -19,7 +19,13 @@ _PICKLED = (
     "model.provenance", "model.setting", "model.transformer", "model.units", "robust.ball",
     "training.estimator",
 )  # fmt: skip
-_OLD_MODULES = {"_origin", "_support.origin", *_PICKLED, *(m.replace(".", "._") for m in _PICKLED)}
+_OLD_MODULES = {
+    "_origin",
+    "_support.origin",
+    "control._bellman",
+    *_PICKLED,
+    *(m.replace(".", "._") for m in _PICKLED),
+}
 _OLD_ECCT_MODULES = (
     "_architecture", "_attention", "_code", "_decoder", "_networks", "_recipe", "codes.code",
     "decoders.architecture", "decoders.attention", "decoders.decoder", "decoders.networks",
