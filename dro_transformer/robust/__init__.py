@@ -1,5 +1,6 @@
 """The Wasserstein ball, its adversaries and the minimax loop."""
 
+from dro_transformer.robust.affine import whitening
 from dro_transformer.robust.ball import (
     SUPPORTS,
     WassersteinBall,
@@ -23,5 +24,24 @@ from dro_transformer.robust.bracket import (
 from dro_transformer.robust.distance import RadiusUnits, dataset_distance, radius_in_units
 from dro_transformer.robust.envelopes import Attack
 from dro_transformer.robust.game import Attacks, finish, minimax, solution_for
+from dro_transformer.robust.lbfgs import lbfgs
+from dro_transformer.robust.linear import (
+    best_linear,
+    is_linear,
+    linear_model,
+    robust_linear,
+    with_linear_path,
+)
+from dro_transformer.robust.relaxed.quadratic import diagonally_dominant
+from dro_transformer.robust.relaxed.raw import (
+    DualBounds,
+    Multipliers,
+    RawAdversary,
+    dual_bounds,
+    has_quadratic_bound,
+    input_units,
+    is_quadratic,
+    largest_moves,
+)
 from dro_transformer.robust.stability import empirical_minimizers, stable_radius
 from dro_transformer.robust.support import Support

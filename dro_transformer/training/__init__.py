@@ -1,5 +1,6 @@
 """Solving, comparing, task presets, refinement and the estimator."""
 
+from dro_transformer.training.certified import train_certified
 from dro_transformer.training.gradient import train_by_gradient
 from dro_transformer.training.refining import refine
 from dro_transformer.training.solving import (

@@ -1,0 +1,162 @@
+"""Certified training: a Transformer beside a linear path, fitted to a bound that is then proved.
+
+Descent on the quadratic bound proposes models, from the robust linear one. A proposal is kept only
+if it beats the linear model on validation data, and if its proved worst case is the smaller.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from numpy.random import Generator
+
+from dro_transformer._support import (
+    NOTHING,
+    Budget,
+    Floats,
+    InputError,
+    Seed,
+    catching_interrupt,
+    generator,
+    seen_by,
+)
+from dro_transformer.control import Interrupted, Outcome, Problem, Solution, make_solution
+from dro_transformer.data import Dataset, split
+from dro_transformer.model import Status, Transformer, having_seen, with_provenance
+from dro_transformer.refinement import MixingProposer
+from dro_transformer.robust import (
+    RawAdversary,
+    WassersteinBall,
+    ball_record,
+    best_linear,
+    is_linear,
+)
+
+_VALIDATION_SHARE = 0.2
+_LEAST_SAMPLES = 20  # with fewer, validation cannot tell a Transformer from the linear model
+_LEAST_GAIN = 0.02  # of the linear model's validation error
+_NO_BALL = WassersteinBall(0.0, math.inf, 2, "continuous")
+
+
+def train_certified(
+    problem: Problem,
+    ball: WassersteinBall | None,
+    *,
+    effort: float = 1.0,
+    rng: Seed = 0,
+    budget: Budget,
+    validation: Dataset | None = None,
+    start: Transformer | None = None,
+) -> Solution:
+    """Train for a ball of order 2 around the raw data, or without a ball for the empirical risk.
+
+    Of the problem, only the data, the box, the scaling and the masks count. Each unit of `effort`
+    is one round of proposals, and later rounds only add to the earlier ones. If the linear model is
+    returned, the `note` in its training record says why.
+
+    Without `validation`, a fifth of the data decides, and the winner is then fitted to all of it. A
+    `start` from this function has been validated, so it is only fitted further.
+    """
+    ball, rng = ball or _NO_BALL, generator(rng)
+    best = linear = best_linear(problem, ball, budget.share(0.3))
+    note = "no Transformer beat it on validation data"
+    with catching_interrupt() as interruption:
+        if start is not None and is_linear(start):
+            note = "it was the start"
+        elif not effort:
+            note = "the effort is 0"
+        elif start is None and validation is None and len(problem.data) < _LEAST_SAMPLES:
+            note = f"fewer than {_LEAST_SAMPLES} samples cannot show that a Transformer is better"
+        else:
+            for proposal in _proposals(linear, ball, effort, rng, budget, validation, start):
+                note = "no Transformer was proved to do better on the training data"
+                best = min(best, _proved(proposal, ball, budget), key=lambda one: one.value)
+    if best is linear:
+        if budget.seconds_left <= 0 or interruption.happened:
+            note = "training was stopped before a Transformer had beaten it"
+        training = best.model.provenance.training
+        assert training is not None
+        training = replace(training, note=f"This is the linear model: {note}.")
+        best = replace(best, model=with_provenance(best.model, training=training))
+    seen = NOTHING if validation is None else seen_by(validation)
+    seen |= NOTHING if start is None else seen_by(start.provenance)
+    best = replace(best, model=having_seen(best.model, seen), seconds=budget.seconds)
+    if interruption.happened:
+        raise Interrupted(replace(best, status="interrupted"))
+    return replace(best, status="time_limit") if budget.seconds_left <= 0 else best
+
+
+def _proposals(
+    linear: Solution,
+    ball: WassersteinBall,
+    effort: float,
+    rng: Generator,
+    budget: Budget,
+    validation: Dataset | None,
+    start: Transformer | None,
+) -> Iterator[Problem]:
+    """Yield, for each round, a Transformer fitted to all the data, if it wins on validation."""
+    problem, share = linear.problem, min(effort, 1.0)
+    if linear.value <= 1e-12:
+        return
+    if start is not None:
+        with suppress(InputError):  # a start of another architecture is of no use
+            yield MixingProposer(linear, ball, share).refit(start, budget.share(0.7))
+            return
+    rival, refit = linear, validation is None
+    if validation is None:
+        try:
+            kept, validation = split(problem.data, _VALIDATION_SHARE, rng)
+        except InputError:  # the windows overlap so that none would be left
+            return
+        rival = best_linear(problem.replace(data=kept), ball, budget.share(0.2))
+    proposer, rounds = MixingProposer(rival, ball, share), math.ceil(effort)
+    for done in range(rounds):
+        if budget.seconds_left <= 0:
+            return
+        budget.report("certified training", done / rounds)
+        proposal = proposer.propose(rng, budget.share(0.6))
+        if _wins(model := proposal.model([0, 0]), rival.model, validation, ball, budget):
+            yield (
+                MixingProposer(linear, ball, share).refit(model, budget.share(0.6))
+                if refit
+                else proposal
+            )
+
+
+def _wins(
+    model: Transformer, rival: Transformer, data: Dataset, ball: WassersteinBall, budget: Budget
+) -> bool:
+    """Whether a model's error is lower than its rival's by more than chance, clean and attacked.
+
+    The clean gain must exceed its standard error. For windows, which are not independent, that
+    comes from the means of blocks of them.
+    """
+    ours, theirs = (RawAdversary(one, data, ball, budget) for one in (model, rival))
+    errors = theirs.losses(data.x)
+    gains = (errors - ours.losses(data.x)) * data.weights
+    blocks = min(len(data), 8) if data.windows else len(data)
+    sums = np.array([block.sum() for block in np.array_split(gains, blocks)])
+    if gains.sum() <= max(sums.std() * math.sqrt(blocks), _LEAST_GAIN * data.weights @ errors):
+        return False
+    return _attacked(ours, None) <= theirs.prove().upper
+
+
+def _attacked(adversary: RawAdversary, start: Floats | None) -> float:
+    """Return the risk on the most harmful law that the gradient attack finds."""
+    data = adversary.data
+    return float(data.weights @ adversary.losses(data.x + adversary.attack(start) * adversary.unit))
+
+
+def _proved(problem: Problem, ball: WassersteinBall, budget: Budget) -> Solution:
+    """Bracket the worst case of a problem's only policy, and return it as a solution."""
+    adversary = RawAdversary(problem.model([0, 0]), problem.data, ball, budget)
+    proof = adversary.prove()
+    lower = min(_attacked(adversary, proof.moves), proof.upper)
+    status: Status = "bracketed" if ball.radius else "optimal"
+    outcome = Outcome((0, 0), proof.upper, lower, status, own_lower_bound=lower)
+    return make_solution(
+        problem, outcome, budget.seconds, int(ball.radius > 0), **ball_record(ball)
+    )
