@@ -1,4 +1,8 @@
-"""The Wasserstein ball, its adversaries and the minimax loop."""
+"""The Wasserstein ball, a model's worst case over it, and the policy that minimizes that.
+
+`exact` holds the adversaries that enumerate or branch, `relaxed` those that only bracket, and
+`floor` the lower bound on every model's worst case.
+"""
 
 from dro_transformer.robust.affine import whitening
 from dro_transformer.robust.ball import (
@@ -20,6 +24,7 @@ from dro_transformer.robust.bracket import (
     dual_upper_bounds,
     worst_case,
     worst_case_path,
+    worst_cases,
 )
 from dro_transformer.robust.distance import RadiusUnits, dataset_distance, radius_in_units
 from dro_transformer.robust.envelopes import Attack

@@ -1,4 +1,4 @@
-"""The set of laws that the adversary chooses from."""
+"""The Wasserstein ball: the set of laws that the adversary chooses from."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.exact.tables import Measures, Scenarios
 from dro_transformer.robust.sequences import Continuous, Sequences
-from dro_transformer.robust.support import CLOSABLE_DIGITS, Support, input_digits
+from dro_transformer.robust.support import Support
 from dro_transformer.tables import names_or_numbers
 
 SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Continuous, Measures)}
@@ -42,11 +42,12 @@ class WassersteinBall:
     order : {1, 2}
         Order 1 bounds the mean distance that mass moves, and order 2 its root mean square.
     support : {"sequences", "continuous", "measures"} or Dataset
-        Where mass may go. Under ``"continuous"`` it goes from the raw data to any inputs and
-        targets in the box, and the loss is against unrounded targets: choose this for a statement
-        about moves of real samples. The others start from the data rounded to the grid, and go to
-        any pair of grid sequences; to any pair of quantized measures, which only tiny problems
-        allow; or to the samples of a list of scenarios and of the data.
+        Where mass may go. Under ``"continuous"`` it goes from the raw data, unclipped, to any
+        inputs and targets in the box, and the loss is against unrounded targets: choose this for a
+        statement about moves of real samples. At order 2 with fixed targets, inputs may leave the
+        box too. The others start from the data rounded to the grid, and go to any pair of grid
+        sequences; to any pair of quantized measures, which only tiny problems allow; or to the
+        samples of a list of scenarios and of the data.
     shift : optional
         Set by `from_shift`. The radius is then a multiple of the shift.
 
@@ -198,7 +199,7 @@ def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem)
 
 
 def budget_of(ball: WassersteinBall) -> float:
-    """Return ``ρ^p``, the most that the adversary may pay on average."""
+    """Return the transport budget ``ρ^p``: the most that moves may cost on average."""
     return float(min(ball.radius, _UNBOUNDED) ** ball.order)
 
 
@@ -207,7 +208,7 @@ def ground_cost(ball: WassersteinBall) -> GroundCost:
 
 
 def shape_of(ball: WassersteinBall) -> WassersteinBall:
-    """Return all but the radius. One attack serves all balls of the same shape."""
+    """Return the ball at radius 0. One attack serves all balls that agree in this."""
     return replace(ball, radius=0.0)
 
 
@@ -218,25 +219,28 @@ def ball_record(ball: WassersteinBall) -> dict[str, Any]:
 
 
 def kind_of(ball: WassersteinBall) -> type[Support]:
+    """Return the class of the ball's support."""
     return Scenarios if isinstance(ball.support, Dataset) else SUPPORTS[ball.support]
 
 
 def stays_open(setting: Setting, ball: WassersteinBall) -> bool:
-    """Whether the token-wise bound leads, so that the bounds on a worst case will not meet."""
-    many = setting.matched and input_digits(setting) > CLOSABLE_DIGITS
-    return ball.radius > 0 and issubclass(kind_of(ball), Sequences) and many
+    """Tell whether a model's worst case will only be bracketed, however long the attack runs."""
+    relaxed = Sequences.is_relaxed(setting) or (kind_of(ball).raw and setting.linear is not None)
+    return ball.radius > 0 and issubclass(kind_of(ball), Sequences) and relaxed
 
 
-def support_around(samples: Law, setting: Setting, ball: WassersteinBall) -> Support:
-    """Return where the ball lets samples in the box go, or refuse it if it cannot be honoured."""
+def support_around(data: Dataset | Law, setting: Setting, ball: WassersteinBall) -> Support:
+    """Return where the ball lets the data's mass go, or refuse a ball that cannot be honoured."""
+    if isinstance(data, Law):
+        data = Dataset(*setting.from_box(data), data.weights)
     if ball.shift is not None:
         raise InputError(
             f"{ball!r} is not cut off at the box, so the search over policies does not cover it. "
             "Train with refine or robust_linear, or give a WassersteinBall with a radius."
         )
     if isinstance(ball.support, Dataset):
-        return Scenarios(setting, samples, ground_cost(ball), ball.support)
-    return SUPPORTS[ball.support](setting, samples, ground_cost(ball))
+        return Scenarios(setting, data, ground_cost(ball), ball.support)
+    return SUPPORTS[ball.support](setting, data, ground_cost(ball))
 
 
 def checked_balls(balls: object) -> list[WassersteinBall]:

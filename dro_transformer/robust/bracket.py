@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
+    WORK_LIMIT,
+    Budget,
     Floats,
     InputError,
     Ints,
-    Options,
     ProgressCallback,
     at_most,
     catching_interrupt,
@@ -22,16 +23,9 @@ from dro_transformer._support import (
     read_only,
     warn,
 )
-from dro_transformer.data import Dataset
-from dro_transformer.measures import Law, MeasureLaw
-from dro_transformer.model import (
-    ForeignNetwork,
-    Network,
-    Status,
-    Transformer,
-    network_of,
-    setting_of,
-)
+from dro_transformer.data import Dataset, by_names
+from dro_transformer.measures import MeasureLaw
+from dro_transformer.model import ForeignNetwork, Network, Status, Transformer, network_of
 from dro_transformer.robust.ball import (
     WassersteinBall,
     budget_of,
@@ -43,7 +37,6 @@ from dro_transformer.robust.ball import (
 from dro_transformer.robust.envelopes import Attack, Plan
 from dro_transformer.robust.exact.tables import Table, solve_transport
 from dro_transformer.robust.support import Support
-from dro_transformer.search import WORK_LIMIT, Run
 
 _CURVE_RADII = 13
 _LP_TOLERANCE = 1e-8  # relative
@@ -61,8 +54,13 @@ class WorstCase:
         A proved bound. Quote this one when a guarantee is needed.
     status : str
         ``"optimal"`` if the bounds meet. Otherwise why the attack ended: ``"time_limit"``,
-        ``"work_limit"``, ``"interrupted"`` or ``"gap_reached"``, or ``"bracketed"`` if the linear
-        program was too inaccurate.
+        ``"work_limit"``, ``"interrupted"`` or ``"gap_reached"``, or ``"bracketed"`` if the method
+        can narrow them no further.
+    rmse_lower, rmse_upper : ndarray, shape (target_dim,)
+        Bounds on each target's worst root-mean-square error, in its own units: of what `predict`
+        returns, against the targets as they were given, neither rounded nor clipped. Over a list of
+        scenarios they are equal. Otherwise, with several targets, the upper one allows for all the
+        risk to fall on that target. It is infinite for a target that is not scored.
     law : Dataset or MeasureLaw
         A law in the ball, in the user's units, with at most one atom more than the data. It is a
         `MeasureLaw` under ``support="measures"``.
@@ -83,6 +81,8 @@ class WorstCase:
     lower: float
     upper: float
     status: Status
+    rmse_lower: Floats
+    rmse_upper: Floats
     ball: WassersteinBall
     law: Dataset | MeasureLaw = field(repr=False)
     origins: Ints = field(repr=False)
@@ -142,7 +142,7 @@ def worst_case(
         ``"continuous"`` or a list of scenarios.
     solver : {"envelopes", "lp"}
         ``"lp"`` solves the transport linear program with cvxpy instead, as a slow, independent
-        check. It takes scenarios or ``"measures"``, up to a million variables, and no limits.
+        check. It takes scenarios or ``"measures"``, up to a million variables.
     threads : int, optional
         By default, one per core. The result does not depend on it.
     client : distributed.Client or str, optional
@@ -171,20 +171,13 @@ def worst_case(
     (0.01, 'optimal')
     """
     instance_of(ball, "ball", WassersteinBall)
-    network, samples = _checked(model, data, [ball], quantized)
-    options = Options(
+    budget = Budget(
         time_limit=time_limit, gap=gap, threads=threads, client=client, progress=progress
     )
-    if one_of(solver, "solver", ("envelopes", "lp")) == "envelopes":
-        return _brackets(network, samples, data, [ball], options)[0]
-    if not isinstance(support := support_around(samples, network.setting, ball), Table):
-        raise InputError(
-            "solver='lp' needs a list of the places that mass may go. Give the ball a Dataset of "
-            "scenarios as its support, or use solver='envelopes'."
-        )
-    plan, upper = solve_transport(support, network, budget_of(ball))
-    met = upper - plan.value <= _LP_TOLERANCE * upper
-    return _result(data, ball, support, plan, upper, "optimal" if met else "bracketed")
+    network, data = _checked(model, data, [ball], quantized)
+    if one_of(solver, "solver", ("envelopes", "lp")) == "lp":
+        return _by_linear_program(network, data, ball, budget)
+    return _by_envelopes(network, data, [ball], budget)[0]
 
 
 def worst_case_path(
@@ -216,43 +209,96 @@ def worst_case_path(
     [1.0, 2.0]
     """
     balls = checked_balls(balls)
-    network, samples = _checked(model, data, balls, quantized)
-    options = Options(
+    budget = Budget(
         time_limit=time_limit, gap=gap, threads=threads, client=client, progress=progress
     )
-    return _brackets(network, samples, data, balls, options)
+    return worst_cases(model, data, balls, budget, quantized)
 
 
-def _brackets(
-    network: Network, samples: Law, data: Dataset, balls: list[WassersteinBall], options: Options
+def worst_cases(
+    model: object,
+    data: Dataset,
+    balls: list[WassersteinBall],
+    budget: Budget,
+    quantized: bool = True,
 ) -> list[WorstCase]:
-    run = Run(options)
-    budgets: dict[object, list[float]] = {}
-    attacks: dict[object, tuple[Support, Attack]] = {}
-    for ball in balls:
-        budgets.setdefault(shape_of(ball), []).append(budget_of(ball))
-        if shape_of(ball) not in attacks:
-            support = support_around(samples, network.setting, ball)
-            attacks[shape_of(ball)] = support, support.attack(network)
-    with options.connected() as connected, catching_interrupt() as interruption:
-        run.options = connected
-        work = 1e7  # each attack gets a turn of this much, which doubles, so that none is starved
-        while not run.stop_reason() and any(
-            attack.gap(budget) > run.options.gap
-            for shape, (_, attack) in attacks.items()
-            for budget in budgets[shape]
-        ):
-            for shape, (_, attack) in attacks.items():
-                attack.tighten(budgets[shape], run, work)
-            work *= 2
-    ending: Status = "interrupted" if interruption.happened else run.stop_reason() or "gap_reached"
+    """Return `worst_case_path` within a budget that the caller holds."""
+    return _by_envelopes(*_checked(model, data, balls, quantized), balls, budget)
+
+
+def dual_upper_bounds(
+    model: Transformer,
+    data: Dataset,
+    ball: WassersteinBall,
+    gammas: ArrayLike,
+    budget: Budget,
+    quantized: bool = True,
+) -> Floats:
+    """Bound each sample's ``φ_γ(z) = max_z' [loss(z') - γ d(z', z)^p]``, as (gammas, samples).
+
+    Where the worst case can be found exactly, so are these, unless the budget ends first; one
+    without a time limit gets a tenth of its usual work. The larger ``γ`` become exact first. The
+    radius only steers that order. The base model's are never exact, and get a hundredth.
+    """
+    network, multipliers = network_of(model, quantized), np.asarray(gammas, np.float64)
+    setting = network.setting
+    centre = kind_of(ball).centred(setting.to_box(data, clip=False), setting)
+    first, copy_of = distinct_rows(np.stack([centre.x, centre.y], axis=1))
+    if kind_of(ball).listed and setting.linear is not None:  # its distances are of raw samples
+        first = copy_of = np.arange(len(data))
+    distinct = Dataset(data.x[first], data.y[first], np.bincount(copy_of, data.weights))
+    attack = support_around(distinct, setting, ball).attack(network)
+    work = WORK_LIMIT / (10 if quantized else 100) if budget.time_limit is None else math.inf
+    attack.tighten_duals(multipliers, budget_of(ball), budget, work)
+    return np.stack([attack.dual(multiplier) for multiplier in multipliers])[:, copy_of]
+
+
+def _checked(
+    model: object, data: Dataset, balls: list[WassersteinBall], quantized: bool
+) -> tuple[Network, Dataset]:
+    """Return the model's network, and the data in its columns' order. Refuse what has no bound."""
+    lists = [ball.support for ball in balls if isinstance(ball.support, Dataset)]
+    data = instance_of(data, "data", Dataset)
+    if not isinstance(model, Transformer):
+        network = ForeignNetwork.around(model, [data, *lists])
+        if len(lists) < len(balls):
+            raise InputError(
+                "Only a Transformer has a proved worst case over all sequences. For any other "
+                "model, give the ball a Dataset of scenarios as its support."
+            )
+        return network, data
+    gridded = [ball for ball in balls if not (kind_of(ball).raw or kind_of(ball).listed)]
+    if gridded and not quantized:
+        raise InputError(
+            f"The base model has no grid, but the ball has support={gridded[0].support!r}. "
+            "Give support='continuous'."
+        )
+    return network_of(model, bool(quantized)), by_names(data, model.input_names, model.target_names)
+
+
+def _by_envelopes(
+    network: Network, data: Dataset, balls: list[WassersteinBall], budget: Budget
+) -> list[WorstCase]:
+    """Attack a model for each ball, with one attack for all balls that differ only in radius."""
+    supports = {
+        shape: support_around(data, network.setting, ball)
+        for shape, ball in {shape_of(ball): ball for ball in balls}.items()
+    }
+    attacks = {shape: support.attack(network) for shape, support in supports.items()}
+    goals = [
+        (attack, [budget_of(ball) for ball in balls if shape_of(ball) == shape])
+        for shape, attack in attacks.items()
+    ]
+    with catching_interrupt() as interruption, budget.connected() as connected, budget.in_time():
+        _tighten_in_turns(goals, connected)
+    ending: Status = "interrupted" if interruption.happened else budget.stop_reason() or "bracketed"
     results = []
     for ball in balls:
-        support, attack = attacks[shape_of(ball)]
+        support, attack = supports[shape_of(ball)], attacks[shape_of(ball)]
         plan, upper = attack.plan(budget_of(ball)), attack.upper(budget_of(ball))
         left = upper - plan.value
-        status = "optimal" if left == 0 else "gap_reached" if left <= run.options.gap else ending
-        result = _result(data, ball, support, plan, upper, status)
+        status = "optimal" if left == 0 else "gap_reached" if left <= budget.gap else ending
+        result = _result(network, ball, support, plan, upper, status)
         results.append(replace(result, curve=_curve(attack, result)))
     if interruption.happened:
         raise AttackInterrupted(results)
@@ -265,77 +311,64 @@ def _brackets(
     return results
 
 
+def _tighten_in_turns(goals: list[tuple[Attack, list[float]]], budget: Budget) -> None:
+    """Tighten each attack at its transport budgets, in turns that double so that none starves."""
+    work = 1e7
+    while not budget.stop_reason() and any(
+        attack.can_tighten(one, budget.gap) for attack, max_costs in goals for one in max_costs
+    ):
+        for attack, max_costs in goals:
+            attack.tighten(max_costs, budget, work)
+        work *= 2
+
+
+def _by_linear_program(
+    network: Network, data: Dataset, ball: WassersteinBall, budget: Budget
+) -> WorstCase:
+    """Bound the worst case over a listed support by the transport linear program."""
+    if not isinstance(support := support_around(data, network.setting, ball), Table):
+        raise InputError(
+            "solver='lp' needs a list of the places that mass may go. Give the ball a Dataset of "
+            "scenarios as its support, or use solver='envelopes'."
+        )
+    plan, upper = solve_transport(support, network, budget_of(ball), budget)
+    met = upper - plan.value <= _LP_TOLERANCE * upper
+    status: Status = "optimal" if met else budget.stop_reason() or "bracketed"
+    return _result(network, ball, support, plan, upper, status)
+
+
 def _curve(attack: Attack, result: WorstCase) -> Floats:
-    """Return the bounds up to the ball's radius, or to the longest move if that is shorter."""
+    """Return `WorstCase.curve`, up to the ball's radius or to the longest move if that is less."""
     radii = np.linspace(0, min(result.ball.radius, result.distances.max()), _CURVE_RADII)
-    budgets = (radii**result.ball.order).tolist()
-    uppers = [min(attack.upper(budget), result.upper) for budget in budgets]
-    lowers = [attack.plan(budget).value for budget in budgets]
+    max_costs = (radii**result.ball.order).tolist()
+    uppers = [min(attack.upper(max_cost), result.upper) for max_cost in max_costs]
+    lowers = [attack.plan(max_cost).value for max_cost in max_costs]
     return read_only(np.stack([radii, lowers, np.minimum.accumulate(uppers[::-1])[::-1]]))
 
 
-def _checked(
-    model: object, data: Dataset, balls: list[WassersteinBall], quantized: bool
-) -> tuple[Network, Law]:
-    lists = [ball.support for ball in balls if isinstance(ball.support, Dataset)]
-    data = instance_of(data, "data", Dataset)
-    if isinstance(model, Transformer):
-        network = network_of(model, bool(quantized))
-        gridded = [ball for ball in balls if not (kind_of(ball).raw or kind_of(ball).listed)]
-        if gridded and not quantized:
-            raise InputError(
-                f"The base model has no grid, but the ball has support={gridded[0].support!r}. "
-                "Give support='continuous'."
-            )
-    else:
-        network = ForeignNetwork.around(model, [data, *lists])
-        if len(lists) < len(balls):
-            raise InputError(
-                "Only a Transformer has a proved worst case over all sequences. For any other "
-                "model, give the ball a Dataset of scenarios as its support."
-            )
-    return network, network.setting.to_box(data)
-
-
 def _result(
-    data: Dataset, ball: WassersteinBall, support: Support, plan: Plan, upper: float, status: Status
+    network: Network,
+    ball: WassersteinBall,
+    support: Support,
+    plan: Plan,
+    upper: float,
+    status: Status,
 ) -> WorstCase:
-    origins, costs, _, _ = plan.points
+    """Assemble a `WorstCase`, in the user's units, from a law in the ball and a proved bound."""
+    scale = network.setting.targets.scale
+    rmse_lower, rmse_upper = (
+        read_only(scale * bound[: len(scale)])
+        for bound in support.rmse_bounds(network, plan, upper, budget_of(ball))
+    )
     return WorstCase(
         lower=at_most(plan.value, upper, _LP_TOLERANCE * upper),
         upper=upper,
         status=status,
+        rmse_lower=rmse_lower,
+        rmse_upper=rmse_upper,
         ball=ball,
-        quantized=support.setting.quantized,
-        law=support.in_units(plan, data),
-        origins=read_only(origins),
-        distances=read_only(np.asarray(costs ** (1 / ball.order))),
+        quantized=network.setting.quantized,
+        law=support.in_units(plan),
+        origins=read_only(plan.points.samples),
+        distances=read_only(np.asarray(plan.points.costs ** (1 / ball.order))),
     )
-
-
-def dual_upper_bounds(
-    model: Transformer,
-    data: Dataset,
-    ball: WassersteinBall,
-    gammas: ArrayLike,
-    run: Run,
-    quantized: bool = True,
-) -> Floats:
-    """Return proved upper bounds on ``φ_γ``, with shape (gammas, samples).
-
-    They are exact unless the run ends first; one without a time limit gets a tenth of its usual
-    work. The larger ``γ`` become exact first. The radius only steers that order. The base
-    model's are never exact, and get a hundredth.
-    """
-    setting = setting_of(model, quantized)
-    prices, centre = (
-        np.asarray(gammas, np.float64),
-        kind_of(ball).centred(setting.to_box(data), setting),
-    )
-    first, copy_of = distinct_rows(np.stack([centre.x, centre.y], axis=1))
-    weights = np.bincount(copy_of, data.weights).astype(np.float64)
-    distinct = Law(centre.x[first], centre.y[first], weights)
-    attack = support_around(distinct, setting, ball).attack(network_of(model, quantized))
-    work = WORK_LIMIT / (10 if quantized else 100) if run.options.time_limit is None else math.inf
-    attack.tighten_duals(prices, budget_of(ball), run, work)
-    return np.stack([attack.dual(price) for price in prices])[:, copy_of]

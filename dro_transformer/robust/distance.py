@@ -5,13 +5,21 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ids, distinct_rows, instance_of, one_of, warn
+from dro_transformer._support import (
+    Floats,
+    Ids,
+    InputError,
+    distinct_rows,
+    instance_of,
+    one_of,
+    warn,
+)
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset
+from dro_transformer.data import Dataset, by_names
 from dro_transformer.measures import Law, transport_cost
 from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.ball import WassersteinBall, ground_cost, kind_of
-from dro_transformer.robust.support import move_costs, require_table
+from dro_transformer.robust.support import move_costs, require_table, unclipped
 from dro_transformer.tables import names_or_numbers
 
 _SUPPORTS: tuple[Any, ...] = ("sequences", "continuous")
@@ -103,7 +111,15 @@ def dataset_distance(
     ball = WassersteinBall(0.0, label_weight, order, one_of(support, "support", _SUPPORTS))
     first, second = instance_of(first, "first", Dataset), instance_of(second, "second", Dataset)
     require_table(len(first), len(second), "other samples", "Compare subsets of the datasets.")
-    here, there = (kind_of(ball).centred(setting.to_box(data), setting) for data in (first, second))
+    first, second = (
+        by_names(one, model.input_names, model.target_names) for one in (first, second)
+    )
+    if kind_of(ball).raw:
+        here, there = unclipped(setting, first), unclipped(setting, second)
+    elif setting.linear is None:
+        here, there = (setting.to_box(data).rounded(setting.grid) for data in (first, second))
+    else:
+        raise InputError("A linear path reads unrounded inputs. Give support='continuous'.")
     # Mass stays among the samples that agree in what cannot move, so each kind is a problem apart.
     fixed = np.concatenate([here.x, there.x]) * ~setting.movable + 0.0
     if (kinds := _balanced_kinds(fixed, here, there)) is None:

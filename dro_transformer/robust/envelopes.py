@@ -1,10 +1,12 @@
-"""Each sample's best trade of cost for loss, and how the adversary spends its budget on them.
+"""The dual of the worst case as concave envelopes, and the interface of every adversary.
 
 A sample offers the points ``(d^p, loss)`` of every place that its mass may go. Only their
-increasing concave envelope matters. The worst law buys the envelopes' segments, steepest first.
+increasing concave envelope matters. The worst law spends the transport budget ``ρ^p``, called
+`max_cost` here, on the envelopes' segments, steepest first.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,15 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Array, Floats, Ints
-from dro_transformer.search import Run
+from dro_transformer._support import Array, Bools, Budget, Floats, Ints
 
 
 class Points(NamedTuple):
     """Places that mass may go: from which sample, at which cost ``d^p``, and with which loss.
 
-    `atoms` has shape (points, 2, tokens, dim), and holds inputs and targets in the support's own
-    form: mostly as levels.
+    `atoms` holds the places: inputs and targets of shape (points, 2, tokens, dim), or indices into
+    a list of them.
     """
 
     samples: Ints
@@ -36,21 +37,32 @@ def join(parts: Sequence[Points]) -> Points:
     return Points._make(np.concatenate(fields) for fields in zip(*parts, strict=True))
 
 
+def rising(values: Array) -> Bools:
+    """Tell which values are greater than all before them, along the last axis."""
+    greater = np.ones(values.shape, bool)
+    greater[..., 1:] = values[..., 1:] > np.maximum.accumulate(values[..., :-1], axis=-1)
+    return greater
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """A law in the ball: the `masses` that go to `points`, and the price ``γ`` of more budget."""
+    """A law in the ball: the `masses` that go to `points`, and the budget's dual multiplier."""
 
     points: Points
     masses: Floats
-    price: float
+    multiplier: float
 
     @property
     def value(self) -> float:
         return float(self.masses @ self.points.losses)
 
+    @property
+    def price(self) -> float:
+        return self.multiplier
+
 
 class Majorant(NamedTuple):
-    """For each sample, the concave, piecewise linear function of cost that a loss must pass.
+    """For each sample, a concave, piecewise linear bound on the loss as a function of the cost.
 
     Sample ``k`` has the rows ``starts[k]`` to ``starts[k + 1]`` of `pieces`. Each holds the cost at
     which a piece starts, its height there, and its slope.
@@ -72,12 +84,17 @@ class Envelopes:
     @classmethod
     def of(cls, points: Points) -> "Envelopes":
         """Keep the vertices among `points`. Of equal points, the first is kept."""
-        from dro_transformer.robust.exact.kernels import upper_hulls
-
-        order = np.lexsort((-points.losses, points.costs, points.samples))
-        kept = np.empty_like(order)
-        count = upper_hulls(points.samples[order], points.costs[order], points.losses[order], kept)
-        return cls(points.take(order[kept[:count]]))
+        samples, costs, losses, _ = points
+        kept = np.lexsort((-losses, costs, samples))
+        # Complex numbers sort by their real part first, so this maximum restarts at each sample.
+        kept = kept[rising(samples[kept] + 1j * losses[kept])]
+        while True:
+            linked = np.diff(samples[kept]) == 0
+            slopes = np.diff(losses[kept]) / np.where(linked, np.diff(costs[kept]), 1.0)
+            below_chord = linked[:-1] & linked[1:] & (slopes[:-1] <= slopes[1:])
+            if not below_chord.any():
+                return cls(points.take(kept))
+            kept = kept[np.concatenate([[True], ~below_chord, [True]])]
 
     @cached_property
     def starts(self) -> Ints:
@@ -92,32 +109,32 @@ class Envelopes:
         np.divide(np.diff(losses), np.diff(costs), out=slopes[:-1], where=np.diff(samples) == 0)
         return slopes
 
-    def dual(self, price: float) -> Floats:
-        """Return each sample's ``φ_γ = max(loss - γ cost)`` at ``γ = price``."""
+    def dual(self, multiplier: float) -> Floats:
+        """Return each sample's ``φ_γ = max(loss - γ cost)`` at ``γ = multiplier``."""
         _, costs, losses, _ = self.vertices
-        return np.maximum.reduceat(losses - price * costs, self.starts)
+        return np.maximum.reduceat(losses - multiplier * costs, self.starts)
 
-    def spend(self, weights: Floats, budget: float) -> Plan:
+    def spend(self, weights: Floats, max_cost: float) -> Plan:
         """Return the law of greatest risk within the budget. It splits at most one sample."""
         samples, costs, _, _ = self.vertices
         segments = np.flatnonzero((self.slopes > 0) & (weights[samples] > 0))
         segments = segments[np.argsort(-self.slopes[segments], kind="stable")]
         lengths = costs[segments + 1] - costs[segments]
         spent = np.cumsum(weights[samples[segments]] * lengths)
-        bought = int(np.searchsorted(spent, budget, side="right"))
+        bought = int(np.searchsorted(spent, max_cost, side="right"))
         reached = self.starts + np.bincount(samples[segments[:bought]], minlength=len(weights))
-        masses, price = np.zeros(len(samples)), 0.0
+        masses, multiplier = np.zeros(len(samples)), 0.0
         masses[reached] = weights
         if bought < len(segments):
-            vertex, left = segments[bought], budget - (spent[bought - 1] if bought else 0.0)
+            vertex, left = segments[bought], max_cost - (spent[bought - 1] if bought else 0.0)
             masses[vertex + 1] = min(left / lengths[bought], masses[vertex])
             masses[vertex] -= masses[vertex + 1]
-            price = float(self.slopes[vertex])
+            multiplier = float(self.slopes[vertex])
         rows = np.flatnonzero(masses)
-        return Plan(self.vertices.take(rows), masses[rows], price)
+        return Plan(self.vertices.take(rows), masses[rows], multiplier)
 
     def majorant(self, least: float, most: float, slack: float) -> Majorant:
-        """Return the least of ``φ_γ + γ cost + slack`` over the prices from `least` to `most`.
+        """Return the least of ``φ_γ + γ cost + slack`` over the ``γ`` from `least` to `most`.
 
         A point below it raises no such ``φ_γ`` by more than `slack`.
         """
@@ -135,47 +152,86 @@ class Envelopes:
         return Majorant(starts, np.insert(pieces, late, leading, axis=0))
 
 
-class Attack:
-    """Bounds on a model's worst-case risk for any budget ``ρ^p``.
+class Attack(ABC):
+    """An adversary's bounds on one model's worst-case risk, for any transport budget `max_cost`.
 
-    This class holds complete envelopes, so its bounds are equal. A subclass that holds only some of
-    their points overrides what is proved about the others.
+    The lower bound comes from `envelopes`, the moves found so far. Each subclass states its own
+    upper bounds, `upper` and `dual`, which must be proved at every moment.
     """
 
-    closes = True  # whether enough work can be expected to make the bounds meet
+    closes = False  # whether enough work can be expected to make the bounds meet
 
-    def __init__(self, envelopes: Envelopes, weights: Floats):
-        self._envelopes, self.weights = envelopes, weights
+    def __init__(self, envelopes: Envelopes, weights: Floats, unmoved: Envelopes | None = None):
+        self._envelopes, self.weights, self._unmoved = envelopes, weights, unmoved
 
     @property
     def envelopes(self) -> Envelopes:
         return self._envelopes
 
-    def plan(self, budget: float) -> Plan:
+    def plan(self, max_cost: float) -> Plan:
         """Return the most harmful law found. Its value is the lower bound."""
-        return self.envelopes.spend(self.weights, budget)
+        # A raw sample on the edge of its cell can leave it at any cost above 0, but not for free.
+        if max_cost == 0 and self._unmoved is not None:
+            return self._unmoved.spend(self.weights, 0.0)
+        return self.envelopes.spend(self.weights, max_cost)
 
-    def upper(self, budget: float) -> float:
+    @abstractmethod
+    def upper(self, max_cost: float) -> float:
         """Return a proved upper bound. It equals the plan's value once that is proved the worst."""
-        return self.plan(budget).value
 
-    def gap(self, budget: float) -> float:
-        return self.upper(budget) - self.plan(budget).value
+    @abstractmethod
+    def dual(self, multiplier: float) -> Floats:
+        """Return a proved upper bound on each sample's ``φ_γ``, at ``γ = multiplier``."""
 
-    def tighten(self, budgets: Sequence[float], run: Run, work: float = math.inf) -> None:
-        """Narrow the gaps to ``run.options.gap``, unless the run ends or `work` is spent first."""
+    @abstractmethod
+    def tighten(self, max_costs: Sequence[float], budget: Budget, work: float = math.inf) -> None:
+        """Narrow the gaps to ``budget.gap``, unless the budget ends or `work` is spent first."""
 
-    def probe(self, budget: float, run: Run, work: float) -> None:
+    @abstractmethod
+    def tighten_duals(
+        self, multipliers: Floats, max_cost: float, budget: Budget, work: float
+    ) -> None:
+        """Tighten `dual` at `multipliers`, in the order that serves `max_cost` best."""
+
+    def gap(self, max_cost: float) -> float:
+        return self.upper(max_cost) - self.plan(max_cost).value
+
+    def can_tighten(self, max_cost: float, gap: float) -> bool:
+        """Tell whether the bounds are more than `gap` apart, and more work could narrow them."""
+        return self.gap(max_cost) > gap
+
+    def probe(self, max_cost: float, budget: Budget, work: float) -> None:
         """Look for a harmful law, to compare models by. Prove only what comes cheaply."""
-        self.tighten([budget], run, work)
+        self.tighten([max_cost], budget, work)
 
-    def dual(self, price: float) -> Floats:
-        """Return a proved upper bound on each sample's ``φ_γ``, at ``γ = price``."""
-        return self.envelopes.dual(price)
+    def steepest(self, budget: Budget) -> tuple[float, bool]:
+        """Bound from above the loss gained per unit of cost, and tell if the bound is exact."""
+        return math.inf, False
 
-    def tighten_duals(self, prices: Floats, budget: float, run: Run, work: float) -> None:
-        """Make `dual` exact at ever more of `prices`, in the order that serves `budget` best."""
+    def report(self, max_cost: float, budget: Budget) -> None:
+        """Hand the present bounds to the progress callback."""
+        if budget.progress is not None:
+            budget.report("attacking", None, self.plan(max_cost).value, self.upper(max_cost))
 
-    def steepest(self, run: Run) -> tuple[float, bool]:
-        """Return a proved upper bound on the gain per unit of cost, and whether it is exact."""
-        return self.plan(0.0).price, True
+
+class ExactAttack(Attack):
+    """An attack whose envelopes were built from every allowed move, so that its bounds meet."""
+
+    closes = True
+
+    def upper(self, max_cost: float) -> float:
+        return self.plan(max_cost).value
+
+    def dual(self, multiplier: float) -> Floats:
+        return self.envelopes.dual(multiplier)
+
+    def tighten(self, max_costs: Sequence[float], budget: Budget, work: float = math.inf) -> None:
+        pass
+
+    def tighten_duals(
+        self, multipliers: Floats, max_cost: float, budget: Budget, work: float
+    ) -> None:
+        pass
+
+    def steepest(self, budget: Budget) -> tuple[float, bool]:
+        return self.plan(0.0).multiplier, True

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from dro_transformer._support import InputError, Options, instance_of, warn, whole_number
-from dro_transformer.control import Outcome, Policy, Problem, empirical_law, samples_of
+from dro_transformer._support import Budget, InputError, instance_of, warn, whole_number
+from dro_transformer.control import Outcome, Policy, Problem, empirical_law
 from dro_transformer.model import network_of, setting_of
 from dro_transformer.robust.ball import WassersteinBall, kind_of, support_around
-from dro_transformer.search import Run, policies_below, search
+from dro_transformer.search import policies_below, search
 
 
 def empirical_minimizers(
@@ -37,20 +37,21 @@ def empirical_minimizers(
     >>> next(dt.empirical_minimizers(problem)) == dt.solve(problem).policy
     True
     """
-    problem, run = instance_of(problem, "problem", Problem), Run(Options(time_limit=time_limit))
-    return _minimizers(problem, None if most is None else whole_number(most, "most"), run)
+    problem, budget = instance_of(problem, "problem", Problem), Budget(time_limit=time_limit)
+    return _minimizers(problem, None if most is None else whole_number(most, "most"), budget)
 
 
-def _minimizers(problem: Problem, most: int | None, run: Run) -> Iterator[Policy]:
-    best = _search(problem, run)
+def _minimizers(problem: Problem, most: int | None, budget: Budget) -> Iterator[Policy]:
+    """Yield what `empirical_minimizers` documents, once its arguments are checked."""
+    best = _search(problem, budget)
     if best.status == "optimal":
-        tied = policies_below(problem, best.value + setting_of(problem).tolerance, run)
+        tied = policies_below(problem, best.value + setting_of(problem).tolerance, budget)
         for count, policy in enumerate(tied):
             if count == most:
                 warn(f"There are more than {most:,} empirical minimizers. Raise most to list them.")
                 return
             yield policy
-    if best.status != "optimal" or run.stop_reason():
+    if best.status != "optimal" or budget.stop_reason():
         warn("The list of empirical minimizers may be incomplete. Give a longer time limit.")
 
 
@@ -83,20 +84,21 @@ def stable_radius(
     >>> dt.solve(problem, ball).policy in dt.empirical_minimizers(problem)
     True
     """
-    problem, run = instance_of(problem, "problem", Problem), Run(Options(time_limit=time_limit))
+    problem, budget = instance_of(problem, "problem", Problem), Budget(time_limit=time_limit)
     ball = WassersteinBall(0.0) if ball is None else instance_of(ball, "ball", WassersteinBall)
     if kind_of(ball).raw:
         raise InputError(
             f"The empirical minimizers are those of the rounded data, and support={ball.support!r} "
             "is around the raw data. Use support='sequences'."
         )
-    support = support_around(samples_of(problem), setting_of(problem), ball)
-    best, radius, proved = _search(problem, run), 0.0, False
+    setting_of(problem).refuse_linear_path("stable_radius")
+    support = support_around(problem.data, setting_of(problem), ball)
+    best, radius, proved = _search(problem, budget), 0.0, False
     if best.status == "optimal":
-        second = _search(problem, run, above=best.value + setting_of(problem).tolerance)
+        second = _search(problem, budget, above=best.value + setting_of(problem).tolerance)
         if second.lower_bound == math.inf:
             return math.inf
-        slope, exact = support.attack(network_of(problem.model(best.policy))).steepest(run)
+        slope, exact = support.attack(network_of(problem.model(best.policy))).steepest(budget)
         margin = max(second.lower_bound - best.value - setting_of(problem).tolerance, 0.0)
         radius = (margin / slope) ** (1 / ball.order) if slope > 0 else math.inf if margin else 0.0
         proved = exact and second.status == "optimal"
@@ -108,8 +110,9 @@ def stable_radius(
     return radius
 
 
-def _search(problem: Problem, run: Run, above: float = -math.inf) -> Outcome:
-    outcome = search(problem, [empirical_law(problem)], run, above=above)
+def _search(problem: Problem, budget: Budget, above: float = -math.inf) -> Outcome:
+    """Find the least empirical risk that is greater than `above`. Ctrl-C raises."""
+    outcome = search(problem, [empirical_law(problem)], budget, above=above)
     if outcome.status == "interrupted":
         raise KeyboardInterrupt
     return outcome

@@ -10,8 +10,8 @@ import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
+from dro_transformer._support import Budget
 from dro_transformer.robust.bracket import dual_upper_bounds
-from dro_transformer.search import Run
 
 
 def case(seed, most=60):
@@ -86,7 +86,7 @@ def test_with_moving_targets_it_equals_a_fine_mesh_of_them(seed, order):
     assert coarse - 1e-9 <= worst.upper <= coarse + 0.03  # the mesh has a step of 0.05
     prices = [0.0, 0.6, 1.5]
     duals = np.array([oracle.duals(table, losses, price) for price in prices])
-    bounds = dual_upper_bounds(model, data, ball, prices, Run())
+    bounds = dual_upper_bounds(model, data, ball, prices, Budget())
     assert (duals - 1e-9 <= bounds).all()
     assert (bounds <= duals + 0.05).all()
 

@@ -8,6 +8,7 @@ import pytest
 from floor_oracles import best_table, cells, least_risk, moves, sequences, worst_cases
 
 import dro_transformer as dt
+from dro_transformer._support import Budget
 from dro_transformer.robust.floor import floor as floors
 
 BOTH = np.ones(2, bool)
@@ -187,13 +188,13 @@ def test_it_holds_without_time_and_on_a_part_of_the_samples(monkeypatch):
 
 
 def test_a_solver_that_overspends_cannot_raise_it(monkeypatch):
-    honest = floors.best_meetings
+    honest = floors.generate_columns
 
     def careless(*arguments):
         found = honest(*arguments)
         return found._replace(masses=50 * found.masses)
 
-    monkeypatch.setattr(floors, "best_meetings", careless)
+    monkeypatch.setattr(floors, "generate_columns", careless)
     problem, ball = tiny(1), dt.WassersteinBall(0.1)
     floor = dt.robust_floor(problem, ball, effort=0.1)
     assert distance(rounded(problem), floor.law, ball) <= 0.1 + 1e-9
@@ -211,8 +212,8 @@ def test_extreme_balls_keep_it_below_the_optimum(ball):
 
 def test_a_stopped_solve_reports_at_least_the_floor():
     task = dt.make_task("fragile-feature", samples=8, actions=2000, layers=3)
-    floor = dt.robust_floor(task.problem, task.balls[-1], functions="transformers", effort=0.05)
-    solution = dt.solve(task.problem, task.balls[-1], time_limit=0.05)
+    floor = floors.transformer_floor(task.problem, task.balls[-1], Budget())
+    solution = dt.solve(task.problem, task.balls[-1], time_limit=0.05)  # which remembers it
     assert solution.status == "time_limit"
     assert solution.value >= solution.lower_bound >= floor.value > 0.05
 

@@ -9,8 +9,8 @@ import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
+from dro_transformer._support import budget as budgets_module
 from dro_transformer.robust import game
-from dro_transformer.search import run as runs
 
 CASES = [case for case in oracles.reference_cases() if case[1]]
 
@@ -85,7 +85,7 @@ def test_an_early_stop_leaves_true_bounds(solved, options):
 
 
 def test_a_large_grid_ends_in_a_bracket_with_a_warning(monkeypatch):
-    for module in (runs, game):
+    for module in (budgets_module, game):
         monkeypatch.setattr(module, "WORK_LIMIT", 2e8)
     problem = dt.make_task("attention", levels=41, samples=5, actions=2).problem
     with pytest.warns(dt.DROWarning, match="default amount of work"):

@@ -62,3 +62,30 @@ def test_a_change_in_what_cannot_move_is_infinitely_far():
     # Swapping the sites would cost 0.1, but only the loads may move.
     swapped = dt.Dataset([[[0.0, 0.1]], [[0.5, 0.0]]], 0 * x)
     assert dt.dataset_distance(problem, first, swapped) == pytest.approx(0.5)
+
+
+def scenario_case():
+    task = dt.make_task("attention", levels=5, samples=20, actions=2)
+    return task.problem, dt.WassersteinBall(0.1, support=task.shifted[:300])
+
+
+def test_the_linear_program_keeps_to_the_time_limit():
+    problem, ball = scenario_case()
+    model = problem.model((0, 0))
+    hurried = dt.worst_case(model, problem.data, ball, 0, solver="lp")
+    assert hurried.status == "time_limit"
+    assert hurried.lower <= dt.worst_case(model, problem.data, ball).upper <= hurried.upper
+
+
+def test_an_unknown_status_of_highs_leaves_true_bounds(monkeypatch):
+    import highspy
+
+    monkeypatch.setattr(
+        highspy.Highs, "getModelStatus", lambda _: highspy.HighsModelStatus.kUnknown
+    )
+    problem, ball = scenario_case()
+    model = problem.model((0, 0))
+    worst = dt.worst_case(model, problem.data, ball, solver="lp")
+    assert worst.status == "bracketed"
+    assert worst.lower <= dt.worst_case(model, problem.data, ball).upper <= worst.upper
+    assert 0 <= dt.robust_floor(problem, dt.WassersteinBall(0.1), effort=0.1).value <= worst.upper

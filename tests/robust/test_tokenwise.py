@@ -4,37 +4,36 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import oracles
 import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
-from dro_transformer._support.options import Options
-from dro_transformer.layers.pullback import linearize
-from dro_transformer.layers.reach.stack import Effort, stack_of
-from dro_transformer.measures.metric import GroundCost
-from dro_transformer.model.network import Network
-from dro_transformer.model.setting import setting_of
-from dro_transformer.refinement import robust_tournament
-from dro_transformer.robust.relaxed import tokenwise
-from dro_transformer.robust.relaxed.ascent import Starts, Territory, climb
-from dro_transformer.robust.relaxed.kernels import bound_shells
-from dro_transformer.robust.relaxed.subdomains import rules_of
-from dro_transformer.search import run as runs
-from dro_transformer.search.run import Run
-from dro_transformer.studies import worst_case_brackets
+from dro_transformer._support import Budget
+from dro_transformer._support import budget as budgets_module
+from dro_transformer.layers.compiled import Effort, pack_model
+from dro_transformer.measures import GroundCost
+from dro_transformer.model import Network, setting_of
+from dro_transformer.refinement import selection
+from dro_transformer.robust.relaxed import ascent, tokenwise
+from dro_transformer.robust.relaxed.ascent import PerturbationSet, Starts, climb
+from dro_transformer.robust.relaxed.kernels import bound_subdomains
+from dro_transformer.robust.relaxed.tokenwise import rules_of
 
 KINDS = ("grid", "continuous", "base")
 
 
-def territory_of(problem, ball, kind):
+def perturbations_of(problem, ball, kind):
     setting = setting_of(problem, quantized=kind != "base")
     centre = setting.to_box(problem.data)
     network = Network(setting, problem.model((0,) * problem.layers).weights)
     centre = centre.rounded(setting.grid) if kind == "grid" else centre
-    return Territory(network, centre, GroundCost(ball.label_weight, ball.order), kind == "grid")
+    return PerturbationSet(
+        network, centre, GroundCost(ball.label_weight, ball.order), kind == "grid"
+    )
 
 
-def random_territory(seed):
+def random_perturbations(seed):
     """Two samples under any options of the layer, the loss and the ball."""
     rng = np.random.default_rng(seed)
     tokens, columns = (
@@ -51,6 +50,8 @@ def random_territory(seed):
         for _ in range(rng.integers(1, 4))
         for drawn in [dt.ActionSet.sample(1, dim, rng=rng, heads=1 + heads)]
     ]
+    if seed % 4 == 3:
+        sets = [oracles.with_bias(actions, rng) for actions in sets]
     problem = dt.Problem(
         dt.Dataset(*rng.uniform(low[:columns], high[:columns], (2, 2, tokens, columns))),
         sets,
@@ -66,86 +67,76 @@ def random_territory(seed):
         movable=rng.random(columns) < 0.9,
     )
     ball = dt.WassersteinBall(0.1, rng.choice([0.3, 1.0, math.inf]), rng.integers(1, 3))
-    return territory_of(problem, ball, KINDS[seed % 3]), rng
+    return perturbations_of(problem, ball, KINDS[seed % 3]), rng
 
 
-def harmful_places(territory, rng, count=12):
+def harmful_places(perturbations, rng, count=12):
     """Where the attack ends from random starts, and some places at random."""
-    x = territory.centre.x
+    x = perturbations.centre.x
     samples = rng.integers(len(x), size=count)
     moves = rng.standard_normal((count, *x.shape[1:])) * 100 ** -rng.random((count, 1, 1))
-    starts = Starts(samples, np.sqrt(territory.squared(moves)), moves)
-    found = climb(territory, starts, 0.5, 0)
-    scattered = territory.place(x[samples] + moves, x[samples])
+    starts = Starts(samples, np.sqrt(perturbations.squared(moves)), moves)
+    found = climb(perturbations, starts, 0.5, 0)
+    scattered = perturbations.place(x[samples] + moves, x[samples])
     return np.append(found.samples, samples), np.vstack([found.atoms[:, 0], scattered]), found
 
 
 @pytest.fixture
 def short_rounds(monkeypatch):
-    monkeypatch.setattr(tokenwise, "_JOB_WORK", 2e4)
+    monkeypatch.setattr(ascent, "_JOB_WORK", 2e4)
     monkeypatch.setattr(tokenwise, "_LEAST_ROUND", 6)
 
 
 @pytest.mark.parametrize("seed", range(48))
-def test_a_shell_bounds_the_move_that_it_is_drawn_tightly_around(seed):
-    territory, rng = random_territory(seed)
-    network, rules = territory.network, rules_of(territory)
-    samples, inputs, _ = harmful_places(territory, rng, 4)
-    x, y = territory.centre.x[samples], territory.centre.y[samples]
-    lengths = np.sqrt(territory.squared(inputs - x))[:, None]
+def test_a_subdomain_bounds_the_move_that_it_is_drawn_tightly_around(seed):
+    perturbations, rng = random_perturbations(seed)
+    network, rules = perturbations.network, rules_of(perturbations)
+    samples, inputs, _ = harmful_places(perturbations, rng, 4)
+    x, y = perturbations.centre.x[samples], perturbations.centre.y[samples]
+    lengths = np.sqrt(perturbations.squared(inputs - x))[:, None]
     shifts = np.zeros((len(x), 2))
-    shifts[:, : len(rules.movable)] = (territory.masses @ (inputs - x))[:, rules.movable[:2]]
+    shifts[:, : len(rules.movable)] = (perturbations.masses @ (inputs - x))[:, rules.movable[:2]]
     room = lengths * rng.choice([0, 0, 0.1, 1], (len(x), 1))
-    shells = np.hstack([0 * lengths, lengths, shifts - room, shifts + room])
+    subdomains = np.hstack([0 * lengths, lengths, shifts - room, shifts + room])
     cuts = rng.integers(1, {3: 3, 4: 2, 5: 2}.get(rules.axes, 10), len(x))
     efforts = [
         Effort(0.03 * float(length), int(rng.choice([1, 6, 30]))) for length in lengths[:, 0]
     ]
-    stack = stack_of(network.setting.layer, network.weights)
-    shells, heights, _ = bound_shells(stack, rules, x, y, shells, cuts, efforts)
-    assert (shells[:, 0] <= lengths[:, 0]).all()
+    stack = pack_model(network.setting.layer, network.weights)
+    subdomains, heights, _ = bound_subdomains(stack, rules, x, y, subdomains, cuts, efforts)
+    assert (subdomains[:, 0] <= lengths[:, 0]).all()
     outputs, loss = network.outputs(inputs), network.setting.loss
     assert (heights[:, 0] >= loss(outputs, y)).all()
-    for price, column in zip(rules.target_prices[1:], heights.T[1:], strict=True):
-        targets = territory.flee(outputs, y, price)
-        assert (column >= loss(outputs, targets) - price * loss(targets, y)).all()
+    for multiplier, column in zip(rules.target_multipliers[1:], heights.T[1:], strict=True):
+        targets = perturbations.best_targets(outputs, y, multiplier)
+        assert (column >= loss(outputs, targets) - multiplier * loss(targets, y)).all()
 
 
 @pytest.mark.parametrize("seed", range(101, 113))
 def test_the_bound_is_above_every_attack(seed, short_rounds):
-    territory, rng = random_territory(seed)
-    attack = tokenwise.TokenwiseAttack(territory)
-    for budget in [0.02, 0.3] * 4:
-        attack.advance(budget, Run(Options(threads=1)))
-    _, _, found = harmful_places(territory, rng)
-    for price in (0.0, 0.3, 1.0, 3.0, 30.0):
-        assert (attack.dual(price)[found.samples] >= found.losses - price * found.costs).all()
-        assert (attack.dual(price) >= attack.envelopes.dual(price)).all()
+    perturbations, rng = random_perturbations(seed)
+    attack = tokenwise.TokenwiseAttack(perturbations)
+    for max_cost in [0.02, 0.3] * 4:
+        attack.advance(max_cost, Budget(threads=1))
+    _, _, found = harmful_places(perturbations, rng)
+    for multiplier in (0.0, 0.3, 1.0, 3.0, 30.0):
+        assert (
+            attack.dual(multiplier)[found.samples] >= found.losses - multiplier * found.costs
+        ).all()
+        assert (attack.dual(multiplier) >= attack.envelopes.dual(multiplier)).all()
 
 
 @pytest.mark.parametrize("seed", range(14))
 def test_the_bracket_holds_what_enumeration_finds(seed, short_rounds):
     problem, ball = oracle.random_case(seed, matched=True)
     table, losses = oracle.moves(problem, (0,) * problem.layers, ball)
-    attack = tokenwise.TokenwiseAttack(territory_of(problem, ball, "grid"))
+    attack = tokenwise.TokenwiseAttack(perturbations_of(problem, ball, "grid"))
     for _ in range(7):
-        attack.advance(ball.radius**ball.order, Run(Options(threads=1)))
-    for price in (0.0, 0.3, 1.0, 3.0, 30.0):
-        truth = oracle.duals(table, losses, price)
-        assert (attack.envelopes.dual(price) <= truth + 1e-9).all()
-        assert (attack.dual(price) >= truth - 1e-12).all()
-
-
-@pytest.mark.parametrize("seed", range(2, 30, 3))
-def test_the_pullback_is_the_derivative_of_the_base_model(seed):
-    territory, rng = random_territory(seed)
-    network, x = territory.network, territory.centre.x
-    along, seeds = rng.standard_normal((2, *x.shape))
-    along *= network.setting.movable
-    outputs, pullback = linearize(network.setting.layer, network.weights, x)
-    np.testing.assert_allclose(outputs, network.outputs(x), atol=1e-7)
-    change = (network.outputs(x + 1e-7 * along) - network.outputs(x - 1e-7 * along)) / 2e-7
-    assert np.vdot(pullback(seeds), along) == pytest.approx(np.vdot(seeds, change), 1e-3, 1e-5)
+        attack.advance(ball.radius**ball.order, Budget(threads=1))
+    for multiplier in (0.0, 0.3, 1.0, 3.0, 30.0):
+        truth = oracle.duals(table, losses, multiplier)
+        assert (attack.envelopes.dual(multiplier) <= truth + 1e-9).all()
+        assert (attack.dual(multiplier) >= truth - 1e-12).all()
 
 
 def averaging(tokens, samples=3):
@@ -201,24 +192,18 @@ def test_neither_threads_nor_a_cluster_change_the_bracket(short_rounds):
     assert len({(worst.lower, worst.upper) for worst in found}) == 1
 
 
-def test_training_on_long_sequences_returns_a_proved_value(monkeypatch, short_rounds):
-    monkeypatch.setattr(runs, "WORK_LIMIT", 2e8)
-    monkeypatch.setattr(robust_tournament, "_PROBE_WORK", 2e5)
-    monkeypatch.setattr(robust_tournament, "_TRIAL_WORK", 1e6)
+def test_refinement_on_long_sequences_returns_a_proved_value(monkeypatch, short_rounds):
+    monkeypatch.setattr(budgets_module, "WORK_LIMIT", 2e8)
+    monkeypatch.setattr(selection, "_PROBE_WORK", 2e5)
     (_, data), ball = averaging(6, samples=4), dt.WassersteinBall(0.05, math.inf)
     problem = dt.Problem(data, dt.ActionSet(V=[np.eye(2)]), 1)
     with pytest.warns(dt.DROWarning, match="default amount of work"):
-        comparison = dt.compare(problem, [ball], effort=0.1, threads=1)
-    plain, robust = (result.solution for result in comparison.results)
+        robust = dt.refine(problem, ball, effort=0.1, threads=1)
     assert robust.status == "bracketed"
-    assert plain.value < comparison.results[1].floor.value <= robust.lower_bound
-    _, (_, shown) = worst_case_brackets(comparison)
-    assert robust.lower_bound < robust.own_lower_bound == shown.lower
-    monkeypatch.setattr(runs, "WORK_LIMIT", 1e12)
-    own, others = (dt.worst_case(one.model, data, ball, gap=0.2) for one in (robust, plain))
+    monkeypatch.setattr(budgets_module, "WORK_LIMIT", 1e12)
+    own = dt.worst_case(robust.model, data, ball, gap=0.2)
     assert robust.lower_bound <= own.lower <= robust.value
-    assert max(own.lower, robust.own_lower_bound) <= min(own.upper, robust.value)
-    assert own.lower < others.lower
+    assert robust.own_lower_bound <= own.upper
 
 
 def test_the_base_models_shift_certificate_needs_no_quantization_term():

@@ -5,23 +5,19 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import oracles
 import pytest
 import robust_oracles as oracle
 
 import dro_transformer as dt
-from dro_transformer._support.options import Options
-from dro_transformer.control.problem import samples_of
-from dro_transformer.layers.actions import weights_at
-from dro_transformer.layers.compiled.intervals import enclose, new_scratch
-from dro_transformer.layers.compiled.kernels import advance
-from dro_transformer.layers.packing import pack
-from dro_transformer.model.setting import setting_of
-from dro_transformer.model.transformer import network_of
+from dro_transformer._support import Budget
+from dro_transformer._support import budget as budgets_module
+from dro_transformer.layers import weights_at
+from dro_transformer.layers.compiled import advance, enclose, new_scratch, pack
+from dro_transformer.model import network_of, setting_of
 from dro_transformer.robust.ball import support_around
 from dro_transformer.robust.bracket import dual_upper_bounds
 from dro_transformer.robust.exact import branching, regions
-from dro_transformer.search import run as runs
-from dro_transformer.search.run import Run
 
 
 def first_model(problem):
@@ -67,19 +63,19 @@ def test_value_is_exact_and_its_law_is_in_the_ball(seed):
 @pytest.mark.parametrize("seed", range(100, 140))
 def test_every_bracket_holds_the_truth_however_early_it_stops(seed, deep_tree):
     problem, ball = oracle.random_case(seed, most=150 if seed % 4 else 30, matched=seed % 4 > 0)
+    if seed % 4 == 3:
+        problem = oracles.extended(problem, 32 + seed % 16)  # with a position bias
     model, budget = first_model(problem), ball.radius**ball.order
     table, losses = oracle.moves(problem, model.provenance.policy, ball)
     truth = oracle.value(table, losses, problem.data.weights, ball)
     duals = {price: oracle.duals(table, losses, price) for price in (0.0, 0.7, 3.0, 20.0)}
-    attack = support_around(samples_of(problem), setting_of(problem), ball).attack(
-        network_of(model)
-    )
+    attack = support_around(problem.data, setting_of(problem), ball).attack(network_of(model))
     while True:
         assert attack.plan(budget).value - 1e-9 <= truth <= attack.upper(budget) + 1e-9
         assert all((attack.dual(price) >= duals[price] - 1e-9).all() for price in duals)
         if attack.gap(budget) == 0:
             break
-        attack.tighten([budget], Run(Options(threads=1)), work=1)  # one round
+        attack.tighten([budget], Budget(threads=1), work=1)  # one round
 
 
 @pytest.mark.parametrize("seed", range(200, 215))
@@ -89,9 +85,9 @@ def test_dual_bounds_are_exact_on_a_small_grid(seed):
     table, losses = oracle.moves(problem, model.provenance.policy, ball)
     truth = np.array([oracle.duals(table, losses, price) for price in prices])
     twice = np.tile(np.arange(len(problem.data)), 2)
-    bounds = dual_upper_bounds(model, problem.data[twice], ball, prices, Run())
+    bounds = dual_upper_bounds(model, problem.data[twice], ball, prices, Budget())
     np.testing.assert_allclose(bounds, truth[:, twice], atol=1e-9)
-    hurried = dual_upper_bounds(model, problem.data, ball, prices, Run(Options(time_limit=0)))
+    hurried = dual_upper_bounds(model, problem.data, ball, prices, Budget(time_limit=0))
     assert (hurried >= truth - 1e-9).all()
 
 
@@ -176,7 +172,7 @@ def test_the_law_is_in_the_users_units():
 
 def test_threads_change_nothing_even_when_the_work_runs_out(monkeypatch):
     model, data = attention(21)
-    monkeypatch.setattr(runs, "WORK_LIMIT", 1e7)
+    monkeypatch.setattr(budgets_module, "WORK_LIMIT", 1e7)
     with pytest.warns(dt.DROWarning, match="default amount of work"):
         one, three = (
             dt.worst_case(model, data, dt.WassersteinBall(0.1), threads=n) for n in (1, 3)

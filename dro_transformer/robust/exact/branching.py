@@ -10,17 +10,16 @@ fixed order. So the number of threads changes nothing.
 
 import math
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 
-from dro_transformer._support import Array, Floats, Ints, at_most, distinct_rows
-from dro_transformer.layers import TIE_NUDGE, in_steps
+from dro_transformer._support import Array, Budget, Floats, Ints, at_most, distinct_rows
+from dro_transformer.layers import TIE_NUDGE, in_steps, to_levels
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
-from dro_transformer.robust.envelopes import Attack, Envelopes, Plan, Points, join
+from dro_transformer.robust.envelopes import Attack, Envelopes, Points, join
 from dro_transformer.robust.exact.regions import (
     JOB_WORK,
     MatchedRegion,
@@ -28,7 +27,7 @@ from dro_transformer.robust.exact.regions import (
     Report,
     UnmatchedRegion,
 )
-from dro_transformer.search import Run
+from dro_transformer.robust.support import largest_losses, unmoved_points
 
 _GROUP = 128  # samples that are attacked together
 _JOBS = 32  # in one round
@@ -36,10 +35,10 @@ _TRIES = 64  # random moves in one job of local search, for each sample and four
 _PYTHON_WORK = 1e4  # spent on a job outside its kernel
 _OPENING_WORK = 5e7  # after this, local search goes on only beside the passes
 _QUICK_WORK = 3e7  # a pass that cannot cost more is made exact at once
-_PRICE_ROOM = 1.05  # an exact pass covers prices this far around the best, which it may move
-_CURVE_SLACK = 5e-5  # of D²: in duals at all prices at once, where envelopes are curved
-_POLISH_ROUNDS = 100
-_DESCENT = (8, 4, 2.5, 1.7, 1.3, 1, 0.5, 0)  # multiples of the best price
+_MULTIPLIER_ROOM = 1.05  # an exact pass covers this factor around the best, which it may move
+_CURVE_SLACK = 5e-5  # of D²: in duals at all multipliers at once, on curved envelopes
+_REFIT_ROUNDS = 100
+_DESCENT = (8, 4, 2.5, 1.7, 1.3, 1, 0.5, 0)  # multiples of the best multiplier
 
 Job = Callable[[], Report]
 # A plan of work: it yields each round's jobs, and is sent their reports.
@@ -48,7 +47,7 @@ Rounds = Generator[list[Job], list[Report], None]
 
 @dataclass(frozen=True, eq=False)
 class _Proof:
-    """At prices from `least` to `most`, no ``φ_γ`` passes the envelopes' by more than `slacks`."""
+    """For ``γ`` from `least` to `most`, no ``φ_γ`` exceeds the envelopes' by over `slacks`."""
 
     least: float
     most: float
@@ -57,39 +56,46 @@ class _Proof:
 
 @dataclass(eq=False)
 class _Group:
+    """Samples that are attacked together, with their envelopes in levels and steps."""
+
     rows: Ints
     region: Region
     envelopes: Envelopes
 
 
-class SequenceAttack(Attack):
+class BranchAndBound(Attack):
     """A bracket on the worst case over all pairs of sequences, which `tighten` closes.
 
-    With a `reach` above 0, samples and targets need not be on the grid: see `Continuous`.
+    With a `half_cell` above 0, samples and targets need not be on the grid: see
+    `Continuous`. It covers the Transformer alone, without a linear path.
     """
+
+    closes = True
 
     def __init__(
         self,
         network: Network,
         centre: Law,
         cost: GroundCost,
-        reach: float,
+        half_cell: float,
         placed: Callable[[Points], Points],
     ):
-        setting, count = network.setting, len(centre.weights)
-        losses = setting.loss(network.outputs(centre.x), centre.y)
-        atoms: Array = centre.levels(setting.grid)
-        self._inputs, self._reach = in_steps(setting.grid, centre.x), reach
-        if reach:
-            self._inputs += TIE_NUDGE  # which puts each cell around its level
-            atoms = np.stack([atoms[:, 0], in_steps(setting.grid, centre.y)], axis=1)
-        self._curved = reach > 0 and cost.moves_targets  # so no list of points makes an envelope
-        own = Points(np.arange(count), np.zeros(count), losses, atoms)
-        self._placed, self._unmoved = placed, Envelopes(placed(own))
-        super().__init__(self._unmoved, centre.weights)
-        self._network, self._cost, self._own = network, cost, own
-        self._scale = setting.diameter**2
-        self._ceiling = _ceiling(setting, own, cost, reach)
+        setting, grid, unmoved = (
+            network.setting,
+            network.setting.grid,
+            unmoved_points(network, centre),
+        )
+        envelopes = Envelopes(unmoved)
+        super().__init__(envelopes, centre.weights, envelopes if half_cell else None)
+        atoms = np.stack([to_levels(grid, centre.x), in_steps(grid, centre.y)], axis=1)
+        self._network, self._cost, self._own = network, cost, unmoved._replace(atoms=atoms)
+        self._placed, self._half_cell = placed, half_cell
+        # The nudge puts each cell around its level.
+        self._inputs = in_steps(grid, centre.x) + (TIE_NUDGE if half_cell else 0.0)
+        self._curved = half_cell > 0 and cost.moves_targets  # so no list of points is an envelope
+        largest = largest_losses(setting, centre.y, cost)
+        self._scale = max(setting.diameter**2, float(largest.max()))
+        self._trivial = _trivial_envelopes(setting, unmoved, largest, cost, on_grid=not half_cell)
         self._groups: list[_Group] = []
         self._proofs: list[_Proof] = []
         self._uppers: dict[float, float] = {}
@@ -109,125 +115,131 @@ class SequenceAttack(Attack):
             self._stale = False
         return self._envelopes
 
-    def plan(self, budget: float) -> Plan:
-        # A sample on the edge of its cell can leave it at any cost above 0, but not for free.
-        envelopes = self._unmoved if self._reach and budget == 0 else self.envelopes
-        return envelopes.spend(self.weights, budget)
-
-    def dual(self, price: float) -> Floats:
-        bound = self._ceiling.dual(price)
+    def dual(self, multiplier: float) -> Floats:
+        bound = self._trivial.dual(multiplier)
         for proof in self._proofs:
-            if price >= proof.least:  # φ_γ only falls as γ grows past `most`
-                proved = self.envelopes.dual(min(price, proof.most)) + proof.slacks
+            if multiplier >= proof.least:  # φ_γ only falls as γ grows past `most`
+                proved = self.envelopes.dual(min(multiplier, proof.most)) + proof.slacks
                 bound = np.minimum(bound, proved)
         return bound
 
-    def upper(self, budget: float) -> float:
-        plan = self.plan(budget)
-        if budget == 0 and self._reach:
+    def upper(self, max_cost: float) -> float:
+        plan = self.plan(max_cost)
+        if max_cost == 0 and self._half_cell:
             return plan.value
-        prices = {min(max(plan.price, proof.least), proof.most) for proof in self._proofs}
-        prices.add(self._ceiling.spend(self.weights, budget).price)
-        bound = min(price * budget + float(self.weights @ self.dual(price)) for price in prices)
-        bound = self._uppers[budget] = min(bound, self._uppers.get(budget, math.inf))
+        multipliers = {min(max(plan.multiplier, proof.least), proof.most) for proof in self._proofs}
+        multipliers.add(self._trivial.spend(self.weights, max_cost).multiplier)
+        bound = min(
+            multiplier * max_cost + float(self.weights @ self.dual(multiplier))
+            for multiplier in multipliers
+        )
+        bound = self._uppers[max_cost] = min(bound, self._uppers.get(max_cost, math.inf))
         lower = at_most(plan.value, bound, 1e-9 * self._scale)
         return plan.value if bound - lower <= 1e-12 * self._scale else bound
 
-    def tighten(self, budgets: Sequence[float], run: Run, work: float = math.inf) -> None:
+    def tighten(self, max_costs: Sequence[float], budget: Budget, work: float = math.inf) -> None:
         def done() -> bool:
-            return all(self.gap(budget) <= run.options.gap for budget in budgets)
-
-        def report() -> None:
-            run.report("attacking", None, self.plan(budgets[-1]).value, self.upper(budgets[-1]))
+            return all(self.gap(max_cost) <= budget.gap for max_cost in max_costs)
 
         if not done():
-            self._drive(
-                (tuple(budgets), run.options.gap), self._close(budgets, done), run, work, report
+            goal, report = (
+                (tuple(max_costs), budget.gap),
+                partial(self.report, max_costs[-1], budget),
             )
+            self._run_rounds(goal, self._close_gaps(max_costs, done), budget, work, report)
 
-    def tighten_duals(self, prices: Floats, budget: float, run: Run, work: float) -> None:
-        def settle() -> Rounds:
-            yield from self._open(steps=3)
-            # A high price confines the proof to the samples' neighbourhoods, so those come first.
-            best = 0.0 if self._sweep_work <= _QUICK_WORK else self.plan(budget).price
+    def tighten_duals(
+        self, multipliers: Floats, max_cost: float, budget: Budget, work: float
+    ) -> None:
+        def rounds() -> Rounds:
+            yield from self._initial_search(steps=3)
+            # A high multiplier confines the proof to near the samples, so those come first.
+            best = 0.0 if self._sweep_work <= _QUICK_WORK else self.plan(max_cost).multiplier
             floors = {
-                prices[prices >= best * factor].min(initial=prices.max()) for factor in _DESCENT
+                multipliers[multipliers >= best * factor].min(initial=multipliers.max())
+                for factor in _DESCENT
             }
             for floor in sorted(floors, reverse=True):
-                yield from self._pass(
+                yield from self._prove(
                     float(floor), math.inf, _CURVE_SLACK * self._scale * self._curved
                 )
 
-        self._drive("duals", settle(), run, work, lambda: run.report("attacking"))
+        self._run_rounds("duals", rounds(), budget, work, lambda: budget.report("attacking"))
 
-    def steepest(self, run: Run) -> tuple[float, bool]:
-        def settle() -> Rounds:
-            yield from self._open()
-            yield from self._pass(self.plan(0.0).price, math.inf, 0.0)
+    def steepest(self, budget: Budget) -> tuple[float, bool]:
+        def rounds() -> Rounds:
+            yield from self._initial_search()
+            yield from self._prove(self.plan(0.0).multiplier, math.inf, 0.0)
 
-        if self._drive("steepest", settle(), run, math.inf, lambda: run.report("attacking")):
-            return self.plan(0.0).price, True
-        return self._ceiling.spend(self.weights, 0.0).price, False
+        if self._run_rounds(
+            "steepest", rounds(), budget, math.inf, lambda: budget.report("attacking")
+        ):
+            return self.plan(0.0).multiplier, True
+        return self._trivial.spend(self.weights, 0.0).multiplier, False
 
-    def _drive(
-        self, goal: object, rounds: Rounds, run: Run, work: float, report: Callable[[], None]
+    def _run_rounds(
+        self, goal: object, rounds: Rounds, budget: Budget, work: float, report: Callable[[], None]
     ) -> bool:
-        """Run rounds up to a limit, and tell if they ended. An unchanged goal continues its own."""
+        """Run `rounds` until they end or a limit is met, and tell whether they ended.
+
+        If the last call had the same `goal`, its rounds are resumed instead.
+        """
         if goal == self._goal and self._rounds is not None:
             rounds = self._rounds
         else:
             self._goal, self._jobs = goal, next(rounds, [])
         self._rounds, limit, reported = None, self._work + work, -math.inf
-        pool = ThreadPoolExecutor(run.options.thread_count, thread_name_prefix="dro-attack")
-        try:
-            while self._jobs:
-                if run.stop_reason() or self._work >= limit:
-                    self._rounds = rounds
-                    return False
-                if run.options.progress is not None and run.seconds - reported > 0.5:
-                    report()
-                    reported = run.seconds
-                found = pool.map(lambda job: job() if run.seconds_left > 0 else None, self._jobs)
-                reports = [one for one in found if one is not None]
-                if len(reports) == len(self._jobs):  # else the time ran out within the round
-                    spent = sum(_PYTHON_WORK + one.work for one in reports)
-                    self._work, run.work = self._work + spent, run.work + spent
-                    try:
-                        self._jobs = rounds.send(reports)
-                    except StopIteration:
-                        break
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        while self._jobs:
+            if budget.stop_reason() or self._work >= limit:
+                self._rounds = rounds
+                return False
+            if budget.seconds - reported > 0.5:
+                report()
+                reported = budget.seconds
+            reports = budget.map(self._jobs)
+            if len(reports) == len(self._jobs):  # else the time ran out within the round
+                budget.spend(spent := sum(_PYTHON_WORK + one.work for one in reports))
+                self._work += spent
+                try:
+                    self._jobs = rounds.send(reports)
+                except StopIteration:
+                    break
         return True
 
-    def _close(self, budgets: Sequence[float], done: Callable[[], bool]) -> Rounds:
-        """Prove ever smaller gaps."""
-        yield from self._open()
-        widest = max(self.gap(budget) for budget in budgets)
-        rise = min(self.plan(budget).price * budget for budget in budgets if budget > 0)
-        schedule = self._schedule(widest / 2, rise)
+    def _close_gaps(self, max_costs: Sequence[float], done: Callable[[], bool]) -> Rounds:
+        """Run passes of branch and bound that prove ever smaller gaps, until `done`."""
+        yield from self._initial_search()
+        widest = max(self.gap(max_cost) for max_cost in max_costs)
+        rise = min(
+            self.plan(max_cost).multiplier * max_cost for max_cost in max_costs if max_cost > 0
+        )
+        schedule = self._gap_schedule(widest / 2, rise)
         while not done():
             gap = next(schedule)
-            prices = {b: self.plan(b).price for b in budgets if self.gap(b) > gap}
-            if prices and gap == 0 and self._curved:
-                for budget in prices:
-                    yield from self._polish(budget)
-                    yield from self._pass(self.plan(budget).price, self.plan(budget).price, 0.0)
-            elif prices and gap == 0:
-                least, most = min(prices.values()), max(prices.values())
-                yield from self._pass(least / _PRICE_ROOM, most * _PRICE_ROOM, 0.0)
-            elif prices:
-                # Half of the gap buys a higher price, which helps far from the samples, and half a
-                # slack, which helps near them.
-                raised = [price + gap / 2 / budget for budget, price in prices.items()]
-                yield from self._pass(min(raised), max(raised), gap / 2)
+            multipliers = {b: self.plan(b).multiplier for b in max_costs if self.gap(b) > gap}
+            if multipliers and gap == 0 and self._curved:
+                for max_cost in multipliers:
+                    yield from self._refit_targets(max_cost)
+                    yield from self._prove(
+                        self.plan(max_cost).multiplier, self.plan(max_cost).multiplier, 0.0
+                    )
+            elif multipliers and gap == 0:
+                least, most = min(multipliers.values()), max(multipliers.values())
+                yield from self._prove(least / _MULTIPLIER_ROOM, most * _MULTIPLIER_ROOM, 0.0)
+            elif multipliers:
+                # Half of the gap goes to a higher multiplier, which prunes far from the samples,
+                # and half to a slack, which prunes near them.
+                raised = [
+                    multiplier + gap / 2 / max_cost for max_cost, multiplier in multipliers.items()
+                ]
+                yield from self._prove(min(raised), max(raised), gap / 2)
 
-    def _polish(self, budget: float) -> Rounds:
-        """Move the targets of the known inputs until they are the best at the budget's price."""
-        for _ in range(_POLISH_ROUNDS):
-            price, jobs = self.plan(budget).price, list[Job]()
+    def _refit_targets(self, max_cost: float) -> Rounds:
+        """Alternate the known inputs' best targets with the best multiplier, until they stay."""
+        for _ in range(_REFIT_ROUNDS):
+            multiplier, jobs = self.plan(max_cost).multiplier, list[Job]()
             for group in self._groups:
-                majorant = group.envelopes.majorant(price, price, 1e-14 * self._scale)
+                majorant = group.envelopes.majorant(multiplier, multiplier, 1e-14 * self._scale)
                 samples, _, _, atoms = group.envelopes.vertices
                 rows = distinct_rows(
                     np.column_stack([samples, atoms[:, 0].reshape(len(atoms), -1)])
@@ -239,11 +251,11 @@ class SequenceAttack(Attack):
             if not any(len(report.points.samples) for report in reports):
                 return
 
-    def _schedule(self, gap: float, rise: float) -> Iterator[float]:
+    def _gap_schedule(self, gap: float, rise: float) -> Iterator[float]:
         """Yield a gap for each pass, so that each takes about four times the work of the last.
 
-        A gap saves little work once it is small beside both what one level does to the loss and
-        the `rise` that the budget buys, so from there on it is 0.
+        A gap saves little work once it is small beside both what one level does to the loss and the
+        `rise` in risk that the transport budget gains, so from there on it is 0.
         """
         level = self._network.setting.diameter * float(self._network.setting.grid.step.min())
         finest = max(min(level / 20, rise / 4), level / 1000)
@@ -260,10 +272,11 @@ class SequenceAttack(Attack):
 
     @cached_property
     def _sweep_work(self) -> float:
+        """The work of one pass that prunes nothing."""
         return sum(group.region.sweep_work() for group in self._groups)
 
-    def _open(self, steps: int = 24) -> Rounds:
-        """Group the samples, and find their first harmful moves."""
+    def _initial_search(self, steps: int = 24) -> Rounds:
+        """Group the samples, and run local search until it stalls. This happens only once."""
         if self._groups:
             return
         own, setting = self._own, self._network.setting
@@ -271,7 +284,9 @@ class SequenceAttack(Attack):
         self._groups = [
             _Group(
                 rows,
-                kind(self._network, self._cost, own.atoms[rows], self._inputs[rows], self._reach),
+                kind(
+                    self._network, self._cost, own.atoms[rows], self._inputs[rows], self._half_cell
+                ),
                 Envelopes(own.take(rows)._replace(samples=np.arange(len(rows)))),
             )
             for rows in _groups(own.atoms[:, 0][..., ~setting.movable])
@@ -280,22 +295,28 @@ class SequenceAttack(Attack):
             before = self.envelopes.dual(0.0).sum()
             for start in range(0, len(self._groups), _JOBS):
                 groups = self._groups[start : start + _JOBS]
-                reports = yield [self._climb(group) for group in groups]
+                reports = yield [self._local_search(group) for group in groups]
                 for group, report in zip(groups, reports, strict=True):
                     self._merge(group, [report])
             stalled = step >= 5 and self.envelopes.dual(0.0).sum() <= before * 1.001
             if stalled or self._work > min(self._sweep_work / 4, _OPENING_WORK):
                 return
 
-    def _climb(self, group: _Group) -> Job:
+    def _local_search(self, group: _Group) -> Job:
+        """Return a job that tries random changes to a group's best known moves."""
         # The slack keeps envelopes small on a fine grid.
         majorant = group.envelopes.majorant(0.0, math.inf, 1e-7 * self._scale)
         count = max(min(_TRIES * (len(group.rows) + 4), 2**16 // group.region.weights.size), 1)
         self._seeds += 1
-        return partial(group.region.climb, majorant, group.envelopes.vertices, count, self._seeds)
+        return partial(
+            group.region.local_search, majorant, group.envelopes.vertices, count, self._seeds
+        )
 
-    def _pass(self, least: float, most: float, slack: float) -> Rounds:
-        """Prove that each ``φ_γ``, in a range of prices, is within `slack` of the envelopes'."""
+    def _prove(self, least: float, most: float, slack: float) -> Rounds:
+        """Run one pass of branch and bound, which leaves a `_Proof` for these multipliers.
+
+        Moves that exceed the envelopes by more than `slack` join them on the way.
+        """
         proof = _Proof(least, most, np.full(len(self.weights), 2 * self._scale))
         self._proofs.append(proof)
         waiting = self._groups[::-1]
@@ -304,7 +325,7 @@ class SequenceAttack(Attack):
             while waiting and len(stacks) < _JOBS:
                 group = waiting.pop()
                 stacks.append((group, group.region.root()[None]))
-            _share_out(stacks)
+            _balance(stacks)
             groups = list(dict.fromkeys(group for group, _ in stacks))
             # The last term is room for rounding: a point on an envelope must not pass its majorant.
             majorants = {
@@ -316,7 +337,7 @@ class SequenceAttack(Attack):
             ]
             if len(stacks) == _JOBS:
                 owners.append(self._groups[self._seeds % len(self._groups)])
-                jobs.append(self._climb(owners[-1]))
+                jobs.append(self._local_search(owners[-1]))
             reports = list(zip(owners, (yield jobs), strict=True))
             for group in dict.fromkeys(owners):
                 self._merge(group, [report for owner, report in reports if owner is group])
@@ -325,6 +346,7 @@ class SequenceAttack(Attack):
                 proof.slacks[group.rows] = slack
 
     def _merge(self, group: _Group, reports: list[Report]) -> None:
+        """Add the moves in some reports to a group's envelopes."""
         if parts := [report.points for report in reports if len(report.points.samples)]:
             self._stale = True
             group.envelopes = Envelopes.of(join([group.envelopes.vertices, *parts]))
@@ -338,7 +360,7 @@ def _groups(unmovable: Array) -> list[Ints]:
     return [part for rows in alike for part in np.array_split(rows, -(-len(rows) // _GROUP))]
 
 
-def _share_out(stacks: list[tuple[_Group, Floats]]) -> None:
+def _balance(stacks: list[tuple[_Group, Floats]]) -> None:
     """Make more jobs, up to a full round, from the largest boxes of the tallest stacks."""
     while len(stacks) < _JOBS:
         tallest = max(range(len(stacks)), key=lambda index: len(stacks[index][1]))
@@ -349,17 +371,18 @@ def _share_out(stacks: list[tuple[_Group, Floats]]) -> None:
         stacks.append((group, boxes[:1]))
 
 
-def _ceiling(setting: Setting, own: Points, cost: GroundCost, reach: float) -> Envelopes:
-    """Return envelopes above the true ones: the shortest move buys the greatest possible loss."""
-    step, top = setting.grid.step, setting.grid.levels - 1
-    if reach:
+def _trivial_envelopes(
+    setting: Setting, own: Points, largest: Floats, cost: GroundCost, on_grid: bool
+) -> Envelopes:
+    """Return envelopes above the true ones, in which the shortest move gains the largest loss."""
+    step = setting.grid.step
+    if not on_grid:
         shortest = 0.0
     elif setting.matched:
         shortest = step.min() * math.sqrt(setting.metric.masses.min())
-    else:  # a unit of mass changes its token, or its position if that has a price
+    else:  # a unit of mass changes its token, or its position if that costs anything
         across = math.sqrt(setting.position_weight) / setting.tokens or math.inf
         shortest = min(step.min(), across) / math.sqrt(setting.resolution)
-    y = own.atoms[:, 1] * (not cost.moves_targets)
-    greatest = np.maximum(y, top - y) ** 2 @ setting.loss.prices @ setting.loss.masses
-    costs = np.full(len(y), (shortest * min(cost.label_weight, 1.0)) ** cost.order)
-    return Envelopes.of(join([own, own._replace(costs=costs, losses=greatest)]))
+    cheapest = min(cost.of_distances(shortest, 0.0), cost.of_distances(0.0, shortest))
+    farthest = own._replace(costs=np.full(len(largest), cheapest), losses=largest)
+    return Envelopes.of(join([own, farthest]))

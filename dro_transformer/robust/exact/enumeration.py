@@ -1,117 +1,129 @@
-"""A small attack on inputs alone, in NumPy: every input is tried, and nothing is compiled."""
+"""The exact worst case over a small grid, by evaluating every move in NumPy."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dro_transformer._support import Array, Floats, Ids, Ints, Levels, distinct_rows
-from dro_transformer.layers import TIE_NUDGE, Weights, from_levels, in_steps
+from dro_transformer._support import Floats, Ids, Ints, Levels, distinct_rows
+from dro_transformer.layers import TIE_NUDGE, Weights, from_levels, in_steps, to_levels
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
-from dro_transformer.robust.envelopes import Attack, Envelopes, Plan, Points
-from dro_transformer.robust.support import input_count
+from dro_transformer.robust.envelopes import Envelopes, ExactAttack, Points, join, rising
+from dro_transformer.robust.support import input_count, linear_change, linear_gain, unmoved_points
 
-_MOST_INPUTS = 2**14  # with these an attack takes some hundredths of a second
-_MOST_PAIRS = 2**19  # of a sample and an input
-_KEPT = 32  # first layers
+# With this many inputs and moves an attack takes hundredths of a second, and beyond them branch and
+# bound is quicker. It is not exact for a linear path, whose limits are therefore higher.
+_MOST_INPUTS, _MOST_MOVES = 2**14, 2**19
+_MOST_LINEAR_INPUTS, _MOST_LINEAR_MOVES = 2**18, 2**22
+_CACHED_LAYERS = 32
 
 
-class Inputs:
-    """All inputs that the samples can reach, by rising cost from each. It serves every model.
+class Enumeration:
+    """All moves of each sample to a pair of grid sequences, by rising cost. It serves every model.
 
-    An input goes `reach` steps towards a level for free: see `Continuous`.
+    An input need only come within `half_cell` steps of a level: see `Continuous`.
     """
 
-    def __init__(self, setting: Setting, centre: Law, cost: GroundCost, reach: float):
-        grid, self.centre, self.reach = setting.grid, centre, reach
-        self._layer, self._firsts = setting.layer, dict[object, tuple[Levels, Ids]]()
-        self.own = centre.levels(grid)[:, 0]
-        counts = np.tile(np.where(setting.movable, grid.levels, 1), setting.tokens).tolist()
-        every = np.column_stack(np.unravel_index(np.arange(math.prod(counts)), counts))
-        self.levels = np.where(setting.movable, every.reshape(-1, *self.own.shape[1:]), self.own[0])
+    def __init__(self, setting: Setting, centre: Law, cost: GroundCost, half_cell: float):
+        self._setting, self._centre, self._raw = setting, centre, half_cell > 0
+        self._linear = linear_gain(setting) > 0
+        self._first_layers: dict[object, tuple[Levels, Ids]] = {}
+        grid, self._own = setting.grid, to_levels(setting.grid, centre.x)
+        firsts, self._kinds = distinct_rows(self._own * ~setting.movable)
+        counts = np.broadcast_to(np.where(setting.movable, grid.levels, 1), self._own.shape[1:])
+        every = all_indices(counts)
+        # One list of inputs for each value of the unmovable coordinates.
+        self._inputs = np.where(setting.movable, every, self._own[firsts, None]).astype(np.uint16)
+
+        starts = in_steps(grid, centre.x) + TIE_NUDGE * self._raw
+        levels = np.arange(counts.max())
+        gaps = np.maximum(abs(levels - starts[..., None]) - half_cell, 0)
+        gaps *= levels != self._own[..., None]  # the cells at the ends extend beyond the box
         weights = setting.metric.masses[:, None] * grid.step**2 * setting.movable
-        starts: Array = in_steps(grid, centre.x) + TIE_NUDGE if reach else self.own
-        gaps = np.maximum(abs(np.arange(max(counts)) - starts[..., None]) - reach, 0)
-        terms = (gaps**2 * weights[..., None]).reshape(len(starts), len(counts), -1)
-        moves = sum(terms[:, entry, levels] for entry, levels in enumerate(every.T))
-        self.order = np.argsort(moves, axis=1, kind="stable")
-        self.costs = cost(np.take_along_axis(moves, self.order, axis=1), np.zeros(1))
+        terms = (gaps**2 * weights[..., None]).reshape(len(starts), counts.size, -1)
+        moves = np.zeros((len(starts), len(every)))
+        for entry, column in enumerate(every.reshape(len(every), -1).T):
+            moves += terms[:, entry, column]
 
-    def after(self, layers: Sequence[Weights]) -> tuple[Levels, Ids]:
-        """Return the distinct outputs, and which one each input has. Models share first layers."""
-        key = tuple((weight.shape, weight.tobytes()) for weight in layers[0])
-        if (known := self._firsts.get(key)) is None:
-            known = self._moved(self.levels, layers[0])
-            if len(self._firsts) < _KEPT:
-                self._firsts[key] = known
-        states, kinds = known
-        for weights in layers[1:]:
-            states, merged = self._moved(states, weights)
-            kinds = merged[kinds]
-        return states, kinds
-
-    def _moved(self, states: Levels, weights: Weights) -> tuple[Levels, Ids]:
-        first, kinds = distinct_rows(moved := self._layer.advance(states, weights))
-        return moved[first], kinds
+        self._targets, self._orders, self._costs = [], [], []
+        for y, squares in zip(centre.y, moves, strict=True):
+            levels = all_indices(counts := _target_counts(setting, y, cost))
+            targets = np.where((counts > 1) & (levels < grid.levels), from_levels(grid, levels), y)
+            costs = cost(squares[:, None], ((targets - y) ** 2).sum(axis=2) @ setting.loss.masses)
+            self._targets.append(targets)
+            self._orders.append(order := np.argsort(costs, axis=None, kind="stable"))
+            self._costs.append(costs.ravel()[order])
 
     @staticmethod
-    def are_few(setting: Setting, centre: Law, cost: GroundCost) -> bool:
-        """Whether this is quick, and covers all that the adversary may do."""
-        count = input_count(setting)
-        if cost.moves_targets or not (setting.matched and setting.quantized):
+    def fits(setting: Setting, centre: Law, cost: GroundCost) -> bool:
+        """Tell whether the moves are few enough to list."""
+        linear, inputs = linear_gain(setting) > 0, input_count(setting)
+        most_inputs, most_moves = (
+            (_MOST_LINEAR_INPUTS, _MOST_LINEAR_MOVES) if linear else (_MOST_INPUTS, _MOST_MOVES)
+        )
+        if not setting.matched or inputs > most_inputs or (cost.moves_targets and not linear):
             return False
-        if count > _MOST_INPUTS or count * len(centre.x) > _MOST_PAIRS or centre.x[0].size > 32:
-            return False
-        fixed = centre.levels(setting.grid)[:, 0][..., ~setting.movable]
-        return bool((fixed == fixed[0]).all())
+        kinds = len(distinct_rows(to_levels(setting.grid, centre.x) * ~setting.movable)[0])
+        digits = np.log2(_target_counts(setting, centre.y, cost)).sum(axis=(1, 2))
+        moves = inputs * np.exp2(np.minimum(digits, 99)).sum()
+        return bool(kinds * inputs <= most_inputs and moves <= most_moves)
+
+    def attack(self, network: Network, placed: Callable[[Points], Points]) -> ExactAttack:
+        """Return a model's exact envelopes. `placed` converts their atoms: see `Sequences`."""
+        setting, centre, grid = self._setting, self._centre, self._setting.grid
+        distinct, which = self._outputs(network.weights)
+        outputs, which = from_levels(grid, distinct), which.reshape(len(self._inputs), -1)
+        parts = []
+        for sample, kind in enumerate(self._kinds):
+            inputs, targets, order = self._inputs[kind], self._targets[sample], self._orders[sample]
+            if not self._linear:
+                losses = setting.loss(outputs, targets[0])[which[kind]][order]
+            else:
+                change = linear_change(setting, from_levels(grid, inputs) - centre.x[sample])
+                losses = setting.loss((outputs[which[kind]] + change)[:, None], targets)
+                losses = losses.ravel()[order]
+            kept = np.flatnonzero(rising(losses[: losses.argmax() + 1]))
+            rows, columns = np.divmod(order[kept], len(targets))
+            atoms = np.stack([inputs[rows], targets[columns]], axis=1)
+            costs = self._costs[sample][kept]
+            parts.append(Points(np.full(len(kept), sample), costs, losses[kept], atoms))
+        vertices = Envelopes.of(join(parts)).vertices
+        vertices.atoms[:, 1] = in_steps(grid, vertices.atoms[:, 1])
+        unmoved = Envelopes(unmoved_points(network, centre)) if self._raw else None
+        return ExactAttack(Envelopes(placed(vertices)), centre.weights, unmoved)
+
+    def _outputs(self, layers: Sequence[Weights]) -> tuple[Levels, Ids]:
+        """Return a model's distinct outputs, and which one each input has.
+
+        The results of first layers are cached, since the models of one search share them.
+        """
+        arrays = (part for part in layers[0]._asdict().values() if part is not None)
+        key = tuple((part.shape, part.tobytes()) for part in arrays)
+        if (known := self._first_layers.get(key)) is None:
+            known = self._advanced(np.concatenate(self._inputs), layers[0])
+            if len(self._first_layers) < _CACHED_LAYERS:
+                self._first_layers[key] = known
+        states, which = known
+        for weights in layers[1:]:
+            states, merged = self._advanced(states, weights)
+            which = merged[which]
+        return states, which
+
+    def _advanced(self, states: Levels, weights: Weights) -> tuple[Levels, Ids]:
+        """Apply a layer. Return the distinct results, and which one each state has."""
+        first, which = distinct_rows(moved := self._setting.layer.advance(states, weights))
+        return moved[first], which
 
 
-class PlainAttack(Attack):
-    """The exact worst case over a few `Inputs`. `placed` is the support's own."""
-
-    def __init__(self, network: Network, inputs: Inputs, placed: Callable[[Points], Points]):
-        setting, centre, count = network.setting, inputs.centre, len(inputs.own)
-        grid, everyone = setting.grid, np.arange(count)
-        states, kinds = inputs.after(network.weights)
-        outputs = from_levels(grid, states)
-        tables = (setting.loss(outputs, target)[kinds] for target in centre.y)
-        records = [
-            _records(table[order]) for table, order in zip(tables, inputs.order, strict=True)
-        ]
-        samples = np.repeat(everyone, [len(places) for places, _ in records])
-        places, losses = map(np.concatenate, zip(*records, strict=True))
-        costs = inputs.costs[samples, places]
-        kept = _vertices(samples, costs, losses)
-        samples, moved = samples[kept], inputs.levels[inputs.order[samples, places][kept]]
-        targets = in_steps(grid, centre.y) if inputs.reach else centre.levels(grid)[:, 1]
-        atoms = np.stack([moved.astype(targets.dtype), targets[samples]], axis=1)
-        found = Points(samples, costs[kept], losses[kept], atoms)
-        super().__init__(Envelopes(placed(found)), centre.weights)
-        unmoved = setting.loss(network.outputs(centre.x), centre.y)
-        own = Points(everyone, np.zeros(count), unmoved, np.stack([inputs.own, targets], axis=1))
-        self._unmoved = Envelopes(placed(own)) if inputs.reach else self.envelopes
-
-    def plan(self, budget: float) -> Plan:
-        # A sample on the edge of its cell can leave it at any cost above 0, but not for free.
-        return (self.envelopes if budget else self._unmoved).spend(self.weights, budget)
+def all_indices(counts: Ints) -> Ints:
+    """List every array of the shape of `counts` whose entries run from 0 to below those counts."""
+    runs = np.cumprod(counts).reshape(counts.shape) // counts
+    return np.asarray(np.arange(math.prod(counts.flat))[:, None, None] // runs % counts)
 
 
-def _records(losses: Floats) -> tuple[Ints, Floats]:
-    """Return the places and the values of the losses that pass all before them."""
-    near = losses[: losses.argmax() + 1]
-    places = np.flatnonzero(np.r_[True, near[1:] > np.maximum.accumulate(near[:-1])])
-    return places, near[places]
-
-
-def _vertices(samples: Ints, costs: Floats, losses: Floats) -> Ints:
-    """Return the vertices among points whose cost never falls, and whose loss rises, by sample."""
-    last_of_cost = (np.diff(samples, append=-1) != 0) | (np.diff(costs, append=0.0) > 0)
-    kept = np.flatnonzero(last_of_cost)
-    while True:
-        linked = np.diff(samples[kept]) == 0
-        slopes = np.diff(losses[kept]) / np.where(linked, np.diff(costs[kept]), 1.0)
-        below = np.flatnonzero(linked[:-1] & linked[1:] & (slopes[:-1] <= slopes[1:])) + 1
-        if not len(below):
-            return kept
-        kept = np.delete(kept, below)
+def _target_counts(setting: Setting, y: Floats, cost: GroundCost) -> Ints:
+    """Count the values of each entry of targets: its own, and any levels that it may move to."""
+    free = np.outer(setting.loss.scored_tokens, setting.scored) & cost.moves_targets
+    outside = y != setting.grid.quantize(y)  # as the residual of a linear path may be
+    return np.where(free, setting.grid.levels + outside, 1)

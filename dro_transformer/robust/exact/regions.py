@@ -1,4 +1,7 @@
-"""What a group of samples can reach: all grid sequences that share their unmovable coordinates."""
+"""The jobs of branch and bound, on a group of samples that share their unmovable inputs.
+
+Importing this loads numba.
+"""
 
 import itertools
 import math
@@ -8,21 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Floats, Ints, Levels
+from dro_transformer._support import Bools, Floats, Ints
 from dro_transformer.layers import from_levels
 from dro_transformer.layers.compiled import COLUMNS, enclose, new_scratch, new_table, new_workspace
 from dro_transformer.measures import GroundCost
 from dro_transformer.model import Network
 from dro_transformer.robust.envelopes import Envelopes, Majorant, Points, join
 from dro_transformer.robust.exact import kernels
+from dro_transformer.robust.exact.enumeration import all_indices
 from dro_transformer.robust.exact.kernels import heights, split
 
-JOB_WORK = 4e5  # in the units of `Run.work`: about a hundredth of a second
+JOB_WORK = 4e5  # in the units of `Budget.work`: about a hundredth of a second
 STACK_ROOM = 64  # how many boxes one job may add to its stack
 
 
 class Report(NamedTuple):
-    """What a job found, what it cost, and the stack of boxes that it has yet to clear."""
+    """The moves that a job found above the majorant, its work, and the boxes that it left."""
 
     points: Points
     work: float
@@ -33,14 +37,15 @@ class Region(ABC):
     """A model's losses around some samples. Jobs change nothing in it, so threads may share it.
 
     `atoms` holds the samples, with shape (samples, 2, tokens, dim): the levels of their inputs, and
-    their targets in steps. Their `inputs`, in steps, get to any level within `reach` for free.
+    their targets in steps. `inputs` are in steps too, and need only come within `half_cell` of a
+    level.
     """
 
     def __init__(
-        self, network: Network, cost: GroundCost, atoms: Array, inputs: Floats, reach: float
+        self, network: Network, cost: GroundCost, atoms: Floats, inputs: Floats, half_cell: float
     ):
         self.network, self.layers, self.cost, self.atoms = network, network.packed, cost, atoms
-        self.inputs, self.reach = inputs, reach
+        self.inputs, self.half_cell = inputs, half_cell
         self.setting = setting = network.setting
         self.free_targets = setting.scored & cost.moves_targets
         self.top = setting.grid.levels - 1.0
@@ -50,7 +55,7 @@ class Region(ABC):
         self.input_work = depth * (pairs * (dim + 4) + tokens * dim * (hidden + dim)) / 144
 
     def input_box(self) -> Floats:
-        """Return the box of all inputs that the samples can reach."""
+        """Return the box of all inputs that the samples may move to, in levels."""
         own, movable = self.atoms[0, 0], self.setting.movable
         ends = np.where(movable, 0.0, own), np.where(movable, self.top, own)
         return np.stack(ends).reshape(2, -1)
@@ -72,14 +77,17 @@ class Region(ABC):
 
     @abstractmethod
     def explore(self, majorant: Majorant, boxes: Floats) -> Report:
-        """Clear boxes from the top of a stack, and report their points above `majorant`."""
+        """Branch and bound on a stack of boxes, for about `JOB_WORK`."""
 
     @abstractmethod
-    def attempt(self, majorant: Majorant, samples: Ints, atoms: Array) -> Report:
-        """Try moving each of `samples` to, or near, its atom. This may stop before the last."""
+    def attempt(self, majorant: Majorant, samples: Ints, atoms: Floats) -> Report:
+        """Evaluate moves of `samples` to `atoms`, and report those above `majorant`.
 
-    def climb(self, majorant: Majorant, known: Points, count: int, seed: int) -> Report:
-        """Try `count` random changes to the places that are `known`, which are sorted by sample."""
+        A subclass may put better targets in place of those given. It may stop before the last move.
+        """
+
+    def local_search(self, majorant: Majorant, known: Points, count: int, seed: int) -> Report:
+        """Evaluate `count` random changes to the `known` moves, which are sorted by sample."""
         rng, (size, _, tokens, dim) = np.random.default_rng(seed), self.atoms.shape
         samples = rng.integers(size, size=count)
         donors = np.where(rng.random(count) < 0.15, rng.integers(size, size=count), samples)
@@ -94,7 +102,7 @@ class Region(ABC):
         free = np.stack([self.setting.movable, self.free_targets])
         counted = np.stack([self.setting.metric.masses, self.setting.loss.masses]) > 0
         atoms = np.where(free[:, None] & counted[..., None], np.clip(moved, 0, self.top), own)
-        return self.attempt(majorant, samples, atoms.astype(self.atoms.dtype))
+        return self.attempt(majorant, samples, atoms)
 
 
 _MOST_PERMUTATIONS = 120
@@ -103,7 +111,7 @@ _FOUND_ENTRIES = 2**16
 
 
 class MatchedRegion(Region):
-    """Only inputs are searched: for each, the best targets are read off an envelope."""
+    """Tokens are matched by position. Boxes hold only inputs, whose best targets are computed."""
 
     @property
     def sample_work(self) -> float:
@@ -117,12 +125,12 @@ class MatchedRegion(Region):
         stack = np.empty((size + STACK_ROOM, *boxes.shape[1:]))
         alive = np.empty((len(stack), len(orbits.x)), np.int64)
         stack[:size], alive[:size] = boxes, np.arange(len(orbits.x))
-        counts, found = np.full(len(stack), len(orbits.x)), self._room()
-        memory = self._tables(), new_workspace(self.layers)
+        counts, found = np.full(len(stack), len(orbits.x)), self._empty_hits()
+        memory = self._buffers(), new_workspace(self.layers)
         scratch = new_scratch(self.setting.tokens, self.setting.dim)
         size = kernels.explore(
             orbits,
-            self._pricing,
+            self._cost_model,
             majorant,
             self.layers,
             stack,
@@ -135,18 +143,18 @@ class MatchedRegion(Region):
         )
         return self._report(found, stack[:size])
 
-    def attempt(self, majorant: Majorant, samples: Ints, atoms: Array) -> Report:
+    def attempt(self, majorant: Majorant, samples: Ints, atoms: Floats) -> Report:
         inputs = atoms[:, 0].reshape(len(atoms), -1).astype(np.float64)
-        owners, found = samples * len(self._orders), self._room()
-        memory = self._tables(), new_workspace(self.layers)
+        owners, found = samples * len(self._orders), self._empty_hits()
+        memory = self._buffers(), new_workspace(self.layers)
         kernels.try_inputs(
-            self._orbits(), self._pricing, majorant, self.layers, inputs, owners, *memory, found
+            self._orbits(), self._cost_model, majorant, self.layers, inputs, owners, *memory, found
         )
         return self._report(found, np.empty(0))
 
     @cached_property
     def _orders(self) -> Ints:
-        """The permutations of tokens that change nothing but their order, the identity first."""
+        """The permutations that the model and the loss commute with, the identity first."""
         tokens, box = self.setting.tokens, self.input_box().reshape(2, -1, self.setting.dim)
         alike = self.setting.layer.permutable and self.setting.loss.permutable
         alike = alike and (box == box[:, :1]).all()
@@ -156,17 +164,18 @@ class MatchedRegion(Region):
 
     @property
     def _walk_steps(self) -> float:
+        """The most segments that one input's envelope over targets can have."""
         return float(self.setting.tokens * self.top @ self.free_targets)
 
     @cached_property
-    def _pricing(self) -> kernels.Pricing:
+    def _cost_model(self) -> kernels.CostModel:
         setting, rows = self.setting, len(self.weights)
         member_work = 1 + rows / 4
-        return kernels.Pricing(
+        return kernels.CostModel(
             label_weight=self.cost.label_weight,
             squared=self.cost.order == 2,
-            least_move=0.0 if self.reach else math.sqrt(self.weights.min()),
-            reach=self.reach,
+            least_move=0.0 if self.half_cell else math.sqrt(self.weights.min()),
+            half_cell=self.half_cell,
             dim=setting.dim,
             symmetric=len(self._orders) > 1,
             leaf=float(
@@ -179,7 +188,7 @@ class MatchedRegion(Region):
         )
 
     def _orbits(self) -> kernels.Orbits:
-        """Return every order of every sample. They are too large to keep for all regions."""
+        """Return every permutation of every sample. They are too large to keep for all regions."""
         tokens, count = self.setting.tokens, len(self.atoms) * len(self._orders)
         x, y = (
             np.array(side[:, self._orders], np.float64, order="C").reshape(count, -1)
@@ -189,9 +198,9 @@ class MatchedRegion(Region):
         samples = np.arange(count) // len(self._orders)
         return kernels.Orbits(x, y, samples, self.weights, scored, np.tile(self.top, tokens))
 
-    def _tables(self) -> kernels.Tables:
+    def _buffers(self) -> kernels.Buffers:
         rows = len(self.weights)
-        return kernels.Tables(
+        return kernels.Buffers(
             x=new_table(rows),
             out=new_table(rows),
             spare=new_table(rows),
@@ -200,19 +209,20 @@ class MatchedRegion(Region):
             targets=np.empty((4, rows)),
         )
 
-    def _room(self) -> kernels.Found:
+    def _empty_hits(self) -> kernels.Hits:
         size = 16 + _FOUND_ENTRIES // (2 * len(self.weights))
         atoms = np.empty((size, 2, len(self.weights)))
-        return kernels.Found(
+        return kernels.Hits(
             np.empty(size, np.int64), np.empty(size), np.empty(size), atoms, np.zeros(2)
         )
 
-    def _report(self, found: kernels.Found, boxes: Floats) -> Report:
+    def _report(self, found: kernels.Hits, boxes: Floats) -> Report:
+        """Turn a kernel's hits into a `Report`, with the tokens in their samples' own order."""
         count = int(found.tally[kernels.POINTS])
         samples, orders = np.divmod(found.members[:count], len(self._orders))
         seen = found.atoms[:count].reshape(count, *self.atoms.shape[1:])
         undo = np.argsort(self._orders[orders])[:, None, :, None]
-        atoms = np.take_along_axis(seen, undo, axis=2).astype(self.atoms.dtype)
+        atoms = np.take_along_axis(seen, undo, axis=2)
         points = Points(samples, found.costs[:count], found.losses[:count], atoms)
         return Report(points, float(found.tally[kernels.WORK]), boxes)
 
@@ -221,7 +231,7 @@ _BOX_WORK = 1e4  # what Python spends on one box
 
 
 class UnmatchedRegion(Region):
-    """Every distance is a transport problem, and a box holds targets as well as inputs."""
+    """Tokens may change position. Distances are transport problems, and boxes hold targets too."""
 
     @property
     def sample_work(self) -> float:
@@ -237,7 +247,7 @@ class UnmatchedRegion(Region):
         found, work = [self._points(np.empty(0, np.int64), self.atoms[:0])], 0.0
         while 0 < size < len(stack) and work < JOB_WORK:
             box = stack[size - 1].reshape(2, *self.atoms.shape[1:])
-            samples = self._at_risk(majorant, box)
+            samples = self._unpruned(majorant, box)
             work += _BOX_WORK + 40 * self.input_work + len(self.atoms) * self._transport_work / 2
             inputs, targets = np.exp2(np.log2(box[1] - box[0] + 1).sum(axis=(1, 2)).clip(0, 99))
             transports = (inputs + targets) * len(samples) + inputs * targets
@@ -254,7 +264,7 @@ class UnmatchedRegion(Region):
             size -= 1
         return Report(Envelopes.of(join(found)).vertices, work, stack[:size])
 
-    def attempt(self, majorant: Majorant, samples: Ints, atoms: Levels) -> Report:
+    def attempt(self, majorant: Majorant, samples: Ints, atoms: Floats) -> Report:
         each = self.input_work + 3 * self._transport_work
         count = min(len(samples), 1 + int(JOB_WORK / each))
         points = self._points(samples[:count], atoms[:count])
@@ -263,9 +273,10 @@ class UnmatchedRegion(Region):
 
     @property
     def _transport_work(self) -> float:
+        """The work of one distance between two sequences."""
         return 15 + self.setting.tokens**3 / 2
 
-    def _measure(self, x: Levels, y: Levels, samples: Ints) -> tuple[Floats, Floats]:
+    def _costs_and_losses(self, x: Floats, y: Floats, samples: Ints) -> tuple[Floats, Floats]:
         """Return the costs and losses of moves to `x` and `y`, broadcasting over leading axes."""
         setting, value = self.setting, partial(from_levels, self.setting.grid)
         own = value(self.atoms[samples])
@@ -278,22 +289,23 @@ class UnmatchedRegion(Region):
         )
         return self.cost(moved, shifted), setting.loss(out, value(y))
 
-    def _points(self, samples: Ints, atoms: Levels) -> Points:
-        return Points(samples, *self._measure(atoms[:, 0], atoms[:, 1], samples), atoms)
+    def _points(self, samples: Ints, atoms: Floats) -> Points:
+        """Return the moves of `samples` to `atoms`, with their costs and losses."""
+        return Points(samples, *self._costs_and_losses(atoms[:, 0], atoms[:, 1], samples), atoms)
 
     def _sweep(self, majorant: Majorant, box: Floats, samples: Ints) -> Points:
-        """Return the points above the majorant, among all inputs and targets in a box."""
-        x, y = _contents(box[:, 0]), _contents(box[:, 1])
-        measured = self._measure(x[:, None, None], y[:, None], samples)
+        """Evaluate all inputs and targets in a box, and return the moves above the majorant."""
+        x, y = _sequences_in(box[:, 0]), _sequences_in(box[:, 1])
+        measured = self._costs_and_losses(x[:, None, None], y[:, None], samples)
         owners, costs, losses = np.broadcast_arrays(samples, *measured)
         above = np.nonzero(_above(majorant, owners, costs, losses))
         targets = np.where(self.free_targets, y[above[1]], self.atoms[owners[above], 1])
         atoms = np.stack([x[above[0]], targets], axis=1)
         return Points(owners[above], costs[above], losses[above], atoms)
 
-    def _at_risk(self, majorant: Majorant, box: Floats) -> Ints:
-        """Return the samples whose majorant a point in the box might pass."""
-        setting, y = self.setting, self.atoms[:, 1].astype(np.float64)
+    def _unpruned(self, majorant: Majorant, box: Floats) -> Ints:
+        """Return the samples whose majorant some move into the box might exceed."""
+        setting, y = self.setting, self.atoms[:, 1]
         out, scratch = box[:, 0].reshape(2, -1).copy(), new_scratch(setting.tokens, setting.dim)
         for layer in range(len(self.layers.exact.V)):
             enclose(self.layers.exact, layer, out, scratch)
@@ -308,7 +320,7 @@ class UnmatchedRegion(Region):
             _above(majorant, *np.broadcast_arrays(np.arange(len(y)), costs, losses))
         )
 
-    def _least_distance(self, box: Floats, own: Array, counted: Bools) -> Floats:
+    def _least_distance(self, box: Floats, own: Floats, counted: Bools) -> Floats:
         """Bound ``W_λ²`` from below: each token goes at least to its nearest on the other side."""
         low, high = box[:, :, None]
         gaps = np.maximum(np.maximum(low - own[:, None], own[:, None] - high), 0.0)
@@ -317,14 +329,13 @@ class UnmatchedRegion(Region):
         return np.asarray(np.maximum(costs.min(axis=1) @ masses, costs.min(axis=2) @ masses))
 
 
-def _contents(box: Floats) -> Levels:
-    """List the sequences in a box of shape (2, tokens, dim)."""
-    sizes = (box[1] - box[0] + 1).astype(np.int64)
-    runs = np.cumprod(sizes).reshape(sizes.shape) // sizes
-    return np.asarray(box[0] + np.arange(sizes.prod())[:, None, None] // runs % sizes, np.uint16)
+def _sequences_in(box: Floats) -> Floats:
+    """List the sequences of levels in a box of shape (2, tokens, dim)."""
+    return np.asarray(box[0] + all_indices((box[1] - box[0] + 1).astype(np.int64)))
 
 
 def _above(majorant: Majorant, samples: Ints, costs: Floats, losses: Floats) -> Bools:
+    """Tell which moves have a loss above their sample's majorant at their cost."""
     needed = np.empty(costs.size)
     heights(*majorant, samples.flatten(), costs.flatten(), needed)
     return losses > needed.reshape(costs.shape)

@@ -1,4 +1,10 @@
-"""Some samples and their ball as flat arrays, in which all distances are Euclidean."""
+"""The search for a law with a high floor, by column generation.
+
+A *column* moves shares of a few samples to one input, where any model must give them one output.
+Its risk is the least loss that this leaves. A linear program gives mass to the known columns. Its
+dual multipliers, one for each sample's mass and one for the transport budget, define each column's
+reduced gain, which a local search maximizes from many starts at once.
+"""
 
 import itertools
 import math
@@ -9,19 +15,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dro_transformer._support import Bools, Floats, Ints
+from dro_transformer._support import Bools, Budget, Floats, Ints
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting
-from dro_transformer.robust.ball import WassersteinBall, kind_of
+from dro_transformer.robust.ball import WassersteinBall, ground_cost, kind_of
 from dro_transformer.robust.floor.functions import FunctionClass, numbered
-from dro_transformer.search import Run
+from dro_transformer.robust.support import best_response, solve_program
 
 _MOST_ORDERS = 24
 _INSIDE = 1 - 1e-5  # of the way from a cell's level to its boundary
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class Entries:
     """The entries of inputs that may move, or of targets that count, as one row per sequence.
 
     Entries are counted from the low end of the box. Their unit makes a row's norm the distance
@@ -36,7 +42,8 @@ class Side:
     top: Floats
 
     @classmethod
-    def of(cls, setting: Setting, masses: Floats, mask: Bools) -> "Side":
+    def of(cls, setting: Setting, masses: Floats, mask: Bools) -> "Entries":
+        """Select the tokens of positive mass and the coordinates in `mask`."""
         grid = setting.grid
         token, coordinate = np.nonzero(np.outer(masses, mask))
         unit = setting.diameter / np.sqrt(masses[token])
@@ -44,6 +51,7 @@ class Side:
         return cls(token, coordinate, grid.low[coordinate], unit, step, top)
 
     def rows(self, sequences: Floats) -> Floats:
+        """Flatten sequences in the box to rows of these entries."""
         return np.asarray((sequences[:, self.token, self.coordinate] - self.low) / self.unit)
 
     def written(self, sequences: Floats, rows: Floats) -> Floats:
@@ -53,19 +61,22 @@ class Side:
         return changed
 
     def nearest(self, rows: Floats) -> Floats:
+        """Round rows to the grid."""
         return np.rint(rows / self.step) * self.step
 
 
-class Ground:
-    """Where meetings are sought. A *view* is a sample with its tokens in one of several orders.
+class FlatSamples:
+    """Samples as rows in which all distances are Euclidean.
+
+    A *view* is a sample with its tokens in one of the orders that the function class allows.
 
     Attributes
     ----------
     x, y : ndarray, shapes (views, inputs) and (views, targets)
     owner, kind : ndarray, shape (views,)
-        Each view's sample. Only views of one kind can meet: they agree where inputs may not move.
-    reach : ndarray, shape (inputs,)
-        How far from a meeting point an input may stay, since rounding takes it there.
+        Each view's sample. Only views of one kind can merge: they agree where inputs may not move.
+    half_cell : ndarray, shape (inputs,)
+        How far from a column's point an input may stay, since rounding takes it there.
     """
 
     def __init__(
@@ -75,12 +86,13 @@ class Ground:
         functions: FunctionClass,
         samples: Law,
     ):
-        self.ball, self.functions, self.tokens = ball, functions, setting.tokens
+        self.functions, self.tokens = functions, setting.tokens
+        self.cost = ground_cost(ball)
         x, y, scored_masses = samples.x, samples.y, setting.loss.masses
-        self.inputs = Side.of(setting, setting.metric.masses, setting.movable)
-        self.targets = Side.of(setting, scored_masses, setting.scored)
+        self.inputs = Entries.of(setting, setting.metric.masses, setting.movable)
+        self.targets = Entries.of(setting, scored_masses, setting.scored)
         self.on_grid = not kind_of(ball).raw
-        self.reach = self.inputs.step * (_INSIDE / 2 * (functions.rounded and not self.on_grid))
+        self.half_cell = self.inputs.step * (_INSIDE / 2 * (functions.rounded and not self.on_grid))
         orders = _orders(x, scored_masses > 0 if functions.permutable else None)
         self.samples = len(x)
         self.owner = np.repeat(np.arange(len(x)), orders.shape[1])
@@ -91,20 +103,13 @@ class Ground:
         self.kind = numbered(seen[..., ~setting.movable].reshape(len(seen), -1))
 
     def place(self, points: Floats) -> Floats:
-        """Return the nearest points at which a meeting can be."""
+        """Clip points to the box, and round them if the ball or the function class does."""
         inside = np.clip(points, 0, self.inputs.top)
         return self.inputs.nearest(inside) if self.on_grid or self.functions.rounded else inside
 
     def output(self, means: Floats) -> Floats:
         """Return the best outputs for targets with these means."""
         return self.targets.nearest(means) if self.functions.rounded else means
-
-    def cost(self, inputs: Floats, targets: Floats) -> Floats:
-        """Return ``d^p`` from the distances that inputs and targets move."""
-        weight = self.ball.label_weight
-        return np.asarray(
-            (inputs + weight * targets if weight < math.inf else inputs) ** self.ball.order
-        )
 
     def sequences(self, views: Ints, x: Floats, y: Floats) -> tuple[Floats, Floats]:
         """Return moved views as tokens in the box, in the order of their own samples."""
@@ -136,24 +141,24 @@ def _orders(x: Floats, scored: Bools | None) -> Ints:
     return orders
 
 
-_MOST_SEATS = 10
-_SWEEPS = 3  # of one climb. Each moves the point, then admits members and trades shares.
-_ADMISSIONS = 3
-_TRADES = 6
+_MOST_MEMBERS = 10
+_SWEEPS = 3  # of one local search. Each moves the point, then swaps members and reweights them.
+_SWAPS = 3
+_FRANK_WOLFE_STEPS = 6
 _PUSHES = np.array([0.03, 0.15, 0.6, 2.5])  # how far a target moves away, over its error
 
 
-class Meetings(NamedTuple):
-    """Many meetings, each with the same number of seats.
+class Columns(NamedTuple):
+    """Columns of the linear program, each with the same number of slots for members.
 
     Attributes
     ----------
-    point : ndarray, shape (meetings, inputs)
-    depth : ndarray, shape (meetings,)
+    point : ndarray, shape (columns, inputs)
+    depth : ndarray, shape (columns,)
         How many leading tokens the members share: all, unless the functions are causal.
-    views, shares : ndarray, shape (meetings, seats)
-        The members, and their parts of the meeting's mass, which sum to 1.
-    targets : ndarray, shape (meetings, seats, targets)
+    views, shares : ndarray, shape (columns, slots)
+        The members, and their parts of the column's mass, which sum to 1.
+    targets : ndarray, shape (columns, slots, targets)
     """
 
     point: Floats
@@ -162,206 +167,217 @@ class Meetings(NamedTuple):
     shares: Floats
     targets: Floats
 
-    def take(self, rows: Ints) -> "Meetings":
-        return Meetings._make(field[rows] for field in self)
+    def take(self, rows: Ints) -> "Columns":
+        return Columns._make(field[rows] for field in self)
 
 
-class Prices(NamedTuple):
-    """Of a unit of each sample's mass, and of a unit of the budget."""
+class Multipliers(NamedTuple):
+    """The dual multipliers of each sample's mass, and of the transport budget."""
 
     samples: Floats
     budget: float
 
 
-def joined(parts: Sequence[Meetings]) -> Meetings:
-    return Meetings._make(np.concatenate(fields) for fields in zip(*parts, strict=True))
+def _concatenated(parts: Sequence[Columns]) -> Columns:
+    return Columns._make(np.concatenate(fields) for fields in zip(*parts, strict=True))
 
 
-def alone(ground: Ground, views: Ints) -> Meetings:
-    """Return meetings in which one view stays where it is."""
-    seats = min(ground.y.shape[1] + 3, _MOST_SEATS)
-    members = np.tile(views[:, None], seats)
+def singletons(flat: FlatSamples, views: Ints) -> Columns:
+    """Return one column for each view, in which it is the only member."""
+    slots = min(flat.y.shape[1] + 3, _MOST_MEMBERS)
+    members = np.tile(views[:, None], slots)
     shares = np.zeros(members.shape)
     shares[:, 0] = 1
-    depth = np.full(len(views), ground.tokens)
-    return Meetings(ground.place(ground.x[views]), depth, members, shares, ground.y[members])
+    depth = np.full(len(views), flat.tokens)
+    return Columns(flat.place(flat.x[views]), depth, members, shares, flat.y[members])
 
 
-def arrivals(ground: Ground, meetings: Meetings, views: Ints) -> Floats:
-    """Return the nearest inputs at which views, of shape (meetings, any), take part."""
-    reach = np.where(ground.inputs.token < meetings.depth[:, None], ground.reach, np.inf)
-    low, high = (meetings.point - reach)[:, None], (meetings.point + reach)[:, None]
-    return np.minimum(np.maximum(ground.x[views], low), high)
+def moved_inputs(flat: FlatSamples, columns: Columns, views: Ints) -> Floats:
+    """Return where views, of shape (columns, any), must move to in order to join the columns."""
+    half_cell = np.where(flat.inputs.token < columns.depth[:, None], flat.half_cell, np.inf)
+    low, high = (columns.point - half_cell)[:, None], (columns.point + half_cell)[:, None]
+    return np.minimum(np.maximum(flat.x[views], low), high)
 
 
-def appraise(ground: Ground, meetings: Meetings) -> tuple[Floats, Floats]:
-    """Return the worth and the cost of a unit of each meeting's mass."""
-    shared = ground.targets.token < meetings.depth[:, None]
-    together = ground.output(_mean(meetings.shares, meetings.targets))[:, None]
-    outputs = np.where(shared[:, None], together, ground.output(meetings.targets))
-    worth = _squares(meetings.targets - outputs)
-    costs = _costs(ground, meetings, meetings.views, meetings.targets)
-    return np.vecdot(meetings.shares, worth), np.vecdot(meetings.shares, costs)
+def risks_and_costs(flat: FlatSamples, columns: Columns) -> tuple[Floats, Floats]:
+    """Return each column's least risk and its transport cost, per unit of its mass."""
+    shared = flat.targets.token < columns.depth[:, None]
+    together = flat.output(_mean(columns.shares, columns.targets))[:, None]
+    outputs = np.where(shared[:, None], together, flat.output(columns.targets))
+    risks = _squares(columns.targets - outputs)
+    costs = _costs(flat, columns, columns.views, columns.targets)
+    return np.vecdot(columns.shares, risks), np.vecdot(columns.shares, costs)
 
 
-def starts(ground: Ground, known: Meetings, count: int, rng: np.random.Generator) -> Meetings:
-    """Return known meetings, most of them displaced, and new ones at or between two samples."""
+def _starting_columns(
+    flat: FlatSamples, known: Columns, count: int, rng: np.random.Generator
+) -> Columns:
+    """Return starts for the local search: perturbed known columns, and new ones near samples."""
     old = known.take(rng.choice(len(known.point), 2 * count // 3))
-    step, width = ground.inputs.step, len(ground.inputs.step)
+    step, width = flat.inputs.step, len(flat.inputs.step)
     chance = rng.choice([0, 1, 1, 3], (len(old.point), 1)) / max(width, 1)
     jumps = rng.choice([-1, 1], old.point.shape) * (rng.random(old.point.shape) < chance)
-    first, second = rng.integers(len(ground.x), size=(2, count - len(old.point)))
-    new = alone(ground, first)
-    way = rng.choice([0, 0.25, 0.5], (len(first), 1)) * (ground.x[second] - ground.x[first])
-    if ground.functions.causal:
-        new.depth[::2] = rng.integers(1, ground.tokens + 1, len(new.depth[::2]))
-    if ground.ball.label_weight < math.inf:  # a sample can meet itself, with a target in a corner
+    first, second = rng.integers(len(flat.x), size=(2, count - len(old.point)))
+    new = singletons(flat, first)
+    way = rng.choice([0, 0.25, 0.5], (len(first), 1)) * (flat.x[second] - flat.x[first])
+    if flat.functions.causal:
+        new.depth[::2] = rng.integers(1, flat.tokens + 1, len(new.depth[::2]))
+    if flat.cost.moves_targets:  # a sample can merge with a copy whose target is in a corner
         corners = rng.integers(2, size=new.targets[::2, 1].shape)
-        new.targets[::2, 1], new.shares[::2, :2] = corners * ground.targets.top, 0.5
-    old = old._replace(point=ground.place(old.point + jumps * step))
-    return joined([old, new._replace(point=ground.place(new.point + way))])
+        new.targets[::2, 1], new.shares[::2, :2] = corners * flat.targets.top, 0.5
+    old = old._replace(point=flat.place(old.point + jumps * step))
+    return _concatenated([old, new._replace(point=flat.place(new.point + way))])
 
 
-class Climb:
-    """A local search from each of some meetings, which it changes in place."""
+class ColumnSearch:
+    """A local search for a high reduced gain, from each of some columns, which it overwrites."""
 
-    def __init__(self, ground: Ground, start: Meetings, prices: Prices, rng: np.random.Generator):
-        self._ground, self._now, self._prices, self._rng = ground, start, prices, rng
+    def __init__(
+        self, flat: FlatSamples, start: Columns, multipliers: Multipliers, rng: np.random.Generator
+    ):
+        self._flat, self._now, self._prices, self._rng = flat, start, multipliers, rng
         self._rows = np.arange(len(start.point))
-        self._shared: Bools = ground.targets.token < start.depth[:, None]
+        self._shared: Bools = flat.targets.token < start.depth[:, None]
         self._best = start.take(self._rows)
-        self._profits = np.full(len(self._rows), -np.inf)
+        self._reduced_gains = np.full(len(self._rows), -np.inf)
 
-    def run(self) -> tuple[Meetings, Floats]:
-        """Return the best meeting on each way, and its worth less its price."""
+    def run(self) -> tuple[Columns, Floats]:
+        """Return the best column that each start led to, and its reduced gain."""
         for sweep in range(_SWEEPS):
             if sweep:
                 self._move_points()
-            fares = self._fares()
-            for admission in range(_ADMISSIONS):
-                self._admit(fares)
-                # Rounded outputs give the worth kinks, which only shrinking steps can settle on.
-                done = (sweep * _ADMISSIONS + admission) / (_SWEEPS * _ADMISSIONS)
-                self._trade(0.1**done if self._ground.functions.rounded else 1.0)
-        return self._best, self._profits
+            entry_costs = self._entry_costs()
+            for swap in range(_SWAPS):
+                self._swap_member(entry_costs)
+                # Rounded outputs give the risk kinks, which only shrinking steps can settle on.
+                done = (sweep * _SWAPS + swap) / (_SWEEPS * _SWAPS)
+                self._reweight(0.1**done if self._flat.functions.rounded else 1.0)
+        return self._best, self._reduced_gains
 
     def _outputs(self) -> Floats:
-        return self._ground.output(_mean(self._now.shares, self._now.targets))
+        """Return the best output for each column's present members."""
+        return self._flat.output(_mean(self._now.shares, self._now.targets))
 
-    def _charges(self, views: Ints, targets: Floats) -> Floats:
-        """Return the price of members, less their own rounding errors in the unshared tokens."""
-        ground, prices = self._ground, self._prices
-        charges = prices.budget * _costs(ground, self._now, views, targets)
-        if ground.functions.causal:
-            charges -= _squares((targets - ground.output(targets)) * ~self._shared[:, None])
-        return np.asarray(charges + prices.samples[ground.owner[views]])
+    def _dual_costs(self, views: Ints, targets: Floats) -> Floats:
+        """Return what members cost at the multipliers, for their mass and their move.
 
-    def _fares(self) -> Floats:
-        """Return about what it costs to bring each view to each meeting."""
-        ground, now = self._ground, self._now
-        shared = ground.inputs.token < now.depth[:, None]
-        fares = _all_squares(now.point, ground.x, shared)
-        np.sqrt(np.maximum(fares, 0, out=fares), out=fares)
-        if ground.reach.any():
-            np.maximum(fares - np.float32(np.linalg.norm(ground.reach) / 2), 0, out=fares)
-        fares **= ground.ball.order
-        fares *= self._prices.budget
-        fares += self._prices.samples[ground.owner].astype(np.float32)
-        if ground.kind.any():
-            fares[ground.kind[now.views[:, :1]] != ground.kind] = np.inf
-        return fares
+        For causal functions, their own rounding errors in the tokens that are not shared are
+        credited.
+        """
+        flat, multipliers = self._flat, self._prices
+        dual_costs = multipliers.budget * _costs(flat, self._now, views, targets)
+        if flat.functions.causal:
+            dual_costs -= _squares((targets - flat.output(targets)) * ~self._shared[:, None])
+        return np.asarray(dual_costs + multipliers.samples[flat.owner[views]])
 
-    def _admit(self, fares: Floats) -> None:
-        """Give the seat with the least share to the best member for the present outputs."""
-        ground, now, rows, outputs = self._ground, self._now, self._rows, self._outputs()
-        gains = _all_squares(outputs, ground.y, self._shared)
-        gains -= fares
-        # The best view that has no seat yet, if there is one.
+    def _entry_costs(self) -> Floats:
+        """Approximate `_dual_costs` for every view in every column, with targets unmoved."""
+        flat, now = self._flat, self._now
+        shared = flat.inputs.token < now.depth[:, None]
+        entry_costs = _all_squares(now.point, flat.x, shared)
+        np.sqrt(np.maximum(entry_costs, 0, out=entry_costs), out=entry_costs)
+        if flat.half_cell.any():
+            np.maximum(
+                entry_costs - np.float32(np.linalg.norm(flat.half_cell) / 2), 0, out=entry_costs
+            )
+        entry_costs **= flat.cost.order
+        entry_costs *= self._prices.budget
+        entry_costs += self._prices.samples[flat.owner].astype(np.float32)
+        if flat.kind.any():
+            entry_costs[flat.kind[now.views[:, :1]] != flat.kind] = np.inf
+        return entry_costs
+
+    def _swap_member(self, entry_costs: Floats) -> None:
+        """Replace the member of least share by the view that gains most at the present output."""
+        flat, now, rows, outputs = self._flat, self._now, self._rows, self._outputs()
+        gains = _all_squares(outputs, flat.y, self._shared)
+        gains -= entry_costs
+        # The best view that has no slot yet, if there is one.
         gains[rows[:, None], now.views] = np.finfo(np.float32).min
         views = gains.argmax(axis=1)[:, None]
-        targets = ground.y[views]
-        if ground.ball.label_weight < math.inf:
-            seated = now.views[rows, (now.shares * self._rng.random(now.shares.shape)).argmax(1)]
-            views = np.column_stack([views, seated, fares.argmin(axis=1)])
-            targets = self._moved_targets(ground.y[views], outputs)
+        targets = flat.y[views]
+        if flat.cost.moves_targets:
+            present = now.views[rows, (now.shares * self._rng.random(now.shares.shape)).argmax(1)]
+            views = np.column_stack([views, present, entry_costs.argmin(axis=1)])
+            targets = self._moved_targets(flat.y[views], outputs)
             views = np.repeat(views, targets.shape[1] // views.shape[1], axis=1)
         errors = _squares((targets - outputs[:, None]) * self._shared[:, None])
-        chosen = (errors - self._charges(views, targets)).argmax(axis=1)
-        seat = now.shares.argmin(axis=1)
-        now.views[rows, seat], now.targets[rows, seat] = views[rows, chosen], targets[rows, chosen]
-        now.shares[rows, seat] = 0
+        chosen = (errors - self._dual_costs(views, targets)).argmax(axis=1)
+        slot = now.shares.argmin(axis=1)
+        now.views[rows, slot], now.targets[rows, slot] = views[rows, chosen], targets[rows, chosen]
+        now.shares[rows, slot] = 0
         now.shares[:] /= now.shares.sum(axis=1, keepdims=True)
 
     def _moved_targets(self, own: Floats, outputs: Floats) -> Floats:
-        """Return several places for each target: its own, and the best at some prices of moving."""
-        side, rng = self._ground.targets, self._rng
+        """Return candidates for each target: itself, and its best responses at some multipliers."""
+        entries, rng = self._flat.targets, self._rng
         own, outputs = own[:, :, None], outputs[:, None, None]
         pushes = _PUSHES[:, None] * np.exp(rng.uniform(-0.8, 0.8, (len(own), 1, 1, 1)))
-        away = np.clip(own + pushes * (own - outputs), 0, side.top)
-        if self._ground.on_grid:
-            away = side.nearest(away)
-        # Below a price of 1 for a squared move, each coordinate goes to one of its ends.
-        price = rng.random((len(own), 1, 2, 1)) * [[1], [0.3]]
-        ends = side.top * (side.top - 2 * outputs > price * (side.top - 2 * own))
-        places = np.concatenate([own, away, ends], axis=2)
+        low = rng.random((len(own), 1, 2, 1)) * [[1], [0.3]]  # these send targets to the ends
+        multipliers = np.concatenate([1 + 1 / pushes, low], axis=2)
+        moved = best_response(outputs, own, multipliers, np.zeros(1), entries.top)
+        places = np.concatenate([own, entries.nearest(moved) if self._flat.on_grid else moved], 2)
         places = np.where(self._shared[:, None, None], places, own)
         return places.reshape(len(own), -1, places.shape[-1])
 
-    def _trade(self, pace: float) -> None:
-        """Pass mass from the worst member to the best: pairwise steps of Frank and Wolfe."""
+    def _reweight(self, pace: float) -> None:
+        """Improve the members' shares by pairwise Frank-Wolfe steps, shortened by `pace`."""
         now, rows = self._now, self._rows
         shares, targets = now.shares, now.targets * self._shared[:, None]
-        own = _squares(targets) - self._charges(now.views, now.targets)
-        profits, best = self._profits.copy(), shares.copy()
-        for _ in range(_TRADES):
-            outputs = self._ground.output(_mean(shares, targets))
+        own = _squares(targets) - self._dual_costs(now.views, now.targets)
+        reduced_gains, best = self._reduced_gains.copy(), shares.copy()
+        for _ in range(_FRANK_WOLFE_STEPS):
+            outputs = self._flat.output(_mean(shares, targets))
             scores = own - 2 * (targets @ outputs[..., None])[..., 0]
             reached = np.vecdot(shares, scores) + _squares(outputs)
-            np.copyto(best, shares, where=(reached > profits)[:, None])
-            np.maximum(profits, reached, out=profits)
+            np.copyto(best, shares, where=(reached > reduced_gains)[:, None])
+            np.maximum(reduced_gains, reached, out=reduced_gains)
             up, down = scores.argmax(axis=1), np.where(shares > 0, scores, np.inf).argmin(axis=1)
             bend = 2 * _squares(targets[rows, up] - targets[rows, down]) + 1e-30
             step = pace * (scores[rows, up] - scores[rows, down]) / bend
             step = np.minimum(step, shares[rows, down])
             shares[rows, down] -= step
             shares[rows, up] += step
-        better = profits > self._profits
+        better = reduced_gains > self._reduced_gains
         for kept, field in zip(self._best, now._replace(shares=best), strict=True):
             kept[better] = field[better]
-        self._profits = profits
+        self._reduced_gains = reduced_gains
 
     def _move_points(self) -> None:
-        """Take Weiszfeld's steps toward the cheapest point for the present members."""
-        ground, now = self._ground, self._now
-        homes, point = ground.x[now.views], now.point
-        shared = (ground.inputs.token < now.depth[:, None])[:, None]
-        moved = np.sqrt(_squares(now.targets - ground.y[now.views]))
+        """Move each column's point toward the least transport cost, by Weiszfeld's iteration."""
+        flat, now = self._flat, self._now
+        unmoved, point = flat.x[now.views], now.point
+        shared = (flat.inputs.token < now.depth[:, None])[:, None]
+        moved = _squares(now.targets - flat.y[now.views])
         for _ in range(4):
-            ways = np.sqrt(_squares((homes - point[:, None]) * shared)) + 1e-4
-            pulls = now.shares * ground.cost(ways, moved) / ways
-            pulls /= ground.cost(ways, moved) ** (1 / ground.ball.order)
-            point = _mean(pulls / pulls.sum(axis=1, keepdims=True), homes)
-        heaviest = homes[self._rows, now.shares.argmax(axis=1)]
-        points = np.stack([now.point, ground.place(point), ground.place(heaviest)])
-        costs = [_costs(ground, now._replace(point=p), now.views, now.targets) for p in points]
+            distances = np.sqrt(_squares((unmoved - point[:, None]) * shared)) + 1e-4
+            costs = flat.cost(distances**2, moved)
+            pulls = now.shares * costs ** (1 - 1 / flat.cost.order) / distances
+            point = _mean(pulls / pulls.sum(axis=1, keepdims=True), unmoved)
+        heaviest = unmoved[self._rows, now.shares.argmax(axis=1)]
+        points = np.stack([now.point, flat.place(point), flat.place(heaviest)])
+        costs = [_costs(flat, now._replace(point=p), now.views, now.targets) for p in points]
         now.point[:] = points[np.vecdot(costs, now.shares).argmin(axis=0), self._rows]
 
 
-def _costs(ground: Ground, meetings: Meetings, views: Ints, targets: Floats) -> Floats:
-    ways = arrivals(ground, meetings, views) - ground.x[views]
-    return ground.cost(np.sqrt(_squares(ways)), np.sqrt(_squares(targets - ground.y[views])))
+def _costs(flat: FlatSamples, columns: Columns, views: Ints, targets: Floats) -> Floats:
+    """Return ``d^p`` of moving views to the columns' points, and their targets to `targets`."""
+    distances = moved_inputs(flat, columns, views) - flat.x[views]
+    return flat.cost(_squares(distances), _squares(targets - flat.y[views]))
 
 
 def _mean(shares: Floats, rows: Floats) -> Floats:
+    """Return the mean of each column's rows, weighted by the members' shares."""
     return np.asarray((shares[:, None] @ rows)[:, 0])
 
 
 def _squares(rows: Floats) -> Floats:
+    """Return the squared norms along the last axis."""
     return np.asarray(np.einsum("...e,...e->...", rows, rows))
 
 
 def _all_squares(first: Floats, second: Floats, counted: Bools) -> Floats:
-    """Return rough squared distances between all rows, over the entries that the first count."""
+    """Return float32 squared distances between all rows, over the entries `counted` in `first`."""
     left = np.column_stack([_squares(first * counted), -2 * first * counted, counted])
     right = np.column_stack([np.ones(len(second)), second, second**2])
     return np.asarray(left.astype(np.float32) @ right.astype(np.float32).T)
@@ -373,97 +389,97 @@ _PATIENCE = 3  # rounds, which together must add `_PROGRESS` of the value
 _PROGRESS = 2e-3
 
 _STARTS = 256
-_MOST_ENTRIES = 2**15  # of the starts' rows
-_LEAST_BUDGET = (
-    1e-6  # a smaller one is left to the scaling of the law, beyond the solver's tolerance
-)
+_MOST_ENTRIES = 2**15  # of the _starting_columns' rows
+_LEAST_BUDGET = 1e-6  # the solver resolves no smaller one: the law is scaled down afterwards
 
 
 class Allocation(NamedTuple):
-    """Meetings with their masses. Up to the solver's tolerance, these are within the budget."""
+    """Columns with their masses. Up to the solver's tolerance, these are within the budget."""
 
-    meetings: Meetings
+    columns: Columns
     masses: Floats
-    price: float  # of a unit of the budget
+    multiplier: float  # of a unit of the budget
 
 
-def best_meetings(
-    ground: Ground,
+def generate_columns(
+    flat: FlatSamples,
     weights: Floats,
-    budget: float,
+    max_cost: float,
     effort: float,
     rng: np.random.Generator,
-    run: Run,
+    budget: Budget,
 ) -> Allocation:
     """Return the best allocation found before progress or time ends."""
-    homes = alone(ground, np.searchsorted(ground.owner, np.arange(ground.samples)))
-    at_home = appraise(ground, homes)[0]
-    width = ground.x.shape[1] + ground.y.shape[1]
-    count = min(_STARTS, 64 + 2 * ground.samples, max(_MOST_ENTRIES // width, 32))
-    budget, prices = max(budget, _LEAST_BUDGET), Prices(at_home, 0.0)
-    known = homes.take(np.arange(0))
+    unmoved = singletons(flat, np.searchsorted(flat.owner, np.arange(flat.samples)))
+    unmoved_risks = risks_and_costs(flat, unmoved)[0]
+    width = flat.x.shape[1] + flat.y.shape[1]
+    count = min(_STARTS, 64 + 2 * flat.samples, max(_MOST_ENTRIES // width, 32))
+    max_cost, multipliers = max(max_cost, _LEAST_BUDGET), Multipliers(unmoved_risks, 0.0)
+    known = unmoved.take(np.arange(0))
     found, values = Allocation(known, np.empty(0), 0.0), [0.0]
     patience = math.ceil(_PATIENCE * math.sqrt(effort))
     for _ in range(math.ceil(_ROUNDS * effort)):
-        if run.seconds_left <= 0:
+        if budget.seconds_left <= 0:
             break
-        seeds = found.meetings if len(found.masses) else homes
-        new, profits = Climb(ground, starts(ground, seeds, count, rng), prices, rng).run()
-        known = joined([known, new.take(np.flatnonzero(profits > 1e-12))])
-        worth, costs = appraise(ground, known)
-        uses = _uses(ground, known)
-        worth -= at_home @ uses
-        solved = _allocate(uses, worth, costs, weights, budget)
+        seeds = found.columns if len(found.masses) else unmoved
+        new, reduced_gains = ColumnSearch(
+            flat, _starting_columns(flat, seeds, count, rng), multipliers, rng
+        ).run()
+        known = _concatenated([known, new.take(np.flatnonzero(reduced_gains > 1e-12))])
+        risks, costs = risks_and_costs(flat, known)
+        uses = _mass_matrix(flat, known)
+        risks -= unmoved_risks @ uses
+        solved = _solve_master(uses, risks, costs, weights, max_cost, budget)
         if solved is None:
             break
-        masses, rents, price = solved
-        found = Allocation(known.take(np.flatnonzero(masses > 0)), masses[masses > 0], price)
-        prices = Prices(at_home + rents, price)
-        values.append(float(worth @ masses))
+        masses, mass_duals, multiplier = solved
+        found = Allocation(known.take(np.flatnonzero(masses > 0)), masses[masses > 0], multiplier)
+        multipliers = Multipliers(unmoved_risks + mass_duals, multiplier)
+        values.append(float(risks @ masses))
         if len(values) > patience + 1 and values[-1] <= values[-1 - patience] * (
             1 + _PROGRESS / effort**2
         ):
             break
-        losses = np.where(masses > 0, -np.inf, rents @ uses + price * costs - worth)
-        known = known.take(np.argsort(losses, kind="stable")[: 2 * ground.samples + count])
+        losses = np.where(masses > 0, -np.inf, mass_duals @ uses + multiplier * costs - risks)
+        known = known.take(np.argsort(losses, kind="stable")[: 2 * flat.samples + count])
     return found
 
 
-def _uses(ground: Ground, meetings: Meetings) -> sparse.csc_array:
-    """Return the share of each sample in each meeting."""
-    column, seat = np.nonzero(meetings.shares)
-    places = ground.owner[meetings.views[column, seat]], column
-    shape = ground.samples, len(meetings.point)
-    return sparse.csc_array((meetings.shares[column, seat], places), shape=shape)
+def _mass_matrix(flat: FlatSamples, columns: Columns) -> sparse.csc_array:
+    """Return the share of each sample in each column, with shape (samples, columns)."""
+    column, slot = np.nonzero(columns.shares)
+    places = flat.owner[columns.views[column, slot]], column
+    shape = flat.samples, len(columns.point)
+    return sparse.csc_array((columns.shares[column, slot], places), shape=shape)
 
 
-def _allocate(
+def _solve_master(
     uses: sparse.csc_array,
-    worth: Floats,
+    risks: Floats,
     costs: Floats,
     weights: Floats,
-    budget: float,
+    max_cost: float,
+    budget: Budget,
 ) -> tuple[Floats, Floats, float] | None:
-    """Return the best masses, and the prices of samples and of the budget; None if that fails."""
+    """Solve for the columns' masses. Return them, and the multipliers of samples and budget.
+
+    Return None if the solver fails.
+    """
     import cvxpy as cp
 
-    if not len(worth) or worth.max() <= 0:
-        return np.zeros(len(worth)), np.zeros(len(weights)), 0.0
+    if not len(risks) or risks.max() <= 0:
+        return np.zeros(len(risks)), np.zeros(len(weights)), 0.0
     # Each column is scaled to the most mass that the budget could give it, and all else to about 1.
-    budget = min(budget, 2 * costs.max() + _LEAST_BUDGET)
-    sizes, samples = budget / np.maximum(costs, budget), len(weights)
-    unit = (worth * sizes).max()
-    masses = cp.Variable(len(worth), nonneg=True)
+    max_cost = min(max_cost, 2 * costs.max() + _LEAST_BUDGET)
+    sizes, samples = max_cost / np.maximum(costs, max_cost), len(weights)
+    unit = (risks * sizes).max()
+    masses = cp.Variable(len(risks), nonneg=True)
     limits = [
         (uses * sizes) @ masses <= samples * weights,
-        (costs * sizes / budget) @ masses <= samples,
+        (costs * sizes / max_cost) @ masses <= samples,
     ]
-    program = cp.Problem(cp.Maximize((worth * sizes / unit) @ masses), limits)
-    try:
-        program.solve(solver="HIGHS", presolve="off")
-    except cp.SolverError:
+    program = cp.Problem(cp.Maximize((risks * sizes / unit) @ masses), limits)
+    if not solve_program(program, budget, presolve="off"):
         return None
-    if program.status != "optimal":
-        return None
-    rents, price = (np.maximum(limit.dual_value, 0) * unit for limit in limits)
-    return masses.value * sizes / samples, rents, float(price) / budget
+    mass_duals, multiplier = (np.maximum(limit.dual_value, 0) * unit for limit in limits)
+    return masses.value * sizes / samples, mass_duals, float(multiplier) / max_cost

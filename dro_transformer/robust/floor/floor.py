@@ -6,15 +6,16 @@ its risk on ``P``, and so at least the least risk of the class on ``P``.
 
 import math
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from dro_transformer._support import (
+    Budget,
     Floats,
     InputError,
     Ints,
-    Options,
     Seed,
     generator,
     instance_of,
@@ -26,14 +27,16 @@ from dro_transformer.data import Dataset
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting, setting_of
 from dro_transformer.robust.ball import WassersteinBall, budget_of, ground_cost, kind_of
-from dro_transformer.robust.floor.columns import Ground, arrivals, best_meetings
+from dro_transformer.robust.floor.columns import FlatSamples, generate_columns, moved_inputs
 from dro_transformer.robust.floor.functions import FUNCTIONS, FunctionClass, Functions
-from dro_transformer.search import Run
 
 PART_SAMPLES = 256  # only samples of one part meet
 MOST_PARTS = 4  # at effort 1. The other samples stay where they are.
 _SLACK = 1e-12  # of the budget, for the rounding of sums
-TIME_SHARE, _LEAST_SECONDS = 0.2, 3.0
+TIME_SHARE = 0.2
+
+# For each dataset, its floors and the seconds after which each was cut short: inf if it was not.
+_remembered: WeakKeyDictionary[Dataset, dict[object, tuple["Floor", float]]] = WeakKeyDictionary()
 
 Moves = tuple[Ints, Floats, Floats, Floats]  # sources, masses, and inputs and targets in the box
 
@@ -129,7 +132,7 @@ def robust_floor(
     )
     functions = one_of(functions, "functions", FUNCTIONS)
     effort, random = real_number(effort, "effort", positive=True), generator(rng)
-    run = Run(Options(time_limit=time_limit))
+    budget = Budget(time_limit=time_limit)
     if obstacle := _obstacle(problem, ball):
         raise InputError(obstacle)
     setting, centre = setting_of(problem), problem.data
@@ -139,7 +142,7 @@ def robust_floor(
         x, y = setting.inputs.from_box(rounded.x), setting.targets.from_box(rounded.y)
         centre = Dataset(x, y, centre.weights)
     with threadpool_limits(1, "blas"):  # more would be slower, and could round differently
-        moves, price = _moves(setting, ball, members, centre, effort, random, run)
+        moves, price = _moves(setting, ball, members, centre, effort, random, budget)
     law, sources = _within_ball(setting, ball, centre, moves, problem.data)
     atoms = _in_box(setting, ball, law)
     masses = np.outer(law.weights, setting.loss.masses)
@@ -157,21 +160,26 @@ def robust_floor(
 
 
 def transformer_floor(
-    problem: Problem, ball: WassersteinBall, options: Options, of_rest: float = 1.0
+    problem: Problem, ball: WassersteinBall, budget: Budget, of_rest: float = 1.0
 ) -> Floor | None:
     """Return the floor under a problem's quantized models, if the ball has a radius and a floor.
 
-    It takes a share of a run's time limit, but long enough to be of use. Under a deadline it takes
-    at most `of_rest` of the time that is left.
+    It takes at most `TIME_SHARE` of the budget's time limit, and `of_rest` of the time that is
+    left. It is remembered for the same data, setting and ball, unless a later call has more time.
     """
     if not has_floor(problem, ball):
         return None
-    seconds = options.time_limit and max(TIME_SHARE * options.time_limit, _LEAST_SECONDS)
-    if options.deadline is not None:
-        seconds = min(seconds or 0.0, options.stage(of_rest).time_limit or 0.0)
-        if not seconds:
-            return None
-    return robust_floor(problem, ball, functions="transformers", time_limit=seconds)
+    setting, known = setting_of(problem), _remembered.setdefault(problem.data, {})
+    grid, inputs, targets = setting.grid, setting.inputs, setting.targets
+    arrays = grid.low, grid.high, grid.levels, inputs.low, inputs.high, targets.low, targets.high
+    masks = setting.scored, setting.movable, setting.loss.masses
+    key = ball, FunctionClass.named("transformers", setting), *(a.tobytes() for a in arrays + masks)
+    step = budget.share(of_rest, seconds=TIME_SHARE * (budget.time_limit or 0.0))
+    floor, seconds = known.get(key, (None, 0.0))
+    if step.seconds_left > 2 * seconds:
+        floor = robust_floor(problem, ball, functions="transformers", time_limit=step.time_limit)
+        known[key] = floor, step.seconds if step.seconds_left <= 0.2 * step.seconds else math.inf
+    return floor
 
 
 def has_floor(problem: Problem, ball: WassersteinBall) -> bool:
@@ -184,6 +192,8 @@ def _obstacle(problem: Problem, ball: WassersteinBall) -> str | None:
         return "A floor needs a ball in the box, and that of a shift is not. Give a radius."
     if ball.support not in ("sequences", "continuous"):
         return "A floor needs a ball with support='sequences' or support='continuous'."
+    if setting.linear is not None:
+        return "A floor does not cover a problem with a linear path. Leave out linear=."
     if not setting.matched:
         return "A floor needs tokens matched by position. Leave position_weight= at its default."
     if setting.resolution % setting.tokens:
@@ -198,7 +208,7 @@ def _moves(
     centre: Dataset,
     effort: float,
     rng: np.random.Generator,
-    run: Run,
+    budget: Budget,
 ) -> tuple[list[Moves], float]:
     """Return the moves within each part of the samples, and the mean price of the budget.
 
@@ -207,25 +217,28 @@ def _moves(
     rows = rng.permutation(np.flatnonzero(centre.weights))
     rows = rows[np.argsort(-centre.weights[rows], kind="stable")]
     rows = rng.permutation(rows[: PART_SAMPLES * math.ceil(MOST_PARTS * effort)])
-    budget = budget_of(ball) / centre.weights[rows].sum()
+    max_cost = budget_of(ball) / centre.weights[rows].sum()
     parts, moves = np.array_split(rows, math.ceil(len(rows) / PART_SAMPLES)), []
     prices = []
-    for done, part in enumerate(parts if budget > 0 else []):
+    for done, part in enumerate(parts if max_cost > 0 else []):
         samples, mass = _in_box(setting, ball, centre[part]), centre.weights[part].sum()
-        ground = Ground(setting, ball, members, samples)
-        share = run.until(run.seconds + max(run.seconds_left, 0) / (len(parts) - done))
-        meetings, masses, price = best_meetings(
-            ground, samples.weights, budget / setting.diameter**ball.order, effort, rng, share
+        flat = FlatSamples(setting, ball, members, samples)
+        share = budget.share(1 / (len(parts) - done))
+        columns, masses, price = generate_columns(
+            flat, samples.weights, max_cost / setting.diameter**ball.order, effort, rng, share
         )
         prices.append(price * setting.diameter ** (2 - ball.order))
-        seats = np.nonzero(meetings.shares)
-        views, inputs = meetings.views[seats], arrivals(ground, meetings, meetings.views)[seats]
-        masses = mass * masses[seats[0]] * meetings.shares[seats]
+        members_at = np.nonzero(columns.shares)
+        views, inputs = (
+            columns.views[members_at],
+            moved_inputs(flat, columns, columns.views)[members_at],
+        )
+        masses = mass * masses[members_at[0]] * columns.shares[members_at]
         moves.append(
             (
-                part[ground.owner[views]],
+                part[flat.owner[views]],
                 masses,
-                *ground.sequences(views, inputs, meetings.targets[seats]),
+                *flat.sequences(views, inputs, columns.targets[members_at]),
             )
         )
     return moves, sum(prices) / len(parts)
@@ -254,8 +267,8 @@ def _within_ball(
         costs = cost(setting.metric.squared(there.x, here.x), setting.loss(there.y, here.y))
         given = np.bincount(sources, masses, len(centre))[sources]
         masses = masses * (centre.weights[sources] / np.maximum(given, centre.weights[sources]))
-        if (spent := masses @ costs) > (budget := budget_of(ball) * (1 - _SLACK)):
-            masses *= budget / spent
+        if (spent := masses @ costs) > (max_cost := budget_of(ball) * (1 - _SLACK)):
+            masses *= max_cost / spent
     weights = np.concatenate([centre.weights - np.bincount(sources, masses, len(centre)), masses])
     kept = weights > 0
     x, y = np.concatenate([centre.x, x])[kept], np.concatenate([centre.y, y])[kept]

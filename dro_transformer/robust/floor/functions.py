@@ -40,7 +40,9 @@ class FunctionClass:
             return cls()
         layer, several = setting.layer, setting.tokens > 1
         return cls(
-            True, several and layer.permutable and not setting.position, several and layer.causal
+            True,
+            several and layer.permutable and not setting.position,
+            several and layer.reads_only_past,
         )
 
     @property

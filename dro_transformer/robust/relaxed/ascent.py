@@ -1,23 +1,32 @@
-"""What the token-wise bound and its attack share: a model, samples, and the places open to them."""
+"""Lower bounds by local search: gradient ascent on the base model, then moves of single tokens.
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+Every move that is reported has been evaluated by the model itself, so the search may be rough.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, Ints
-from dro_transformer.layers import linearize
+from dro_transformer._support import Budget, Floats, Ints
+from dro_transformer.layers import clip_to, linearize
 from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network
-from dro_transformer.robust.envelopes import Envelopes, Points, join
+from dro_transformer.robust.envelopes import Attack, Envelopes, Points, join
+from dro_transformer.robust.support import best_response, linear_change, unmoved_points
 
 _INSIDE = 1e-6  # of a step: how far inside a cell an input is put, so that it rounds to that cell
 
 
 @dataclass(frozen=True, eq=False)
-class Territory:
-    """Samples that may move in a matched setting: to grid points, or else anywhere in the box."""
+class PerturbationSet:
+    """A model, and samples that may move: to grid points, or else anywhere in the box.
+
+    Tokens are matched by position.
+    """
 
     network: Network
     centre: Law
@@ -26,10 +35,8 @@ class Territory:
 
     @cached_property
     def own(self) -> Points:
-        """The samples where they are. Atoms hold values in the box."""
-        x, y, count = self.centre.x, self.centre.y, len(self.centre.weights)
-        losses = self.network.setting.loss(self.network.outputs(x), y)
-        return Points(np.arange(count), np.zeros(count), losses, np.stack([x, y], axis=1))
+        """The samples where they are."""
+        return unmoved_points(self.network, self.centre)
 
     @cached_property
     def masses(self) -> Floats:
@@ -45,33 +52,55 @@ class Territory:
         """Return the squared length of moves of the input."""
         return np.asarray(np.vecdot(moves, moves) @ self.masses)
 
+    @property
+    def unbounded(self) -> bool:
+        """Whether inputs may leave the box, which only a linear path would notice."""
+        linear = self.network.setting.linear is not None
+        return linear and not self.on_grid and self.cost == GroundCost(math.inf, 2)
+
+    def without_linear_path(self) -> "PerturbationSet":
+        """Return the same set for the Transformer alone, whose targets are the residuals."""
+        setting = replace(self.network.setting, linear=None)
+        return replace(self, network=Network(setting, self.network.weights))
+
+    def limits(self, own: Floats) -> tuple[Floats, Floats]:
+        """Return the ends of each entry's range: if bounded, the box widened to hold `own`."""
+        grid = self.network.setting.grid
+        if self.unbounded:
+            return np.full_like(own, -np.inf), np.full_like(own, np.inf)
+        return np.minimum(grid.low, own), np.maximum(grid.high, own)
+
+    def outputs(self, inputs: Floats, own: Floats) -> Floats:
+        """Return the outputs at inputs that moved from `own`, with any linear path's change."""
+        return self.network.outputs(inputs) + linear_change(self.network.setting, inputs - own)
+
     def place(self, wanted: Floats, own: Floats) -> Floats:
         """Return the allowed inputs nearest to `own` that the model sees as it sees `wanted`."""
         setting = self.network.setting
         seen = setting.layer.settle(wanted)
-        if setting.quantized and not self.on_grid:
-            half = (0.5 - _INSIDE) * setting.grid.step
+        if setting.linear is not None and not self.on_grid:
+            seen = np.clip(wanted, *self.limits(own))
+        elif not self.on_grid:
+            half = (0.5 - _INSIDE) * setting.grid.step * setting.quantized
             stays = seen == setting.layer.settle(own)
             seen = np.where(stays, own, np.clip(own, seen - half, seen + half))
         return np.where(setting.movable, seen, own)
 
-    def flee(self, outputs: Floats, y: Floats, price: Floats) -> Floats:
-        """Return the targets of greatest ``loss - price · squared move``, for finite prices."""
-        setting = self.network.setting
-        grid, stretch = setting.grid, 1 / np.maximum(price - 1, 1e-30)
-        down = np.where(price > 1, y - np.maximum(outputs - y, 0) * stretch, -np.inf)
-        up = np.where(price > 1, y + np.maximum(y - outputs, 0) * stretch, np.inf)
-        down, up = (np.clip(side, grid.low, grid.high) for side in (down, up))
+    def best_targets(self, outputs: Floats, y: Floats, multiplier: Floats) -> Floats:
+        """Return the allowed targets of greatest ``loss - multiplier · squared move``."""
+        setting, grid = self.network.setting, self.network.setting.grid
+        targets = best_response(outputs, y, multiplier, grid.low, grid.high)
         if self.on_grid:
-            down, up = setting.layer.settle(down), setting.layer.settle(up)
-        lower, higher = ((outputs - side) ** 2 - price * (side - y) ** 2 for side in (down, up))
-        counted = setting.scored & (self.shares[:, None] > 0)
-        return np.where(counted, np.where(lower >= higher, down, up), y)
+            targets = np.where(targets == y, y, grid.quantize(targets))
+        return np.where(setting.scored & (self.shares[:, None] > 0), targets, y)
 
 
 _RATES = np.geomspace(3.0, 0.3, 8)  # of the gradient steps, in lengths of the move
 _TRIES = 24
-_TARGET_PRICES = 8
+_TARGET_MULTIPLIERS = 8
+_JOB_WORK, _PYTHON_WORK = 4e6, 1e5  # of a full job, and of any job however small
+_MOST_STARTS = 16  # in a round, for each sample
+_PROBE_ROUNDS = 3
 
 
 class Starts(NamedTuple):
@@ -82,63 +111,83 @@ class Starts(NamedTuple):
     moves: Floats
 
 
-def start_work(territory: Territory) -> float:
+Guide = Callable[[int, np.random.Generator], Starts]  # draws so many promising starts
+
+
+def start_work(perturbations: PerturbationSet) -> float:
     """Return the work of climbing from one start."""
-    setting, layers = territory.network.setting, len(territory.network.weights)
+    setting, layers = perturbations.network.setting, len(perturbations.network.weights)
     passes = 3 * len(_RATES) + _TRIES
     return passes * setting.tokens * (layers * (setting.tokens / 3 + 2 * setting.dim) + 3)
 
 
 @np.errstate(over="ignore", invalid="ignore", under="ignore")
-def climb(territory: Territory, starts: Starts, price: float, seed: int) -> Points:
-    """Climb from each start, for a high ``loss - price · cost``. Return the best places seen."""
+def climb(perturbations: PerturbationSet, starts: Starts, multiplier: float, seed: int) -> Points:
+    """Maximize ``loss - multiplier · cost`` locally from each start. Return the best moves."""
     rng, samples = np.random.default_rng(seed), starts.samples
-    x, y = territory.centre.x[samples], territory.centre.y[samples]
-    fleeing = None
-    if territory.cost.moves_targets:
-        fleeing = np.exp(rng.uniform(-1, 3, (len(x), 1, 1)))
-    inputs = territory.place(x + _ascend(territory, starts, fleeing), x)
-    found = _points(territory, samples, inputs, rng)
-    worth = _worth(territory, x, y, inputs, fleeing, price)
+    x, y = perturbations.centre.x[samples], perturbations.centre.y[samples]
+    target_multipliers = None
+    if perturbations.cost.moves_targets:
+        target_multipliers = np.exp(rng.uniform(-1, 3, (len(x), 1, 1)))
+    inputs = perturbations.place(x + _ascend(perturbations, starts, target_multipliers), x)
+    found = evaluated_moves(perturbations, samples, inputs, rng)
+    value = _lagrangian(perturbations, x, y, inputs, target_multipliers, multiplier)
     for _ in range(_TRIES):
-        trial = territory.place(_changed(territory, inputs, x, rng), x)
-        tried = _worth(territory, x, y, trial, fleeing, price)
-        inputs[tried > worth], worth = trial[tried > worth], np.maximum(worth, tried)
-    own = territory.own.take(np.unique(samples))
-    return Envelopes.of(join([own, found, _points(territory, samples, inputs, rng)])).vertices
+        trial = perturbations.place(_mutated(perturbations, inputs, x, rng), x)
+        tried = _lagrangian(perturbations, x, y, trial, target_multipliers, multiplier)
+        inputs[tried > value], value = trial[tried > value], np.maximum(value, tried)
+    own = perturbations.own.take(np.unique(samples))
+    return Envelopes.of(
+        join([own, found, evaluated_moves(perturbations, samples, inputs, rng)])
+    ).vertices
 
 
-def _ascend(territory: Territory, starts: Starts, fleeing: Floats | None) -> Floats:
-    """Return moves of the given lengths, improved by projected gradient steps."""
-    network, setting = territory.network, territory.network.setting
-    x, y = territory.centre.x[starts.samples], territory.centre.y[starts.samples]
-    least, most = ((end - x) * setting.movable for end in (setting.grid.low, setting.grid.high))
-    importance = (territory.shares[:, None] * setting.scored) / territory.masses[:, None]
+def _ascend(
+    perturbations: PerturbationSet, starts: Starts, target_multipliers: Floats | None
+) -> Floats:
+    """Return moves of the given lengths, improved by projected gradient steps on the loss."""
+    network, setting = perturbations.network, perturbations.network.setting
+    x, y = perturbations.centre.x[starts.samples], perturbations.centre.y[starts.samples]
+    least, most = ((end - x) * setting.movable for end in perturbations.limits(x))
 
     def projected(moves: Floats) -> Floats:
-        for _ in range(4):  # what the walls cut off is given to the other entries
+        for _ in range(4):  # what the box cuts off is given to the other entries
             inside = np.clip(moves, least, most)
-            shrink = starts.lengths / np.sqrt(territory.squared(inside) + 1e-300)
+            shrink = starts.lengths / np.sqrt(perturbations.squared(inside) + 1e-300)
             moves = moves * np.minimum(shrink, 1.5)[:, None, None]
         return np.clip(moves, least, most)
 
     moves = projected(starts.moves)
     for rate in _RATES:
-        outputs, pullback = linearize(setting.layer, network.weights, x + moves)
-        targets = y if fleeing is None else territory.flee(outputs, y, fleeing)
-        seeds = (outputs - targets) * importance * territory.masses[:, None]
-        slopes = np.nan_to_num(pullback(seeds)) / territory.masses[:, None]
+        outputs, pullback = linearize(
+            setting.layer, network.weights, clip_to(setting.grid, x + moves)
+        )
+        outputs = outputs + linear_change(setting, moves)
+        targets = (
+            y
+            if target_multipliers is None
+            else perturbations.best_targets(outputs, y, target_multipliers)
+        )
+        seeds = (outputs - targets) * perturbations.shares[:, None] * setting.scored
+        slopes = np.nan_to_num(pullback(seeds))
+        if setting.linear is not None:
+            slopes += (seeds.reshape(len(x), -1) @ setting.linear_in_box).reshape(x.shape)
+        slopes /= perturbations.masses[:, None]
         steps = (
-            rate * starts.lengths / np.sqrt(territory.squared(slopes * setting.movable) + 1e-300)
+            rate
+            * starts.lengths
+            / np.sqrt(perturbations.squared(slopes * setting.movable) + 1e-300)
         )
         moves = projected(moves + np.nan_to_num(steps[:, None, None] * slopes))
     return moves
 
 
-def _changed(territory: Territory, inputs: Floats, x: Floats, rng: np.random.Generator) -> Floats:
-    """Move a few entries by about a level, or all alike, or stretch the whole move."""
-    setting, (count, tokens, dim) = territory.network.setting, x.shape
-    lengths = np.sqrt(territory.squared(inputs - x))[:, None, None]
+def _mutated(
+    perturbations: PerturbationSet, inputs: Floats, x: Floats, rng: np.random.Generator
+) -> Floats:
+    """Return random changes of moved inputs: of a few entries, a shift of all, or a stretch."""
+    setting, (count, tokens, dim) = perturbations.network.setting, x.shape
+    lengths = np.sqrt(perturbations.squared(inputs - x))[:, None, None]
     sizes = np.maximum(
         setting.grid.step * setting.quantized, lengths * rng.random((count, 1, 1)) ** 3
     )
@@ -150,33 +199,113 @@ def _changed(territory: Territory, inputs: Floats, x: Floats, rng: np.random.Gen
     return np.where(kinds < 0.65, single, whole)
 
 
-def _worth(
-    territory: Territory, x: Floats, y: Floats, inputs: Floats, fleeing: Floats | None, price: float
+def _lagrangian(
+    perturbations: PerturbationSet,
+    x: Floats,
+    y: Floats,
+    inputs: Floats,
+    target_multipliers: Floats | None,
+    multiplier: float,
 ) -> Floats:
-    outputs, loss = territory.network.outputs(inputs), territory.network.setting.loss
-    targets = y if fleeing is None else territory.flee(outputs, y, fleeing)
-    moved = np.zeros(len(x)) if fleeing is None else loss(targets, y)
-    return loss(outputs, targets) - price * territory.cost(territory.squared(inputs - x), moved)
+    """Return ``loss - multiplier · cost`` of moves to `inputs`, with the targets' response."""
+    outputs, loss = perturbations.outputs(inputs, x), perturbations.network.setting.loss
+    targets = (
+        y
+        if target_multipliers is None
+        else perturbations.best_targets(outputs, y, target_multipliers)
+    )
+    moved = np.zeros(len(x)) if target_multipliers is None else loss(targets, y)
+    return loss(outputs, targets) - multiplier * perturbations.cost(
+        perturbations.squared(inputs - x), moved
+    )
 
 
-def _points(
-    territory: Territory, samples: Ints, inputs: Floats, rng: np.random.Generator
+def evaluated_moves(
+    perturbations: PerturbationSet, samples: Ints, inputs: Floats, rng: np.random.Generator
 ) -> Points:
-    """Evaluate inputs with their own targets and, if those may move, with a few others."""
-    x, y = territory.centre.x[samples], territory.centre.y[samples]
-    outputs, loss = territory.network.outputs(inputs), territory.network.setting.loss
-    choices, squares = [y], territory.squared(inputs - x)
-    if territory.cost.moves_targets:
-        near = 1 + np.exp(rng.uniform(-3, 4, (_TARGET_PRICES // 2, len(x), 1, 1)))
-        choices += [territory.flee(outputs, y, price) for price in (*near, *rng.random(near.shape))]
+    """Return the moves of samples to `inputs`: with their own targets, and some moved ones."""
+    x, y = perturbations.centre.x[samples], perturbations.centre.y[samples]
+    outputs, loss = perturbations.outputs(inputs, x), perturbations.network.setting.loss
+    choices, squares = [y], perturbations.squared(inputs - x)
+    if perturbations.cost.moves_targets:
+        near = 1 + np.exp(rng.uniform(-3, 4, (_TARGET_MULTIPLIERS // 2, len(x), 1, 1)))
+        choices += [
+            perturbations.best_targets(outputs, y, multiplier)
+            for multiplier in (*near, *rng.random(near.shape))
+        ]
     return join(
         [
             Points(
                 samples,
-                territory.cost(squares, loss(targets, y)),
+                perturbations.cost(squares, loss(targets, y)),
                 loss(outputs, targets),
                 np.stack([inputs, targets], axis=1),
             )
             for targets in choices
         ]
     )
+
+
+class AscentAttack(Attack):
+    """The lower side of a bracket: rounds of `climb` from many starts. A subclass adds the upper.
+
+    Jobs see the state as the round found it, so the number of workers changes nothing.
+    """
+
+    def __init__(self, perturbations: PerturbationSet):
+        super().__init__(Envelopes(perturbations.own), perturbations.centre.weights)
+        self.perturbations, self._rounds, self._climbing = perturbations, 0, 0.0
+
+    def probe(self, max_cost: float, budget: Budget, work: float) -> None:
+        before = self._climbing
+        for _ in range(_PROBE_ROUNDS):
+            jobs = self._climbs(self.plan(max_cost).multiplier, work / _PROBE_ROUNDS)
+            self._gather(budget.map(jobs, cluster=True))
+        budget.spend(self._climbing - before)
+
+    def _gather(self, points: list[Points]) -> None:
+        """End a round, and add its moves to the envelopes."""
+        self._envelopes = Envelopes.of(join([self.envelopes.vertices, *points]))
+        self._rounds += 1
+
+    def _climbs(
+        self, multiplier: float, work: float | None = None, guide: Guide | None = None
+    ) -> list[Callable[[], Any]]:
+        """Return jobs that spend about `work` on `climb`: by default, one job."""
+        each, rng = start_work(self.perturbations), np.random.default_rng(self._rounds)
+        work = min(work or _JOB_WORK, each * _MOST_STARTS * (len(self.weights) + 2))
+        jobs: list[Callable[[], Any]] = []
+        for _ in range(count := math.ceil(work / max(_JOB_WORK, each))):
+            starts = self._starts(multiplier, math.ceil(work / count / each), rng, guide)
+            seed = int(rng.integers(2**62))
+            jobs.append(partial(climb, self.perturbations, starts, multiplier, seed))
+            self._climbing += max(each * len(starts.samples), _PYTHON_WORK)
+        return jobs
+
+    def _starts(
+        self, multiplier: float, count: int, rng: np.random.Generator, guide: Guide | None
+    ) -> Starts:
+        """Draw starts: at random, from `guide`, and near the known moves that are almost best."""
+        perturbations, setting = self.perturbations, self.perturbations.network.setting
+        x, kinds = perturbations.centre.x, rng.random(count)
+        samples = rng.choice(len(x), count, p=self.weights / self.weights.sum())
+        widest = float(np.linalg.norm((setting.grid.high - setting.grid.low) * setting.movable))
+        lengths = 0.7 * widest * 40 ** -(rng.random(count) ** 2)
+        moves = rng.standard_normal((count, *x.shape[1:])) * rng.random((count, 1, 1))
+        moves += rng.standard_normal((count, 1, setting.dim))
+        moves *= lengths[:, None, None]
+        if guide is not None and self._rounds >= 2:
+            guided = np.flatnonzero(kinds < 0.35)
+            samples[guided], lengths[guided], moves[guided] = guide(len(guided), rng)
+        known = self.envelopes.vertices
+        if len(moved := np.flatnonzero(known.costs)):
+            rise = (known.losses - self.envelopes.dual(multiplier)[known.samples])[moved]
+            ranked = moved[np.argsort(-rise / known.costs[moved], kind="stable")]
+            again = np.flatnonzero(kinds > 0.6)
+            places = known.take(ranked[(len(ranked) * rng.random(len(again)) ** 4).astype(int)])
+            # A move that harms one sample often harms another.
+            samples[again] = np.where(rng.random(len(again)) < 0.7, places.samples, samples[again])
+            moves[again] = places.atoms[:, 0] - x[places.samples]
+            stretch = np.exp(rng.normal(0, 0.2, len(again)))
+            lengths[again] = np.sqrt(perturbations.squared(moves[again])) * stretch
+        return Starts(samples, lengths, moves)

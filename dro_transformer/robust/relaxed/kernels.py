@@ -1,8 +1,9 @@
-"""Cutting the reach of a sample's tokens into cells, compiled.
+"""An upper bound on one sample's loss over one subdomain of its moves, compiled.
 
-A shell holds the moves whose root-mean-square length lies in a range, and whose mean shift lies in
-a box. Each token's cells are finest where that shift would take it. Where the tokens' reaches
-overlap, one even mesh for all of them is quicker.
+A subdomain holds the moves whose root-mean-square length lies in a range, and whose mean shift lies
+in a box. Each token's range is cut into cells, finest where that shift would take it. Where the
+tokens' ranges overlap, one even mesh for all of them is quicker. Bound propagation takes the cells
+through the layers, and a Lagrangian bound on a mean over tokens gives the loss.
 """
 
 import math
@@ -14,28 +15,28 @@ import numpy as np
 from dro_transformer._support import Bools, Floats, Ints
 from dro_transformer._support.compiler import WIDTH, helper, inner, kernel
 from dro_transformer.layers import TIE_NUDGE
-from dro_transformer.layers.reach import (
+from dro_transformer.layers.compiled import (
     MOST_PLACES,
     SHIFTS,
+    AffineForms,
     Effort,
-    Forms,
+    ExactLayers,
     Moves,
-    Offers,
-    Stack,
-    first_guess,
-    greatest_mean,
-    reach,
+    WeightedValues,
+    bound_weighted_mean,
+    initial_multipliers,
+    propagate_bounds,
 )
 
-# A shell is a row: the least and the greatest length, then the low and the high corner of the box.
+# A subdomain is a row: the least and the greatest length, then its box's low and high corner.
 NEAR, FAR, LOW, HIGH, COLUMNS = 0, 1, 2, 2 + SHIFTS, 2 + 2 * SHIFTS
 
 _MIDDLE, _HALF, _TOUCH, _CENTRE, _SLOPE, _RADIUS = range(6)  # what is kept of a cell's side
 _SHARING = 40  # sweeps over one cell that take as long as all else that is done with it
 
 
-class Rules(NamedTuple):
-    """What may move, and what counts."""
+class MoveRules(NamedTuple):
+    """Which coordinates may move, and the weights of tokens in distances and in the loss."""
 
     masses: Floats  # of the tokens, in distances between inputs
     shares: Floats  # of the tokens, in the loss and in distances between targets
@@ -43,56 +44,66 @@ class Rules(NamedTuple):
     movable: Ints  # coordinates. The first `axes` are cut into cells, and the rest move for free.
     axes: int
     on_grid: bool
-    target_prices: Floats  # of a squared move of the target; infinity keeps it fixed
+    target_multipliers: Floats  # of a squared move of the target; infinity keeps it fixed
 
 
 @helper
-def _blur(stack: Stack) -> float:
-    """Return a length above any error in a coordinate, which includes the nudge for ties."""
+def _round_off(model: ExactLayers) -> float:
+    """Return a length above any floating-point error in a coordinate, and the nudge for ties."""
     widest = 0.0
-    for c in range(len(stack.low)):
-        widest = max(widest, stack.high[c] - stack.low[c])
-    return float(1e-14 * stack.far + 1e-8 * widest)
+    for c in range(len(model.low)):
+        widest = max(widest, model.high[c] - model.low[c])
+    return float(1e-14 * model.far + 1e-8 * widest)
 
 
 @inner
-def least_length(stack: Stack, rules: Rules, x: Floats, shell: Floats) -> float:
-    """Bound from below the length of a move with its mean shift in the box, given the walls.
+def least_length(model: ExactLayers, rules: MoveRules, x: Floats, subdomain: Floats) -> float:
+    """Bound from below the length of any move of `x` in a subdomain that stays in the box.
 
     For any ``τ``, ``mean(move²) ≥ 2 τ shift + mean(min(move² - 2 τ move))``.
     """
     total = 0.0
     for axis in range(min(rules.axes, SHIFTS)):
         c, best = rules.movable[axis], 0.0
-        shift = pull = min(max(0.0, shell[LOW + axis]), shell[HIGH + axis])
+        shift = tau = min(max(0.0, subdomain[LOW + axis]), subdomain[HIGH + axis])
         for _ in range(8):
             mean = square = free = 0.0
             for token in range(len(x)):
-                move = min(max(pull, stack.low[c] - x[token, c]), stack.high[c] - x[token, c])
+                move = min(max(tau, model.low[c] - x[token, c]), model.high[c] - x[token, c])
                 mass = rules.masses[token]
                 mean, square = mean + mass * move, square + mass * move**2
-                free += mass * (move == pull)
-            best = max(best, square + 2 * pull * (shift - mean) - 2 * abs(pull) * _blur(stack))
-            pull += (shift - mean) / max(free, 1e-3)
+                free += mass * (move == tau)
+            best = max(best, square + 2 * tau * (shift - mean) - 2 * abs(tau) * _round_off(model))
+            tau += (shift - mean) / max(free, 1e-3)
         total += best
-    return max(math.sqrt(total) - _blur(stack), 0.0)
+    return max(math.sqrt(total) - _round_off(model), 0.0)
 
 
 @kernel
-def cut(stack: Stack, rules: Rules, x: Floats, shell: Floats, cuts: int) -> tuple[Forms, Moves]:
-    """Cut each token's reach about `cuts` times along each axis. An empty shell has no cells."""
-    (tokens, dim), axes, masses, blur = x.shape, rules.axes, rules.masses, _blur(stack)
-    length, box, aim = shell[FAR] + dim * blur, np.empty((2, SHIFTS)), np.empty(max(axes, SHIFTS))
+def cut(
+    model: ExactLayers, rules: MoveRules, x: Floats, subdomain: Floats, cuts: int
+) -> tuple[AffineForms, Moves]:
+    """Cut each token's range in a subdomain into cells, about `cuts` along each axis.
+
+    Return the cells as affine forms, and the moves to their corners. An empty subdomain has no
+    cells.
+    """
+    (tokens, dim), axes, masses, blur = x.shape, rules.axes, rules.masses, _round_off(model)
+    length, box, aim = (
+        subdomain[FAR] + dim * blur,
+        np.empty((2, SHIFTS)),
+        np.empty(max(axes, SHIFTS)),
+    )
     room = length**2  # bounds the mean squared distance from the tokens, once shifted by `aim`
     for axis in range(len(aim)):
         aim[axis] = 0.0
         if axis < SHIFTS:
-            low, high = shell[LOW + axis] - blur, shell[HIGH + axis] + blur
+            low, high = subdomain[LOW + axis] - blur, subdomain[HIGH + axis] + blur
             box[0, axis], box[1, axis], aim[axis] = low, high, (low + high) / 2
             room += aim[axis] ** 2 - 2 * min(low * aim[axis], high * aim[axis])
     room = max(room, 0.0) + blur * length
     scale, ends = math.sqrt(min(room, length**2)), np.empty((tokens + 1, axes, 2))
-    lists, pieces, points, extent = _plan(stack, rules, x, length, aim, room, cuts, ends)
+    lists, pieces, points, extent = _choose_mesh(model, rules, x, length, aim, room, cuts, ends)
 
     sides, counts = np.empty((lists, axes, 3 * pieces + 2, 6)), np.empty((lists, axes), np.int64)
     most, shared = 0, lists < tokens
@@ -104,15 +115,17 @@ def cut(stack: Stack, rules: Rules, x: Floats, shell: Floats, cuts: int) -> tupl
             goal = (low + high) / 2 if shared else x[token, c] + aim[axis]
             focus = 100 * (high - low) + blur if shared else scale
             counts[token, axis] = _cut_side(
-                stack, c, rules.on_grid, points, low, high, goal, focus, pieces, sides[token, axis]
+                model, c, rules.on_grid, points, low, high, goal, focus, pieces, sides[token, axis]
             )
             cells *= counts[token, axis]
         most += cells
     starts, chosen = np.empty(lists + 1, np.int64), np.empty((most, axes), np.int64)
-    cells = _choose(rules, x, length, aim, room, sides, counts, starts, chosen)
+    cells = _select_cells(rules, x, length, aim, room, sides, counts, starts, chosen)
 
     free = 0 if points else axes
-    forms = Forms(np.empty((dim, cells)), np.empty((dim, free, cells)), np.empty((dim, cells)))
+    forms = AffineForms(
+        np.empty((dim, cells)), np.empty((dim, free, cells)), np.empty((dim, cells))
+    )
     moves = Moves(
         starts,
         np.empty((SHIFTS, tokens if shared else 0)),
@@ -128,14 +141,14 @@ def cut(stack: Stack, rules: Rules, x: Floats, shell: Floats, cuts: int) -> tupl
         np.zeros((5, ((cells << free) + tokens + WIDTH) * shared), np.float32),
     )
     if cells:
-        _fill(stack, rules, x, length, sides, chosen, forms, moves)
+        _write_forms(model, rules, x, length, sides, chosen, forms, moves)
     return forms, moves
 
 
 @helper
-def _plan(
-    stack: Stack,
-    rules: Rules,
+def _choose_mesh(
+    model: ExactLayers,
+    rules: MoveRules,
     x: Floats,
     length: float,
     aim: Floats,
@@ -143,12 +156,12 @@ def _plan(
     cuts: int,
     ends: Floats,
 ) -> tuple[int, int, bool, float]:
-    """Write each token's reach, and last that of all. Choose how to cut them.
+    """Write to `ends` each token's range and, last, their union. Choose the cheaper mesh.
 
-    Returns the number of lists, the pieces of a side, whether cells are single grid points, and the
-    `extent` of the moves.
+    Return the number of meshes, which is 1 if all tokens share one, the pieces along an axis,
+    whether cells are single grid points, and a bound on the length of one token's move.
     """
-    tokens, alike = len(x), rules.axes == len(rules.movable) <= SHIFTS and not stack.causal
+    tokens, alike = len(x), rules.axes == len(rules.movable) <= SHIFTS and not model.positional
     for c in range(x.shape[1]):
         movable = False
         for other in rules.movable:
@@ -164,15 +177,15 @@ def _plan(
                 math.sqrt(room / rules.masses[token]),
             )
             own, goal = x[token, c], x[token, c] + aim[axis]
-            low = ends[token, axis, 0] = max(stack.low[c], own - far, goal - wide)
-            high = ends[token, axis, 1] = min(stack.high[c], own + far, goal + wide)
+            low = ends[token, axis, 0] = max(model.low[c], own - far, goal - wide)
+            high = ends[token, axis, 1] = min(model.high[c], own + far, goal + wide)
             least, most = min(least, low), max(most, high)
             farthest = max(farthest, own - low, high - own)
-            own_levels = max(own_levels, (high - low) / stack.step[c] + 1)
+            own_levels = max(own_levels, (high - low) / model.step[c] + 1)
         ends[tokens, axis, 0], ends[tokens, axis, 1] = least, most
-        all_levels = max(all_levels, (most - least) / stack.step[c] + 1)
-        own_extent += (farthest + stack.step[c]) ** 2
-        all_extent += (stack.high[c] - stack.low[c]) ** 2
+        all_levels = max(all_levels, (most - least) / model.step[c] + 1)
+        own_extent += (farthest + model.step[c]) ** 2
+        all_extent += (model.high[c] - model.low[c]) ** 2
         pieces = max(pieces, cuts * max((most - least) / math.sqrt(min(room, length**2)) / 4, 1.0))
 
     # Rounding blurs a cell of several levels, so single points are worth more than their number.
@@ -182,13 +195,13 @@ def _plan(
     all_work = (all_levels if all_points else 2 * pieces) ** rules.axes * (_SHARING + 2 * tokens)
     if alike and all_work < own_work:
         pieces = max(pieces, all_levels / 3) if all_points else pieces
-        return 1, math.ceil(pieces), all_points, math.sqrt(all_extent) + _blur(stack)
-    return tokens, cuts, own_points, math.sqrt(own_extent) + _blur(stack)
+        return 1, math.ceil(pieces), all_points, math.sqrt(all_extent) + _round_off(model)
+    return tokens, cuts, own_points, math.sqrt(own_extent) + _round_off(model)
 
 
 @helper
 def _cut_side(
-    stack: Stack,
+    model: ExactLayers,
     c: int,
     on_grid: bool,
     points: bool,
@@ -207,18 +220,18 @@ def _cut_side(
     if low > high:
         return 0
     start, stop = math.asinh((low - goal) / scale), math.asinh((high - goal) / scale)
-    floor, step, blur, count, left = stack.low[c], stack.step[c], _blur(stack), 0, low
+    floor, step, blur, count, left = model.low[c], model.step[c], _round_off(model), 0, low
     slack = 0.0 if on_grid else step / 2 + blur  # how far from a level its inputs may lie
     first = math.ceil((low - slack - floor) / step - 1e-6)
     last = math.floor((high + slack - floor) / step + 1e-6)
-    if stack.quantized:
-        first, last = max(first, 0), min(last, round((stack.high[c] - floor) / step))
-    singly = stack.quantized and (points or last - first < 1.4 * cuts)
+    if model.quantized:
+        first, last = max(first, 0), min(last, round((model.high[c] - floor) / step))
+    singly = model.quantized and (points or last - first < 1.4 * cuts)
     pieces = last - first + 1 if singly else cuts
     for piece in range(1, pieces + 1):
         right = min(goal + scale * math.sinh(start + (stop - start) * piece / pieces), high)
         right, side = high if piece == pieces else right, sides[count]
-        if stack.quantized:
+        if model.quantized:
             end = last if piece == pieces else min(math.floor((right - floor) / step), last)
             end = first if singly else end
             if end < first:
@@ -229,18 +242,18 @@ def _cut_side(
             if not on_grid:
                 left, right = max(left - slack, low), min(right + slack, high)
         side[_MIDDLE], side[_HALF] = (left + right) / 2, abs(right - left) / 2
-        if stack.quantized and single:
+        if model.quantized and single:
             side[_TOUCH], side[_SLOPE], side[_RADIUS] = min(max(goal, left), right), 0.0, 0.0
         else:
             side[_TOUCH] = side[_CENTRE] = side[_MIDDLE]
-            side[_SLOPE], side[_RADIUS] = side[_HALF], slack * stack.quantized
+            side[_SLOPE], side[_RADIUS] = side[_HALF], slack * model.quantized
         count, left = count + 1, right
     return count
 
 
 @helper
-def _choose(
-    rules: Rules,
+def _select_cells(
+    rules: MoveRules,
     x: Floats,
     length: float,
     aim: Floats,
@@ -250,7 +263,10 @@ def _choose(
     starts: Ints,
     chosen: Ints,
 ) -> int:
-    """List the sides of the cells within reach. Return their number, or 0 if a token has none."""
+    """List in `chosen` the cells that each token can get to, by their pieces along each axis.
+
+    Return their number, or 0 if some token has none.
+    """
     cells = starts[0] = 0
     for token in range(len(sides)):
         total = 1
@@ -272,17 +288,20 @@ def _choose(
 
 
 @helper
-def _fill(
-    stack: Stack,
-    rules: Rules,
+def _write_forms(
+    model: ExactLayers,
+    rules: MoveRules,
     x: Floats,
     length: float,
     sides: Floats,
     chosen: Ints,
-    forms: Forms,
+    forms: AffineForms,
     moves: Moves,
 ) -> None:
-    """Write each cell's form, and its corners' shifts and costs. The cost is a tangent plane."""
+    """Write each cell's affine form, and the shift and the cost of a move to each corner.
+
+    The cost is bounded from below by a tangent plane.
+    """
     (corners, free), shared = moves.signs.shape, len(sides) < len(x)
     for corner in range(corners):
         for axis in range(free):
@@ -294,10 +313,13 @@ def _fill(
     for token in range(len(sides)):
         far = length / math.sqrt(rules.masses[token])
         for c in range(x.shape[1]):
-            reach = 0.0
+            span = 0.0
             for other in rules.movable:
-                reach += far * (other == c)
-            low, high = _seen(stack, c, x[token, c] - reach), _seen(stack, c, x[token, c] + reach)
+                span += far * (other == c)
+            low, high = (
+                _as_rounded(model, c, x[token, c] - span),
+                _as_rounded(model, c, x[token, c] + span),
+            )
             for cell in range(moves.starts[token], moves.starts[token + 1]):
                 forms.centre[c, cell], forms.radius[c, cell] = (low + high) / 2, (high - low) / 2
                 for axis in range(free):
@@ -322,49 +344,49 @@ def _fill(
 
 
 @helper
-def _seen(stack: Stack, c: int, value: float) -> float:
-    """Return a coordinate of an input as the first layer sees it."""
-    low, value = stack.low[c], min(max(value, stack.low[c]), stack.high[c])
-    level = math.floor((value - low) / stack.step[c] + 0.5 + TIE_NUDGE)
-    return float(low + level * stack.step[c]) if stack.quantized else value
+def _as_rounded(model: ExactLayers, c: int, value: float) -> float:
+    """Return coordinate `c` of an input after clipping and, if quantized, rounding."""
+    low, value = model.low[c], min(max(value, model.low[c]), model.high[c])
+    level = math.floor((value - low) / model.step[c] + 0.5 + TIE_NUDGE)
+    return float(low + level * model.step[c]) if model.quantized else value
 
 
 _STEPS = 12
-_OPERATIONS = 15  # of the kernels, in one unit of `Run.work`
-_PYTHON_WORK = 2e5  # spent on a shell outside its kernels
+_OPERATIONS = 15  # of the kernels, in one unit of `Budget.work`
+_PYTHON_WORK = 2e5  # spent on a subdomain outside its kernels
 
 
-def bound_shells(
-    stack: Stack,
-    rules: Rules,
+def bound_subdomains(
+    model: ExactLayers,
+    rules: MoveRules,
     x: Floats,
     y: Floats,
-    shells: Floats,
+    subdomains: Floats,
     cuts: Ints,
     efforts: Sequence[Effort],
 ) -> tuple[Floats, Floats, float]:
-    """Bound ``loss - price · squared move of the target`` on each shell.
+    """Bound ``loss - multiplier · squared move of the target`` on each subdomain.
 
-    Shell ``k`` is around the sample ``x[k], y[k]``, and cuts a token's reach `cuts[k]` times along
-    each axis. Returns the shells, with each least length raised to what the shift costs; a bound
-    for each shell and price, which is -inf if the shell is empty; and the work.
+    Subdomain ``k`` is around the sample ``x[k], y[k]``, and cuts a token's range `cuts[k]` times
+    along each axis. Return the subdomains, with each least length raised to what the shift costs;
+    a bound for each subdomain and multiplier, which is -inf if it is empty; and the work.
     """
-    x, y, shells = (np.array(given, order="C") for given in (x, y, shells))
-    work, heights = 0.0, np.full((len(shells), len(rules.target_prices)), -np.inf)
-    for k, shell in enumerate(shells):
-        shell[NEAR] = max(shell[NEAR], least_length(stack, rules, x[k], shell))
-        if shell[NEAR] > shell[FAR]:
+    x, y, subdomains = (np.array(given, order="C") for given in (x, y, subdomains))
+    work, heights = 0.0, np.full((len(subdomains), len(rules.target_multipliers)), -np.inf)
+    for k, subdomain in enumerate(subdomains):
+        subdomain[NEAR] = max(subdomain[NEAR], least_length(model, rules, x[k], subdomain))
+        if subdomain[NEAR] > subdomain[FAR]:
             continue
-        forms, moves = cut(stack, rules, x[k], shell, cuts[k])
+        forms, moves = cut(model, rules, x[k], subdomain, cuts[k])
         if moves.costs.size * (moves.origins.shape[1] or 1) > MOST_PLACES:
             heights[k] = np.inf
         elif moves.costs.size:
-            work += _PYTHON_WORK + reach(stack, forms, moves, rules.scored, efforts[k])
+            work += _PYTHON_WORK + propagate_bounds(model, forms, moves, rules.scored, efforts[k])
             moves = _unshared(moves) if moves.origins.size else moves
             ones = np.ones_like(moves.costs)
-            offers = Offers(np.empty_like(ones), ones, ones, np.array([1.0, 1.0, 1.0, 0.0]))
-            work += _bound_loss(stack, rules, forms, moves, y[k], offers, np.empty(4), heights[k])
-    return shells, heights, work / _OPERATIONS
+            values = WeightedValues(np.empty_like(ones), ones, ones, np.array([1.0, 1.0, 1.0, 0.0]))
+            work += _bound_loss(model, rules, forms, moves, y[k], values, np.empty(4), heights[k])
+    return subdomains, heights, work / _OPERATIONS
 
 
 @kernel
@@ -400,33 +422,45 @@ def _unshared(moves: Moves) -> Moves:
 
 @inner
 def _bound_loss(
-    stack: Stack,
-    rules: Rules,
-    forms: Forms,
+    model: ExactLayers,
+    rules: MoveRules,
+    forms: AffineForms,
     moves: Moves,
     y: Floats,
-    offers: Offers,
+    values: WeightedValues,
     guess: Floats,
     heights: Floats,
 ) -> float:
-    """Bound the priced loss from the outputs' forms. It is convex in them, so corners suffice."""
-    work, steps = 0.0, max(_STEPS, 0)  # a literal would compile `greatest_mean` again
-    for column, price in enumerate(rules.target_prices):
-        low, high = _losses(stack, rules, forms, moves, y, price, offers.values)
+    """Write to `heights` a bound on ``loss - multiplier · squared move of the target``.
+
+    There is one for each multiplier. That function is convex in the outputs, so the corners of
+    their forms suffice. Return the work.
+    """
+    work, steps = 0.0, max(_STEPS, 0)  # a literal would compile `bound_weighted_mean` again
+    for column, multiplier in enumerate(rules.target_multipliers):
+        low, high = _cell_losses(model, rules, forms, moves, y, multiplier, values.values)
         if column == 0:
-            first_guess(moves, low, high, guess)
+            initial_multipliers(moves, low, high, guess)
         tolerance = 2e-4 * (high - low)
-        bound, sweeps = greatest_mean(moves, len(y), offers, low, high, guess, tolerance, steps)
+        bound, sweeps = bound_weighted_mean(
+            moves, len(y), values, low, high, guess, tolerance, steps
+        )
         heights[column] = bound * (1 + 1e-12)
-        work += (1.5 * sweeps + 2 * len(stack.low)) * moves.costs.size
+        work += (1.5 * sweeps + 2 * len(model.low)) * moves.costs.size
     return work
 
 
 @helper
-def _losses(
-    stack: Stack, rules: Rules, forms: Forms, moves: Moves, y: Floats, price: float, out: Floats
+def _cell_losses(
+    model: ExactLayers,
+    rules: MoveRules,
+    forms: AffineForms,
+    moves: Moves,
+    y: Floats,
+    multiplier: float,
+    out: Floats,
 ) -> tuple[float, float]:
-    """Write the greatest priced loss at each place, and return the least and the most of all."""
+    """Write each token's greatest penalized loss at each corner. Return their range."""
     least, most, shared = np.inf, 0.0, forms.centre.shape[1] < out.shape[1]
     for token in range(len(y)):
         share, start = rules.shares[token] / rules.masses[token], moves.starts[token]
@@ -450,14 +484,18 @@ def _losses(
                     for cell in range(count):
                         errors[cell] += sign * slopes[cell]
                 below, above, blur = (
-                    target - stack.low[c],
-                    stack.high[c] - target,
-                    1e-14 * stack.far,
+                    max(target - model.low[c], 0.0),
+                    max(model.high[c] - target, 0.0),
+                    1e-14 * model.far,
                 )
                 for cell in range(count):
                     total[cell] += share * max(
-                        _fleeing(radius[cell] + blur + errors[cell], below + blur, price),
-                        _fleeing(radius[cell] + blur - errors[cell], above + blur, price),
+                        _best_response(
+                            radius[cell] + blur + errors[cell], below + blur, multiplier
+                        ),
+                        _best_response(
+                            radius[cell] + blur - errors[cell], above + blur, multiplier
+                        ),
                     )
             for cell in range(count):
                 least, most = min(least, total[cell]), max(most, total[cell])
@@ -465,9 +503,12 @@ def _losses(
 
 
 @helper
-def _fleeing(error: float, room: float, price: float) -> float:
-    """Return the most that ``(error + s)² - price s²`` can be, from 0, for ``s`` up to `room`."""
-    if price == np.inf:
+def _best_response(error: float, room: float, multiplier: float) -> float:
+    """Return the most of ``(error + s)² - multiplier s²`` for ``s`` from 0 to `room`.
+
+    A negative error counts as 0. This is the value that `best_response` attains in one direction.
+    """
+    if multiplier == np.inf:
         return max(error, 0.0) ** 2
-    move = min(max(error, 0.0) / (price - 1), room) if price > 1 else room
-    return max(max(error + move, 0.0) ** 2 - price * move**2, max(error, 0.0) ** 2)
+    move = min(max(error, 0.0) / (multiplier - 1), room) if multiplier > 1 else room
+    return max(max(error + move, 0.0) ** 2 - multiplier * move**2, max(error, 0.0) ** 2)
