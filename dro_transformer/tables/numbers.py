@@ -24,6 +24,9 @@ _GRAMMARS = {
 }
 _WITHOUT_GROUPS = {mark: str.maketrans(mark, ".", f"{other} '’") for mark, other in _OTHER.items()}
 _SYMBOL = re.compile(r"[$€£¥₹] ?| ?[$€£¥₹%]$")
+_OWED = re.compile(
+    r"\((\d+[.,][\d.,]+)\)|(\d[\d.,]*)-"
+)  # as accounts write it; (1) numbers a column
 _NINES = [(10**n - 1) / 10**m for n in range(2, 10) for m in range(n - 1)]
 _USUAL_CODES = np.outer([-1, 1], [*_NINES, 2**15 - 1, 2**15, 2**16 - 1])
 
@@ -32,7 +35,8 @@ def parse_number(cell: str, decimal: str) -> float:
     """Return the finite number in a cell, or NaN. It may have thousands, a currency or a ``%``."""
     decimal = "." if cell.startswith(STORED) else decimal
     text = _SYMBOL.sub("", unicodedata.normalize("NFKC", cell).strip(), count=1).replace("−", "-")
-    text = f"-{text[1:-1]}" if text[:1] + text[-1:] == "()" and _SYMBOL.search(cell) else text
+    if owed := _OWED.fullmatch(text):
+        text = f"-{owed[1] or owed[2]}"
     if _GRAMMARS[decimal].fullmatch(text):
         with suppress(ValueError):
             if math.isfinite(number := float(text.translate(_WITHOUT_GROUPS[decimal]))):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
@@ -46,14 +45,7 @@ from dro_transformer.tables.table import (
     Table,
     listed,
 )
-from dro_transformer.tables.times import (
-    find_gaps,
-    later_times,
-    season_length,
-    sorted_rows,
-    time_text,
-    usual_steps,
-)
+from dro_transformer.tables.times import find_gaps, forecast_times, season_length, sorted_rows
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -300,15 +292,7 @@ def _read_windows(
     )
     key_names, times = (*[",".join(table.titles(keys))] * bool(keys), "window_start", "step"), None
     if time.kind and not targeted:
-        # Each unbroken stretch goes on for `horizon` steps, which moves the later ones back.
-        usual, firsts = usual_steps(line, owners), np.searchsorted(owners, owners[cuts])
-        parts = [
-            [line[cut:end], later_times(line[first:end], usual[owners[cut]], horizon, time.kind)]
-            for first, cut, end in zip(firsts, cuts, cuts + lengths, strict=True)
-        ]
-        zoned = re.search(r":\d\d[.\d]* ?(Z|UTC|[-+]\d[\d:]*)$", table.cell(time.columns[-1], 0))
-        texts = time_text(np.concatenate([*chain(*parts)]), time.kind, bool(zoned))
-        times = windows_at(texts, starts + horizon * np.searchsorted(cuts, starts, "right"), window)
+        times = forecast_times(table, time, order, owners, cuts, starts, horizon)
         key_names += (table.names[time.columns[0]] if len(time.columns) == 1 else "time",)
     return data, Inputs(data.x, data.labels, None, key_names, data.series, times)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dro_transformer._support import Array, Bools, Floats, InputError, Ints
-from dro_transformer.data import plain
+from dro_transformer.data import plain, windows_at
 from dro_transformer.tables.numbers import find_decimal_mark, is_number, parse_column
 from dro_transformer.tables.table import Table
 
@@ -268,7 +268,7 @@ def _sorted_with_ties(*keys: Array) -> tuple[Ints, Bools]:
     return order, np.all([np.diff(key[order]) == 0 for key in keys], axis=0)
 
 
-def usual_steps(line: Floats, owners: Ints) -> Floats:
+def _usual_steps(line: Floats, owners: Ints) -> Floats:
     """Return the median step of each series, whose times stand together and in order."""
     import pandas as pd
 
@@ -290,7 +290,7 @@ def find_gaps(table: Table, time: Time, order: Ints, owners: Ints) -> Bools:
         gaps &= len(order) < 3 or not gaps[inner].all()
         cause = "follows a blank row"
     else:
-        ratios = np.diff(line) / usual_steps(line, owners)[owners[1:]] * inner
+        ratios = np.diff(line) / _usual_steps(line, owners)[owners[1:]] * inner
         even = 2 * np.count_nonzero(abs(ratios - 1) < 0.25) >= np.count_nonzero(ratios) - 1
         if not even:
             table.warn(
@@ -337,7 +337,28 @@ def season_length(line: Floats) -> int | None:
     return int(np.median(np.searchsorted(line, starts + cycle - step / 2) - np.arange(len(starts))))
 
 
-def later_times(line: Floats, step: float, count: int, kind: str) -> Floats:
+def forecast_times(
+    table: Table, time: Time, order: Ints, owners: Ints, cuts: Ints, starts: Ints, horizon: int
+) -> Array:
+    """Return the time, as text, that each token of the windows at `starts` forecasts.
+
+    The rows in their `order` have unbroken stretches that begin at `cuts`. Each is continued for
+    `horizon` steps. Times with an offset are written in UTC.
+    """
+    line, parts = time.line[order], []
+    usual, firsts = _usual_steps(line, owners), np.searchsorted(owners, owners[cuts])
+    for first, cut, end in zip(firsts, cuts, [*cuts[1:], len(line)], strict=True):
+        parts += [
+            line[cut:end],
+            _later_times(line[first:end], usual[owners[cut]], horizon, time.kind),
+        ]
+    zoned = re.search(r":\d\d[.\d]* ?(Z|UTC|[-+]\d[\d:]*)$", table.cell(time.columns[-1], 0))
+    texts = _time_text(np.concatenate(parts), time.kind, bool(zoned))
+    added = horizon * (np.searchsorted(cuts, starts, "right") - 1)  # to the stretches before
+    return windows_at(texts, starts + added + horizon, table.layout.window or 0)
+
+
+def _later_times(line: Floats, step: float, count: int, kind: str) -> Floats:
     """Return the `count` times that follow a series' `line`.
 
     Dates go on by calendar months if the `step` is that long. Otherwise they skip the times of the
@@ -357,7 +378,7 @@ def later_times(line: Floats, step: float, count: int, kind: str) -> Floats:
     return np.asarray(line[-1] + step * ahead)
 
 
-def time_text(times: Floats, kind: str, zoned: bool) -> Array:
+def _time_text(times: Floats, kind: str, zoned: bool) -> Array:
     """Write times as numbers, clock times, or the shortest exact ISO dates, in UTC if `zoned`."""
     if kind != "date":
         write = clock_text if kind == "clock" else "{:.13g}".format
