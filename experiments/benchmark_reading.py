@@ -1,4 +1,4 @@
-"""Does reading ten times the rows take ten times the time and memory?"""
+"""The time and memory of reading a table, against its size."""
 
 import tempfile
 import time
@@ -56,6 +56,7 @@ def main() -> None:
             for kind, (file, options) in write_tables(Path(folder), size, rng).items():
                 seconds, megabytes = measure(file, options)
                 row = {"file": kind, "rows": size, "cpu_seconds": seconds, "peak_mb": megabytes}
+                row["times_the_file"] = 1e6 * megabytes / file.stat().st_size
                 if kind in previous:
                     row["time_ratio"] = seconds / max(previous[kind]["cpu_seconds"], 1e-9)
                     row["memory_ratio"] = megabytes / previous[kind]["peak_mb"]

@@ -46,7 +46,8 @@ class Arrangement:
 class Dataset:
     """Weighted samples, each an input and a target sequence, in the user's units.
 
-    The arrays are copied. ``data[indices]`` selects samples by a slice, indices or a mask.
+    Arrays are copied, unless they are read-only and own their memory. ``data[indices]`` selects
+    samples by a slice, indices or a mask.
 
     Parameters
     ----------
@@ -82,10 +83,10 @@ class Dataset:
     input_names: tuple[str, ...] | None
     target_names: tuple[str, ...] | None
     windows: bool
+    series: tuple[str, ...] | None
+    starts: Ints | None
+    one_target: bool
     _arrangement: Arrangement
-    series: tuple[str, ...] | None = None
-    starts: Ints | None = None
-    one_target: bool = False
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class Dataset:
         series: Iterable[object] | None = None,
         starts: ArrayLike | None = None,
     ):
-        inputs, targets = sequences(x, "x"), finite_array(y, "y")
+        inputs, targets = sequences(x, "x"), _locked(y, "y")
         targets = sequences(targets[:, None, None] if targets.ndim == 1 else targets, "y")
         if one_target := targets.shape[:2] == (len(inputs), 1) and inputs.shape[1] > 1:
             targets = read_only(targets.repeat(inputs.shape[1], axis=1))
@@ -250,7 +251,7 @@ def plain(name: str) -> str:
 
 def sequences(value: ArrayLike, name: str) -> Floats:
     """Return `value` as a checked array of shape (samples, tokens, dim)."""
-    array = finite_array(value, name)
+    array = _locked(value, name)
     if array.shape[:1] == (0,):
         raise InputError(f"{name} has no samples. Give at least one.")
     if array.ndim != 3 or array.size == 0:
@@ -259,6 +260,20 @@ def sequences(value: ArrayLike, name: str) -> Floats:
             f"least one of each; for tokens of one coordinate, use {name}[..., None]."
         )
     return array
+
+
+def _locked(value: ArrayLike, name: str) -> Floats:
+    """Return a finite, read-only array of float64: `value` itself if it is one, else a copy."""
+    if type(value) is np.ndarray and value.dtype == np.float64:
+        flags = value.flags
+        if (
+            flags.owndata
+            and flags.c_contiguous
+            and not flags.writeable
+            and np.isfinite(value).all()
+        ):
+            return value
+    return finite_array(value, name)
 
 
 def _checked_starts(starts: ArrayLike, count: int) -> Ints:

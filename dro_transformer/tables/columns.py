@@ -84,9 +84,10 @@ def _judge_free_columns(
     a table that has no others, and no `others_named` by the user.
     """
     layout, decimal = table.layout, find_decimal_mark(table, free, guess=True)
-    kinds = {c: _content(table, c, parse_column(table, c, decimal), owners) for c in free}
+    numbers = {column: parse_column(table, column, decimal) for column in free}
+    kinds = {column: _content(table.names[column], numbers[column], owners) for column in free}
     if layout.sequence_column is None:
-        _refuse_stacked_series(table, kinds, time, decimal)
+        _refuse_stacked_series(table, kinds, numbers, time)
     chosen = [column for column in free if kinds[column] == "values"]
     counters = [column for column in free if kinds[column] in ("counter", "unordered")]
     if not chosen and not others_named:
@@ -103,13 +104,13 @@ def _judge_free_columns(
     return time, chosen
 
 
-def _content(table: Table, column: int, numbers: Floats, owners: Ints) -> str:
+def _content(name: str, numbers: Floats, owners: Ints) -> str:
     """Say what a column with these `numbers` holds.
 
     That is "text", an "identifier" or weight by its name, a "constant", a "counter" in even steps
     (which is "unordered" unless it rises in each series), the numbers of "runs", or "values".
     """
-    name, given = table.names[column], numbers[~np.isnan(numbers)]
+    given = numbers[~np.isnan(numbers)]
     if plain(name) == WEIGHT or (re.fullmatch(_IDENTIFIER, name) and not (given % 1).any()):
         return "identifier"
     if not len(given):
@@ -117,8 +118,7 @@ def _content(table: Table, column: int, numbers: Floats, owners: Ints) -> str:
     if len(numbers) >= _LEAST_ROWS:
         if given.min() == given.max():
             return "constant"
-        steps, ordered = _steps_within(numbers, owners), np.lexsort([numbers, owners])
-        ranked = _steps_within(numbers[ordered], owners[ordered])
+        steps, ranked = _steps_within(numbers, owners), np.diff(np.sort(numbers))
         if _are_even(steps) or (ranked.all() and _are_even(ranked)):
             return "counter" if (steps > 0).all() else "unordered"
         if _numbers_runs(numbers) and given.max() > 1:  # 0 and then 1 may be a switch
@@ -154,44 +154,51 @@ def _in_blocks(cells: Array) -> bool:
     return bool(counts.min() > 1 and np.count_nonzero(cells[1:] != cells[:-1]) == len(counts) - 1)
 
 
-def _refuse_stacked_series(table: Table, kinds: dict[int, str], time: Time, decimal: str) -> None:
+def _refuse_stacked_series(
+    table: Table, kinds: dict[int, str], numbers: dict[int, Floats], time: Time
+) -> None:
     """Refuse a table that seems to hold several series, naming the column that tells them apart.
 
-    If times repeat, that is a column under which they do not. If there is no time, it is an
-    identifier, text or a run's number that comes in blocks, text that takes turns, or a column
-    under which the first ones count evenly.
+    If times repeat, that is a column under which they do not. Series that follow each other in time
+    are known only by the column's name.
     """
     tied = bool(time.keys) and count_ties(*time.keys) > len(table) // 10 + 1
     for column in sorted(kinds, key=lambda column: kinds[column] != "identifier"):
-        name, kind = table.names[column], kinds[column]
-        # Series that follow each other in time are known only by the column's name.
-        if (
-            time.keys
-            and not tied
-            and not (kind == "identifier" and re.search("id$|series", plain(name)))
-        ):
+        name, named = table.names[column], kinds[column] == "identifier"
+        if time.keys and not tied and not (named and re.search("id$|series", plain(name))):
+            continue
+        if not tied and (numbers[column] % 1 > 0).any():
             continue
         count = len(np.unique(cells := table.hashes(column)))
         if not 1 < count <= len(cells) / 2 or hash("") in cells or plain(name) == WEIGHT:
             continue
-        if tied or kind == "identifier":
-            apart = not (tied and count_ties(cells, *time.keys))
-        elif kind == "text":  # seven names that take turns are the days of the week
-            apart = _in_blocks(cells) or (count != 7 and (cells[count:] == cells[:-count]).all())
+        if tied:
+            apart = not count_ties(cells, *time.keys)
         else:
-            numbers = parse_column(table, column, decimal)
-            leads = column == 0 and not (numbers % 1).any() and _in_blocks(cells)
-            apart = len(cells) >= _LEAST_ROWS and (leads or _numbers_runs(numbers))
-        if not (apart or time.keys) and column < 4:
-            others = (c for c in kinds if c < 4 and c != column and kinds[c] != "counter")
-            apart = any(
-                _are_even(_steps_within(parse_column(table, c, decimal), cells)) for c in others
-            )
+            apart = named or _labels_runs(column, cells, count, kinds, numbers)
         if apart:
             raise InputError(
                 f"{name!r} seems to tell {count:,} series apart. Give sequence_column={name!r}, "
                 "or sequence_column='' if they are one."
             )
+
+
+def _labels_runs(
+    column: int, cells: Ints, count: int, kinds: dict[int, str], numbers: dict[int, Floats]
+) -> bool:
+    """Return whether a column of `count` distinct `cells` labels runs, in a table without a time.
+
+    Text does if it comes in blocks or takes turns, unless it may be the seven days of the week.
+    Whole numbers do if they come in blocks that are numbered through or lead the table. Either does
+    if one of the table's first columns counts evenly under each label, but not across them.
+    """
+    if kinds[column] == "text":
+        found = _in_blocks(cells) or (count != 7 and (cells[count:] == cells[:-count]).all())
+    else:
+        leads = column == 0 and _in_blocks(cells)
+        found = len(cells) >= _LEAST_ROWS and (leads or _numbers_runs(numbers[column]))
+    others = [c for c in kinds if max(c, column) < 4 and kinds[c] != "counter"]
+    return bool(found) or any(_are_even(_steps_within(numbers[c], cells)) for c in others)
 
 
 def _read_labels(table: Table, keys: list[int], *, by_name: bool) -> tuple[list[str], Ints]:

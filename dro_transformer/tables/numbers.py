@@ -24,9 +24,8 @@ _GRAMMARS = {
 }
 _WITHOUT_GROUPS = {mark: str.maketrans(mark, ".", f"{other} '’") for mark, other in _OTHER.items()}
 _SYMBOL = re.compile(r"[$€£¥₹] ?| ?[$€£¥₹%]$")
-_OWED = re.compile(
-    r"\((\d+[.,][\d.,]+)\)|(\d[\d.,]*)-"
-)  # as accounts write it; (1) numbers a column
+# Negative numbers as accounts write them. A bare (1) more often numbers a column.
+_OWED = re.compile(r"\((\d+[.,][\d.,]+)\)|(\d[\d.,]*)-")
 _NINES = [(10**n - 1) / 10**m for n in range(2, 10) for m in range(n - 1)]
 _USUAL_CODES = np.outer([-1, 1], [*_NINES, 2**15 - 1, 2**15, 2**16 - 1])
 
@@ -77,10 +76,14 @@ def find_decimal_mark(table: Table, columns: Iterable[int], *, guess: bool = Fal
 
 def parse_column(table: Table, column: int, decimal: str) -> Floats:
     """Return each cell's finite number, or NaN."""
-    if not isinstance(cells := table.cells[column], np.ndarray):
-        blocks = table.blocks(column, strip=False)
-        cells = np.concatenate([_parse_block(block, decimal) for block in blocks])
-    return np.where(np.isfinite(cells), cells, np.nan)
+    if isinstance(cells := table.cells[column], np.ndarray):
+        numbers = cells.copy()
+    else:
+        numbers, start = np.empty(len(table)), 0
+        for block in table.blocks(column, strip=False):
+            numbers[start : (start := start + len(block))] = _parse_block(block, decimal)
+    numbers[np.isinf(numbers)] = np.nan
+    return numbers
 
 
 def _parse_block(cells: list[str], decimal: str) -> Floats:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from statistics import mode
@@ -18,6 +18,7 @@ from dro_transformer._support import (
     Ints,
     PathLike,
     read_arrays,
+    read_only,
     readable_file,
     warn,
 )
@@ -237,7 +238,7 @@ def _read_sequences(table: Table, columns: Columns, targeted: bool) -> tuple[Dat
     masses = numbers[weight[0]][rows] if weight else np.ones((1, 1))
     if (wrong := (masses != masses[:, :1]) | (masses < 0)).any():
         raise table.fault(rows[wrong].min(), weight[0], "give a sequence one weight of at least 0.")
-    x, y = (np.stack([numbers[c][rows] for c in side], axis=2) for side in (inputs, targets))
+    x, y = (_stacked((numbers[c][rows] for c in side), len(side)) for side in (inputs, targets))
     del numbers
     names = [labels[owner] for owner in owners[rows[:, 0]]]
     data = _dataset(
@@ -270,7 +271,7 @@ def _read_windows(
     holes = (windows_at(np.isnan(numbers[c]), starts + lag, window) for c, lag in chain(*sides))
     starts = starts[_complete(table, holes, "windows")]
     x, y = (
-        np.stack([windows_at(numbers[c], starts + lag, window) for c, lag in side], axis=2)
+        _stacked((windows_at(numbers[c], starts + lag, window) for c, lag in side), len(side))
         for side in sides
     )
     del numbers
@@ -280,11 +281,10 @@ def _read_windows(
         names = table.joined(keys + time.columns, order[starts])
     else:
         names = [f"{name} {step + 1}".strip() for name, step in zip(series, steps, strict=True)]
-    line = time.line[order]
     found = {
         "horizon": int(horizon),
         "known": tuple(table.titles(known)) or None,
-        "season": season_length(line[owners == owners[starts[0]]]) if time.kind == "date" else None,
+        "season": season_length(time, order[owners == owners[starts[0]]]),
         "sources": tuple(inputs.index(c) if c in inputs else None for c in targets),
     }
     data = _dataset(
@@ -314,7 +314,8 @@ def _read_steps(
     latest = np.full(len(labels), len(order))
     latest[owners[order[seen]]] = seen
     ahead = np.arange(len(order)) - latest[owners[order]]
-    future = np.isin(np.arange(len(order)), order[ahead > 0])
+    future = np.zeros(len(order), bool)
+    future[order] = ahead > 0
     for column in numbers:
         check_column(table, column, numbers[column], decimal, future)
     if targeted and future.any():
@@ -330,6 +331,15 @@ def _read_steps(
         )
     order = order[ahead <= planned]
     return order, {column: numbers.pop(column)[order] for column in list(numbers)}
+
+
+def _stacked(columns: Iterator[Floats], count: int) -> Floats:
+    """Stack arrays on a last axis, one at a time, and lock it so that a `Dataset` need not copy."""
+    for index, column in enumerate(columns):
+        if not index:
+            stack = np.empty((*column.shape, count))
+        stack[..., index] = column
+    return read_only(stack)
 
 
 def _complete(table: Table, holes: Iterable[Bools], noun: str) -> Bools:

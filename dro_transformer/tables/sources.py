@@ -285,7 +285,8 @@ def _below_header(source: str, layout: Layout, rows: Iterator[Row], header: Head
 
     def data_rows() -> Iterator[Row]:
         for number, row in islice(zip(count(1), rows), header.row + 1, None):
-            if not (numbers and len(row) == width and row[0][:1].isalnum()):  # else plainly data
+            # Most rows are plainly data, and skip these tests.
+            if not (numbers and len(row) == width and row[0].lstrip("-")[:1].isalnum()):
                 if not any(map(str.strip, row)):
                     blanks.extend([len(numbers)] * (max(len(row), 1) >= width))
                     continue

@@ -14,7 +14,7 @@ from dro_transformer.data import plain
 # A number that a workbook or a DataFrame stores as one is written after this white space. It has a
 # decimal point, whatever the mark of the text beside it.
 STORED = "\v"
-_BLOCK_BYTES = 2**16
+_BLOCK_BYTES = 2**17
 
 SEQUENCE, POSITION, WEIGHT = "sequence", "position", "sample_weight"
 

@@ -190,6 +190,8 @@ def time_role(name: str) -> str:
 
 def read_time(table: Table, columns: list[int]) -> Time:
     """Read the time from these columns, the slowest first."""
+    if not columns:
+        return Time([], [], np.zeros(len(table)), "")
     keys, (months, seconds) = list[Floats](), np.zeros((2, len(table)))
     kind = ""
     for column in columns:
@@ -328,9 +330,11 @@ def _weekday(seconds: Floats) -> Floats:
     return (seconds // _DAY + 3) % 7
 
 
-def season_length(line: Floats) -> int | None:
-    """Return the usual number of one series' steps in a day, else in a week, else in a year."""
-    step = np.median(np.diff(line)) if len(line) > 1 else np.inf
+def season_length(time: Time, rows: Ints) -> int | None:
+    """Return the usual number of a series' `rows` in a day, else in a week, else in a year."""
+    if time.kind != "date" or len(rows) < 2:
+        return None
+    step = np.median(np.diff(line := time.line[rows]))
     cycle = next((cycle for cycle in (_DAY, _WEEK, _YEAR) if cycle > _UNEVEN * step), np.inf)
     if not len(starts := line[line + cycle <= line[-1] + step]):
         return None

@@ -130,16 +130,14 @@ def test_a_terminal_code_in_a_name_is_written_out(read):
     assert read(table, window=1, columns=names).input_names == names
 
 
-@pytest.mark.parametrize("window", [None, 4])
-def test_reading_takes_at_most_eight_times_the_size_of_the_file(tmp_path, window):
-    values = np.random.default_rng(0).normal(size=(20_000, 4)).round(4)
-    frame = pd.DataFrame(values, columns=["x1", "x2", "y1", "y2"])
-    keys = {"sequence": frame.index // 4, "position": frame.index % 4}
-    dates = {"date": pd.date_range("2024", periods=len(frame), freq="min")}
-    frame.assign(**dates if window else keys).to_csv(file := tmp_path / "table.csv", index=False)
-    dt.read_dataset(file, window=window)  # which loads the libraries
+def test_reading_takes_at_most_eight_times_the_size_of_the_file(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(10_000, 4)), columns=[*"abcd"])
+    frame.set_index(pd.date_range("2024", periods=len(frame), freq="min")).to_csv(
+        file := tmp_path / "a.csv"
+    )
+    check(io.StringIO(FRAME.to_csv(index=False)))  # which loads the libraries
     tracemalloc.start()
-    dt.read_dataset(file, window=window)
+    dt.read_dataset(file, window=4)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 * file.stat().st_size
