@@ -30,7 +30,6 @@ def main() -> None:
             sizes = {"checks": each.checks, "ones": each.parity_check.nnz, "P": each.sparsity}
             bound = ecct.generalization_bound(3, **settings | {"parity_check": each})
             matrices.append({"code": each.name, **sizes, "theorem_3": bound.value})
-    run.save_figure(plot_mask(each), "_low_weight_mask")
     run.finish(bounds=rows, matrices=matrices)
 
 

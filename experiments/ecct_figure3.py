@@ -1,18 +1,19 @@
 """Figure 3 of the ECCT paper: does the generalization gap grow with the depth T and the length L?
 
 The paper gives 2 dB, d = 32, 12,800 training words, 10 trials, and CCSDS(128,64) for T. The rest
-was fixed before any result was seen. The whole run takes about four CPU hours, and goes on where
+was fixed before any result was seen. The whole run takes about five CPU hours, and goes on where
 it was stopped.
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import stats
 
 from dro_transformer import ecct
 from dro_transformer.ecct.recipe import draw_words
-from experiments._harness import kept, start
+from experiments._harness import COLOURS, kept, new_figure, start
 
 EBN0, WORDS, STEPS, SEEDS = 2.0, 12_800, 2000, 10
 SIZES = {"T": (1, 2, 4), "L": (72, 144, 288)}
@@ -21,7 +22,7 @@ METHODS = {"practical": {"method": "plain", "learning_rate": 0.005}, "analysed":
 # How many seeds each series lags behind the first, so that the main question is answered first.
 LAGS = {("practical", "T"): 0, ("analysed", "T"): 2, ("practical", "L"): 4, ("analysed", "L"): 4}
 AXES = {"T": "layers T", "L": "tokens L"}
-MEASURES = "gap", "divided_gap"
+MEASURES = {"gap": "gap", "divided_gap": "gap / training BER"}
 
 
 @dataclass(frozen=True)
@@ -65,18 +66,103 @@ def measure(job: Job, steps: int, words: int, checkpoint) -> dict:
     return row | {"cpu_seconds": time.process_time() - started}
 
 
+def with_gaps(row: dict) -> dict:
+    """Add the gaps. Hard decision's own gap on the same words has mean 0, and holds most noise."""
+    measured = row["test_ber"] - row["training_ber"]
+    gap = measured - (row["hard_test_ber"] - row["hard_training_ber"])
+    return row | {"measured_gap": measured, "gap": gap, "divided_gap": gap / row["training_ber"]}
+
+
+def complete_seeds(rows: list[dict], kind: str, panel: str) -> dict[str, np.ndarray]:
+    """Return each quantity of a series as an array (seeds, sizes), for seeds with every size."""
+    own = {(r["seed"], r["size"]): r for r in rows if (r["kind"], r["panel"]) == (kind, panel)}
+    seeds = sorted({seed for seed, _ in own if all((seed, size) in own for size in SIZES[panel])})
+    table = [[own[seed, size] for size in SIZES[panel]] for seed in seeds]
+    names = [name for name, value in table[0][0].items() if type(value) is float] if table else []
+    return {name: np.array([[row[name] for row in line] for line in table]) for name in names}
+
+
+def half_width(values: np.ndarray) -> np.ndarray:
+    """Return half the width of Student's 95% interval for the mean over seeds, the first axis."""
+    if len(values) < 2:
+        return np.full(values.shape[1:], np.inf)
+    return stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+
+
+def summarize(series: dict) -> dict[str, list[dict]]:
+    """Return the means at each size, and the paired difference of the largest and smallest size."""
+    means, differences = [], []
+    for (kind, panel), values in series.items():
+        head = {"kind": kind, "panel": panel, "seeds": len(values["gap"])}
+        beaten = (values["test_ber"] < values["hard_test_ber"]).sum(axis=0)
+        for i, size in enumerate(SIZES[panel]):
+            means.append(
+                head
+                | {"size": size, "seeds_that_beat_hard_decision": int(beaten[i])}
+                | {name: each[:, i].mean() for name, each in values.items()}
+                | {f"{name}_half_width": half_width(values[name])[i] for name in MEASURES}
+            )
+        for name in MEASURES:
+            paired = values[name][:, -1] - values[name][:, 0]
+            mean, reach = paired.mean(), float(half_width(paired))
+            seen = "reproduced" if mean > 0 else "contradicted"
+            verdict = seen if abs(mean) > reach else "too small to see"
+            found = {"measure": name, "difference": mean, "half_width": reach, "verdict": verdict}
+            differences.append(head | found)
+    return {"means": means, "differences": differences}
+
+
+def draw(series: dict):
+    """Draw each panel's gaps, with their seeds and intervals, above its error rates."""
+    figure, axes = new_figure(3, 2, panel=(4.4, 2.6))
+    columns = dict(zip(SIZES, np.reshape(axes, (3, 2)).T, strict=True))
+    for (kind, panel), values in series.items():
+        *gap_axes, rates = columns[panel]
+        index = list(METHODS).index(kind)
+        places, colour = np.arange(3) + 0.08 * index - 0.04, COLOURS[index]
+        for ax, name in zip(gap_axes, MEASURES, strict=True):
+            gaps, label = values[name], f"{kind}, seeds: {len(values[name])}"
+            ax.plot(places, gaps.T, ".", color=colour, alpha=0.35)
+            reach = half_width(gaps) if len(gaps) > 1 else None
+            ax.errorbar(places, gaps.mean(0), reach, color=colour, capsize=4, label=label)
+        rates.plot(places, values["test_ber"].mean(0), "o-", color=colour, label=f"{kind}, test")
+        rates.plot(places, values["training_ber"].mean(0), "--", color=colour, label="training")
+        if kind == "practical":
+            rates.plot(places, values["hard_test_ber"].mean(0), "k:", label="hard decision")
+    titles = {"T": "CCSDS(128,64)", "L": "WiMAX base matrix, rate 1/2, T = 1"}
+    for panel, column in columns.items():
+        for ax, label in zip(column, [*MEASURES.values(), "bit error rate"], strict=True):
+            ax.set_xticks(range(3), map(str, SIZES[panel]))
+            ax.set(ylabel=label, xlim=(-0.4, 2.4))
+        column[0].set_title(titles[panel])
+        column[2].set_xlabel(AXES[panel])
+        if column[0].has_data():
+            column[0].legend(fontsize="small")
+    columns["T"][2].legend(fontsize="x-small")
+    return figure
+
+
 def main() -> None:
     run = start(__file__, __doc__, finished="report the jobs that have finished, and run no more")
-    seeds, steps, words = (2, 1, 16) if run.options.tiny else (SEEDS, STEPS, WORDS)
+    seeds, steps, words = (1, 1, 16) if run.options.tiny else (SEEDS, STEPS, WORDS)
     jobs = [
         Job(kind, panel, size, SEEDS * run.options.seed + seed)
         for kind, panel in LAGS
         for seed in range(seeds)
         for size in SIZES[panel]
     ]
+    rows = []
     for job in sorted(jobs, key=lambda job: job.seed + LAGS[job.kind, job.panel]):
         file = run.folder / f"{job.name}.json"
-        print(kept(file, measure, job, steps, words, file.with_suffix(".npz")), flush=True)
+        if file.exists() or not run.options.finished:
+            rows.append(with_gaps(kept(file, measure, job, steps, words, file.with_suffix(".npz"))))
+    series = {key: values for key in LAGS if (values := complete_seeds(rows, *key))}
+    if not series:
+        raise SystemExit(f"No seed has finished in {run.folder}.")
+    run.save_figure(draw(series))
+    if len(rows) < len(jobs):  # a record under the experiment's own name marks it as finished
+        run = replace(run, name=f"{run.name}_so_far")
+    run.finish(jobs=rows, **summarize(series))
 
 
 if __name__ == "__main__":

@@ -1,73 +1,80 @@
-"""How fast is a training step with each kind of attention, and how much memory does WiMAX take?"""
+"""How much CPU time does a training step take, beside dense attention in plain torch?
 
-import time
+If the environment variable RELEASE names a checkout of another version, that is timed too.
+"""
+
+import inspect
+import json
+import os
+import subprocess
+import sys
 
 import numpy as np
-import torch
 
-from dro_transformer import ecct
 from experiments._harness import peak_gigabytes, start
 
-KINDS = ("dense", "fused", "sparse", "auto")
+# The code, the kind, the layers and the dropout. The first is the decoder of Figure 3.
+CASES = [
+    ("CCSDS(128,64)", "practical", 2, 0.0),
+    ("CCSDS(128,64)", "practical", 2, 0.1),
+    ("CCSDS(128,64)", "analysed", 2, 0.0),
+    ("BCH(63,45)", "practical", 2, 0.0),
+]
 
 
-def words_per_second(code, architecture, recipe, attention: str, seed: int) -> float:
-    """Time whole steps in CPU time. The first is left out, since it loads the kernels."""
-    times = []
-    ecct.train(
-        code,
-        architecture,
-        recipe,
-        rng=seed,
-        attention=attention,
-        progress=lambda _: times.append(time.process_time()),
-    )
-    return recipe.batch_size / float(np.median(np.diff(times)))
+def milliseconds(cases: list, attention: str, steps: int, batch_size: int) -> list[float]:
+    """Return each case's median step on one thread. This also runs alone, in another version."""
+    import time
+
+    import numpy as np
+    import torch
+
+    from dro_transformer import ecct
+
+    torch.set_num_threads(1)
+    ends = []  # of the steps, so that the first, which loads the kernels, is left out
+    for code, kind, layers, dropout in cases:
+        ecct.train(
+            ecct.load_code(code),
+            ecct.Architecture(kind=kind, layers=layers),
+            ecct.Recipe(steps=steps, batch_size=batch_size, method="plain", dropout=dropout),
+            attention=attention,
+            progress=lambda _: ends.append(time.process_time()),
+        )
+    return (1000 * np.median(np.diff(np.reshape(ends, (-1, steps))), axis=1)).tolist()
 
 
-def logit_differences(code, batch_size: int, seed: int) -> dict[str, float]:
-    """Return how far each attention's logits are from the dense one's, for one decoder."""
-    decoder = ecct.train(code, recipe=ecct.Recipe(steps=5, batch_size=batch_size), rng=seed)
-    received, _ = ecct.transmit(code, np.zeros((8, code.bits)), 4.0, rng=seed)
-    syndromes = (received < 0).astype(int) @ code.parity_check.T % 2
-    inputs = torch.tensor(np.hstack([np.abs(received), 1 - 2 * syndromes]), dtype=torch.float32)
-    with torch.no_grad():
-        logits = {kind: decoder.to_torch(kind)(inputs) for kind in KINDS}
-    return {kind: float((logits[kind] - logits["dense"]).abs().max()) for kind in KINDS}
+def in_checkout(folder: str, *arguments) -> list[float]:
+    """Call `milliseconds` in a new process that imports the package from `folder`."""
+    script = f"{inspect.getsource(milliseconds)}\nprint(milliseconds(*{arguments!r}))"
+    command, environment = [sys.executable, "-P", "-c", script], os.environ | {"PYTHONPATH": folder}
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def main() -> None:
     run = start(__file__, __doc__)
-    torch.set_num_threads(1)
-    seed = run.options.seed
-    size = {"steps": 2, "batch_size": 2} if run.options.tiny else {"steps": 6, "batch_size": 128}
-    size["method"] = "plain"  # the published optimizer
+    rounds, steps, batch_size = (1, 2, 2) if run.options.tiny else (3, 4, 64)
 
     # Memory comes first, because a process knows only its peak so far.
-    wimax, one_layer = ecct.load_code("WiMAX(1056,528)"), ecct.Architecture(layers=1)
-    speed = words_per_second(wimax, one_layer, ecct.Recipe(dropout=0.1, **size), "auto", seed)
-    memory = [{"code": wimax.name, "words_per_second": speed, "peak_gigabytes": peak_gigabytes()}]
+    wimax = "WiMAX(1056,528)"
+    (step,) = milliseconds([(wimax, "practical", 1, 0.1)], "auto", steps, batch_size)
+    memory = [{"code": wimax, "milliseconds": step, "peak_gigabytes": peak_gigabytes()}]
 
-    rows = []
-    for code in map(ecct.load_code, ("BCH(63,45)", "CCSDS(128,64)")):
-        differences = logit_differences(code, size["batch_size"], seed)
-        for dropout in (0.1, 0.0):
-            recipe = ecct.Recipe(dropout=dropout, **size)
-            speeds = {
-                kind: words_per_second(code, ecct.Architecture(), recipe, kind, seed)
-                for kind in KINDS
-            }
-            rows += [
-                {
-                    "code": code.name,
-                    "dropout": dropout,
-                    "attention": kind,
-                    "words_per_second": speeds[kind],
-                    "times_dense": speeds[kind] / speeds["dense"],
-                    "logit_difference": differences[kind],
-                }
-                for kind in KINDS
-            ]
+    times = {}
+    for _ in range(rounds):  # in turns, so that a change of load meets all alike
+        for attention in "dense", "fused", "auto":
+            found = milliseconds(CASES, attention, steps, batch_size)
+            times.setdefault(attention, []).append(found)
+        if release := os.environ.get("RELEASE"):
+            found = in_checkout(release, CASES, "auto", steps, batch_size)
+            times.setdefault("release", []).append(found)
+    medians = {name: np.median(found, axis=0) for name, found in times.items()}
+    rows = [
+        dict(zip(("code", "kind", "layers", "dropout"), case, strict=True))
+        | {f"{name}_ms": each[i] for name, each in medians.items()}
+        | {f"{name}_over_auto": each[i] / medians["auto"][i] for name, each in medians.items()}
+        for i, case in enumerate(CASES)
+    ]
     run.finish(speed=rows, memory=memory)
 
 

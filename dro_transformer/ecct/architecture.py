@@ -197,7 +197,11 @@ class TiedClass:
 def initial_weights(
     code: Code, architecture: Architecture, method: str | None, rng: np.random.Generator
 ) -> dict[str, Array]:
-    """Return a random start, moved close to hard decision if the method is guided."""
+    """Return a random start, moved close to hard decision if the method is guided.
+
+    The paper prescribes no start. From a Xavier start a deep analysed decoder stalls, and the
+    practical one spends many steps on learning to keep the bits that it is given.
+    """
     weights = _xavier_start(code, architecture, rng)
     if method == "plain":
         return weights

@@ -95,7 +95,11 @@ def _ccsds(_n: int, _k: int) -> sparse.csr_array:
 
 
 def _wimax(n: int, k: int) -> sparse.csr_array | None:
-    """Build IEEE 802.16e at rate 1/2, or a descendant that lacks the last block columns."""
+    """Build IEEE 802.16e at rate 1/2, or a descendant that lacks the last block columns.
+
+    The paper does not define its descendants exactly. These keep every row, and go by their true
+    dimension, as in WiMAX(616,89).
+    """
     z = math.ceil((n - k) / 12)  # the two shortest descendants have redundant rows
     if z not in range(24, 97, 4) or n <= 12 * z:
         return None

@@ -36,7 +36,7 @@ class Recipe:
     What is left out follows the kind of decoder, or the checkpoint that is resumed, and suits
     minutes on a CPU. Choukroun and Wolf's recipe, which takes days there, is ``Recipe(steps=10**6,
     method="plain", batch_size=128, learning_rate=1e-4, warmup=0, clip_norm=math.inf, dropout=0.1,
-    ebn0=range(2, 8))``.
+    ebn0=range(2, 8))``, except that their cosine moves only at every thousandth step.
 
     Attributes
     ----------
@@ -49,8 +49,10 @@ class Recipe:
         Words per update.
     method : {"guided", "plain"}, optional
         ``"plain"`` is Adam from a Xavier start. ``"guided"``, the default, starts close to hard
-        decision. For the practical decoder it also moves the weights of like tokens together, and
-        takes orthogonalized steps (Muon) on the layers' matrices.
+        decision. For the practical decoder it also shares gradients among tokens of one type and
+        degree, keeps W_o2 to the pattern [I; H], and takes orthogonalized steps (Muon) on the
+        layers' matrices. A tied decoder's numbers are rounded one by one, from half to nine tenths
+        of the run, so that the rest can make up for it.
     learning_rate : float, optional
         The peak rate. It falls on a cosine to a hundredth of that. By default 0.01, 0.1 for the
         tied decoder, and 0.005 with the plain method.

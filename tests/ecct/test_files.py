@@ -134,7 +134,7 @@ def test_a_workbook_is_called_one(tmp_path):
         ("1,,1,0\n,1,1,0", None, "line 1: a cell is empty"),
         ("", None, "no numbers"),
         ("0 0\n0 0", None, "no ones"),
-        ("\x89PNG\0\0", None, "not text"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), None, "not text"),
         (PADDED, 4, "an alist"),
         ("99999999999 3\n3 4", None, "line 1: .*limit"),
         (PADDED[:-8], None, "line 11: the file ends here, before the end of the list of row 3"),
