@@ -273,8 +273,6 @@ def read_checkpoint(path: PathLike, device: str) -> tuple[Decoder, dict[str, Arr
         require_size(*shape, len(rows), "The code")
         recipe = header["training"]["recipe"]
         recipe |= {name: float(recipe[name]) for name in ("cpu_seconds", "clip_norm")}
-        if header["format_version"] == 1:  # it had only this method, and did not record it
-            recipe["method"] = "plain"
         decoder = Decoder(
             code=Code(from_ones(rows, columns, shape), str(header["code"]["name"])),
             architecture=Architecture(**header["architecture"]),

@@ -137,7 +137,8 @@ class TorchOperations(nn.Module):
         return self.linear(getattr(functional, activation)(self.linear(x, *maps[:2])), *maps[2:])
 
     def attend(self, qkv: Tensor, heads: int, dropout: float) -> Tensor:
-        query, key, value = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
+        split = torch.unflatten(qkv, 2, (3, heads, -1))
+        query, key, value = split.permute(2, 0, 3, 1, 4).contiguous()
         if self.pairs is not None:
             mixed = _attend_to_pairs(query, key, value, self.pairs, dropout)
         elif self.attention == "fused":
@@ -159,7 +160,8 @@ class CompiledOperations:
         self.starts, self.columns = mask.indptr.astype(np.int64), mask.indices.astype(np.int64)
 
     def embed(self, inputs: Tensor, embedding: Tensor) -> Tensor:
-        blocks = functional.pad(inputs, (0, 0, 0, -len(inputs) % WIDTH)).unflatten(0, (-1, WIDTH))
+        padded = functional.pad(inputs, (0, 0, 0, -len(inputs) % WIDTH))
+        blocks = torch.unflatten(padded, 0, (-1, WIDTH))
         return blocks.mT.contiguous()[:, :, None] * embedding[:, :, None]
 
     def first_feature(self, x: Tensor) -> Tensor:
