@@ -3,5 +3,5 @@
 from dro_transformer.refinement.descent import descend_to_floor
 from dro_transformer.refinement.least_squares import Proposer
 from dro_transformer.refinement.mixing import MixingProposer
-from dro_transformer.refinement.selection import ATTACK_WORK, OutOfTime, RobustSelection, Selection
+from dro_transformer.refinement.selection import ATTACK_WORK, RobustSelection, Selection
 from dro_transformer.refinement.space import WeightSpace

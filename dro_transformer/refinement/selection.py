@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dro_transformer._support import Floats, catching_interrupt, marked
+from dro_transformer._support import Budget, Floats, OutOfTime, catching_interrupt, marked
 from dro_transformer.control import Outcome, Policy, Problem, Solution, samples_of
 from dro_transformer.layers import ActionSet, Listed, family_of
 from dro_transformer.measures import Law
@@ -30,7 +30,7 @@ from dro_transformer.robust import (
     minimax,
     support_around,
 )
-from dro_transformer.search import Run, search
+from dro_transformer.search import search
 
 # Policies times samples of 4 tokens and 2 coordinates, in one search. Nearly all sampled policies
 # are pruned early, and few of those near the incumbent.
@@ -41,17 +41,15 @@ _KEPT_ACTIONS = 64
 _LEAST_POLICIES, _MOST_POLICIES = 64, 2500
 
 
-class OutOfTime(Exception):
-    """The time for proposing and searching is spent."""
-
-
 class Selection:
-    """Minimizes the risk at the ball's centre. Its work ends at `share` of the run's time limit.
+    """Minimizes the risk at the ball's centre. Its work ends at `share` of the time that is left.
 
     Attributes
     ----------
     rows, value
         The incumbent and its objective, which is infinite before the first search.
+    budget : Budget
+        Its share of the time.
     policy_count : int
         About how many policies a search near the incumbent should have.
     """
@@ -60,14 +58,12 @@ class Selection:
         self,
         problem: Problem,
         space: WeightSpace,
-        run: Run,
+        budget: Budget,
         ball: WassersteinBall | None = None,
         share: float = 1.0,
     ):
-        self._problem, self._space, self._run = problem, space, run
-        self._deadline = share * (
-            math.inf if run.options.time_limit is None else run.options.time_limit
-        )
+        self._problem, self._space = problem, space
+        self._whole, self.budget = budget, budget.replace(progress=None).share(share)
         setting, self._centred_by = setting_of(problem), ball
         self._law = (kind_of(ball) if ball else Support).centred(samples_of(problem), setting)
         scores = space.heads * setting.tokens**2 * setting.dim
@@ -77,12 +73,8 @@ class Selection:
 
     def check_clock(self) -> None:
         """Raise `OutOfTime` if the time is spent."""
-        if self.seconds_left == 0:
+        if self.budget.seconds_left <= 0:
             raise OutOfTime
-
-    @property
-    def seconds_left(self) -> float:
-        return max(self._deadline - self._run.seconds, 0.0)
 
     def search_given(self, sets: Sequence[ActionSet], *, thorough: bool = False) -> None:
         """Search whole action sets for a better incumbent: only their first actions, if too many.
@@ -113,7 +105,7 @@ class Selection:
 
     def stop_with(self, rows: Floats) -> None:
         """End all work at once. If there is no incumbent yet, `rows` becomes it."""
-        self._deadline = 0.0
+        self.budget = Budget(time_limit=0, threads=self.budget.threads)
         if self.value == math.inf:
             with suppress(OutOfTime):
                 self.search_models([rows])
@@ -132,22 +124,21 @@ class Selection:
                 sets[layer] = actions[first : first + _KEPT_ACTIONS]
                 policy[layer] -= first
         outcome = replace(outcome, policy=tuple(policy), status=stopped or outcome.status)
-        return finish(problem.replace(actions=sets), self._centred_by, outcome, self._run)
+        return finish(problem.replace(actions=sets), self._centred_by, outcome, self._whole)
 
     def _search(self, sets: Sequence[ActionSet], thorough: bool = False) -> None:
         """Search the sets exactly, and make the winner the incumbent unless it is worse."""
         problem = self._problem_over(sets)
-        outcome = search(problem, [self._law], self._part(self._run.options.gap))
-        if (
-            outcome.value <= self.value + 1e-3 * setting_of(problem).tolerance
-        ):  # sums may round otherwise
+        outcome = search(problem, [self._law], self._step(self._whole.gap))
+        # The incumbent's own value may come back larger, if its sum is rounded otherwise.
+        if outcome.value <= self.value + 1e-3 * setting_of(problem).tolerance:
             self._won = problem, outcome
             self.rows, self.value = self._rows_of(problem, outcome.policy), outcome.value
         self._raise_if_stopped(outcome.status)
 
-    def _part(self, gap: float = 0.0) -> Run:
-        """Return a run for one piece of work, whose size is bounded already."""
-        return Run(replace(self._run.options, time_limit=self.seconds_left, gap=gap, progress=None))
+    def _step(self, gap: float = 0.0) -> Budget:
+        """Return the budget of one search or attack, which limits its own work."""
+        return self.budget.replace(gap=gap).share(work=math.inf)
 
     def _raise_if_stopped(self, status: Status) -> None:
         """Raise if Ctrl-C ended a search with this status, or if the time is spent."""
@@ -205,8 +196,8 @@ class RobustSelection(Selection):
         What the attacks have spent.
     """
 
-    def __init__(self, problem: Problem, space: WeightSpace, run: Run, ball: WassersteinBall):
-        super().__init__(problem, space, run, ball, _SHARE)
+    def __init__(self, problem: Problem, space: WeightSpace, budget: Budget, ball: WassersteinBall):
+        super().__init__(problem, space, budget, ball, _SHARE)
         self._ball, self._support = (
             ball,
             support_around(samples_of(problem), setting_of(problem), ball),
@@ -242,36 +233,36 @@ class RobustSelection(Selection):
         problem = self._problem_over(self._sets([one.rows for one in finalists]))
         attacks = Attacks(problem, self._ball)
         attacks.made = {(k,) * problem.layers: one.attack for k, one in enumerate(finalists)}
-        run = self._run.until(0.0) if stopped == "interrupted" else self._run
-        outcome, attacked = minimax(problem, self._ball, run, [(0,) * problem.layers], attacks)
+        rest = self.budget if stopped == "interrupted" else self._whole.share()
+        outcome, attacked = minimax(problem, self._ball, rest, [(0,) * problem.layers], attacks)
         if stopped and outcome.status != "interrupted":
             outcome = replace(outcome, status=stopped)
-        return finish(problem, self._ball, outcome, self._run, self._attacked + attacked)
+        return finish(problem, self._ball, outcome, self._whole, self._attacked + attacked)
 
     def _bracketed_solution(self, stopped: Status | None) -> Solution:
         """Where no attack is exact, pick one model and bracket its worst case."""
-        run, budget, best = self._run, budget_of(self._ball), self._finalists[0]
+        budget, transport, best = self._whole, budget_of(self._ball), self._finalists[0]
         with catching_interrupt() as interruption:
             if stopped != "interrupted":
                 best = best if stopped else self._candidate_to_prove()
                 self._prove(best.attack)
-        lower, upper = best.attack.plan(budget).value, best.attack.upper(budget)
-        status: Status = "gap_reached" if upper - lower <= run.options.gap else "bracketed"
+        lower, upper = best.attack.plan(transport).value, best.attack.upper(transport)
+        status: Status = "gap_reached" if upper - lower <= budget.gap else "bracketed"
         status = "optimal" if upper == lower else status
-        if interruption.happened or stopped or run.seconds_left <= 0:
+        if interruption.happened or stopped or budget.seconds_left <= 0:
             status = "interrupted" if interruption.happened else stopped or "time_limit"
         problem = self._problem_over(self._sets([best.rows]))
         outcome = Outcome((0,) * problem.layers, upper, lower, status)
-        return finish(problem, self._ball, outcome, run, self._attacked)
+        return finish(problem, self._ball, outcome, budget, self._attacked)
 
     def _prove(self, attack: Attack) -> None:
         """Tighten an attack's bounds until the budget ends or, with no limit, they stop moving."""
-        run, budget = self._run, budget_of(self._ball)
-        free = run.options.time_limit is None and run.options.gap == 0
-        while not run.stop_reason() and attack.gap(budget) > run.options.gap:
-            before = attack.upper(budget)
-            attack.tighten([budget], run, _PROOF_TURN)
-            lower, upper = attack.plan(budget).value, attack.upper(budget)
+        budget, transport = self._whole.share(), budget_of(self._ball)
+        free = budget.time_limit is None and budget.gap == 0
+        while not budget.stop_reason() and attack.gap(transport) > budget.gap:
+            before = attack.upper(transport)
+            attack.tighten([transport], budget, _PROOF_TURN)
+            lower, upper = attack.plan(transport).value, attack.upper(transport)
             if free and _SETTLED * before <= upper <= _TIGHT * lower:
                 return
 
@@ -305,12 +296,15 @@ class RobustSelection(Selection):
             self._finalists[0].attack,
             self._problem_over(self._sets([candidate.rows])),
         )
-        harm = leader.envelopes.dual(leader.plan(budget_of(self._ball)).price / 2) * leader.weights
+        harm = (
+            leader.envelopes.dual(leader.plan(budget_of(self._ball)).multiplier / 2)
+            * leader.weights
+        )
         rows = np.argsort(-harm, kind="stable")[:_TRIAL_SAMPLES]
         samples = Law(self._law.x[rows], self._law.y[rows], np.full(len(rows), 1 / len(rows)))
         network = network_of(problem.model((0,) * problem.layers))
         attack = support_around(samples, network.setting, self._ball).attack(network)
-        attack.tighten([budget_of(self._ball)], self._part(), _TRIAL_WORK)
+        attack.tighten([budget_of(self._ball)], self._step(), _TRIAL_WORK)
         self.check_clock()
         return attack.gap(budget_of(self._ball))
 
@@ -318,7 +312,7 @@ class RobustSelection(Selection):
         """Search over the known laws and attack the winner, until none can beat the incumbent."""
         problem, limit = self._problem_over(sets), self.work + _THOROUGH_WORK
         if not self._searchable:
-            outcome, attacked = minimax(problem, self._ball, self._part())
+            outcome, attacked = minimax(problem, self._ball, self._step())
             self._attacked += attacked - 1
             self._attack(problem, outcome.policy)
             return self._raise_if_stopped(outcome.status)
@@ -327,7 +321,7 @@ class RobustSelection(Selection):
                 return
             recent = [*(one.law for one in self._finalists), *self._laws[-_RECENT_LAWS:]]
             laws = self._laws if thorough else list(dict.fromkeys(recent))
-            outcome = search(problem, laws, self._part())
+            outcome = search(problem, laws, self._step())
             if outcome.value >= self.value - setting_of(problem).tolerance:
                 return self._raise_if_stopped(outcome.status)
             if outcome.status == "optimal" or self.value == math.inf:
@@ -336,7 +330,7 @@ class RobustSelection(Selection):
 
     def _attack(self, problem: Problem, policy: Policy, known: float = 0.0) -> None:
         """Attack a policy whose worst case is `known` to be at least so much, and rank it."""
-        attack, part = self._support.attack(network_of(problem.model(policy))), self._part()
+        attack, part = self._support.attack(network_of(problem.model(policy))), self._step()
         whole, least = False, _LEAST_WORK if attack.closes else ATTACK_WORK / 3
         try:
             attack.probe(budget_of(self._ball), part, ATTACK_WORK if attack.closes else _PROBE_WORK)

@@ -5,11 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from dro_transformer._support import Floats, LimitError, Seen, seen_by
+from dro_transformer._support import Floats, InputError, LimitError, Seen, seen_by
 from dro_transformer.control import Problem
 from dro_transformer.layers import (
     MAX_MAGNITUDE,
     ActionSet,
+    Form,
     Listed,
     Weights,
     action_set,
@@ -21,6 +22,7 @@ from dro_transformer.model import Setting, setting_of
 
 MAX_WEIGHTS = 4096
 MAX_FITTED_TOKENS = 256
+_FORM = Form("fitting by least squares or Adam", {"residual", "causal"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class WeightSpace:
     def of(cls, problem: Problem) -> "WeightSpace":
         """Return the space with the actions' heads and hidden units: at least two a coordinate."""
         setting = setting_of(problem)
+        _FORM.require(setting.layer)
         hidden = max(
             2 * setting.dim, *(family_of(actions).widths[1] for actions in problem.actions)
         )
@@ -81,6 +84,11 @@ class WeightSpace:
 
     def rows(self, weights: Weights) -> Floats:
         """Invert `weights`. Missing hidden units and heads are zero, which changes no layer."""
+        if weights.position_bias is not None:
+            raise InputError(
+                f"A position bias is not covered by {_FORM.name}. Give weights without one, or "
+                "train with a ball from WassersteinBall.from_shift."
+            )
         rows, units = np.zeros((*weights.b.shape[:-1], self.size)), weights.b.shape[-1]
         own, (Q, K, V) = self.weights(rows), weights.by_head
         (W, A, b), (queries, _, values) = own[:3], own.by_head

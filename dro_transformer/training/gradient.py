@@ -1,15 +1,15 @@
 """Adam on the base model from many starts: the baseline that exact training is compared with."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dro_transformer._support import (
+    Budget,
     Floats,
     InputError,
-    Options,
     ProgressCallback,
     Seed,
     generator,
@@ -19,11 +19,10 @@ from dro_transformer._support import (
     whole_number,
 )
 from dro_transformer.control import Problem, samples_of
-from dro_transformer.layers import Weights
+from dro_transformer.layers import Form, Layer, Weights
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting, Transformer, risk
 from dro_transformer.refinement import WeightSpace
-from dro_transformer.search import Run
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
 MAX_STARTS = 1024
 STEPS = 600
 LEARNING_RATE = 0.05
+_FORM = Form("training by gradient", {"residual", "causal"})
 
 
 def train_by_gradient(
@@ -59,7 +59,7 @@ def train_by_gradient(
     learning_rate : float
         The first step size. It falls to zero along a cosine, over `steps` or else over the time.
     time_limit : float, optional
-        Seconds, not counting the import of torch.
+        Seconds for the whole call.
     rng : int or Generator
     progress : callable, optional
         Called with a `Progress` before each step.
@@ -76,7 +76,9 @@ def train_by_gradient(
     >>> dt.train_by_gradient(problem, starts=2, steps=20)
     <Transformer of 1 layers, tokens=4, dim=1>
     """
+    budget = Budget(time_limit=time_limit, progress=progress)
     space = WeightSpace.of(instance_of(problem, "problem", Problem))
+    _FORM.require(space.setting.layer)
     starts, random = whole_number(starts, "starts", most=MAX_STARTS), generator(rng)
     learning_rate = real_number(learning_rate, "learning_rate", positive=True)
     if steps is not None:
@@ -86,18 +88,19 @@ def train_by_gradient(
     elif time_limit == np.inf:
         raise InputError("time_limit=inf would never end. Give steps, or a finite time_limit.")
     require_extra("torch", "Training by gradient")
-    import torch  # noqa: F401  (before the clock starts)
 
-    run = Run(Options(time_limit=time_limit, progress=progress))
+    import torch  # noqa: F401  (so that the schedule of the rate starts after it has loaded)
+
+    adam = budget.share()
 
     def fraction_done(step: int) -> float:
-        done = step / steps if steps else run.seconds / (run.options.time_limit or np.inf)
-        done = 1.0 if run.seconds_left <= 0 else done
-        run.report("training by gradient", done)
+        done = step / steps if steps else adam.seconds / (adam.time_limit or np.inf)
+        done = 1.0 if budget.seconds_left <= 0 else done
+        budget.report("training by gradient", done)
         return done
 
     first = np.stack([space.draw(random, space.layers) for _ in range(starts)])
-    runs = run_adam(space, samples_of(problem), first, learning_rate, random, fraction_done)
+    runs = _run_adam(space, samples_of(problem), first, learning_rate, random, fraction_done)
     models = (
         problem.replace(actions=[space.action_set(row[None]) for row in rows]).model(
             [0] * len(rows)
@@ -110,6 +113,30 @@ def train_by_gradient(
 _BATCH_TOKENS = 1024  # beyond this many, each step draws some of the samples
 
 
+def _apply_side_by_side(layer: Layer, weights: Sequence["Tensor"], tokens: "Tensor") -> "Tensor":
+    """Apply the base layer once for each start, whose weights are ``W, A, b, βQ, K, V``.
+
+    Tokens have shape (starts, dim, tokens, samples): on such small matrices that is three times as
+    fast as `Layer.unclipped`.
+    """
+    import torch
+
+    W, A, b, Q, K, V = weights
+    flat = tokens.flatten(2)
+    moved: Tensor = W @ layer.sigma.function(torch, A @ flat + b[..., None])
+    scores, V = (w if w.ndim == 4 else w[:, None] for w in (K.mT @ Q, V))
+    keys, hidden = tokens[:, :, None], flat.new_tensor(layer.visible).log()[..., None]
+    for head in range(V.shape[1]):
+        exponents = ((scores[:, head] @ flat).view_as(tokens)[:, :, :, None] * keys).sum(1, True)
+        attention = (exponents + hidden if layer.causal else exponents).softmax(dim=3)
+        moved = moved + V[:, head] @ (attention * keys).sum(dim=3).flatten(2)
+    moved = moved + flat if layer.residual else moved
+    low, high = (
+        flat.new_tensor(end.tolist())[:, None] for end in (layer.grid.low, layer.grid.high)
+    )
+    return moved.clamp(low, high).view_as(tokens)
+
+
 def base_risks(
     setting: Setting, weights: list["Tensor"], x: "Tensor", y: "Tensor", shares: "Tensor"
 ) -> "Tensor":
@@ -119,12 +146,10 @@ def base_risks(
     """
     import torch
 
-    from dro_transformer.layers.torch import apply_side_by_side
-
     scored = torch.tensor(setting.scored[:, None, None], dtype=x.dtype)
     tokens = x.permute(2, 1, 0).contiguous().expand(len(weights[0]), -1, -1, -1)
     for own in zip(*(weight.unbind(1) for weight in weights), strict=True):
-        tokens = apply_side_by_side(setting.layer, own, tokens)
+        tokens = _apply_side_by_side(setting.layer, own, tokens)
     targets, travel = y[None], torch.zeros((), dtype=x.dtype)
     if not setting.matched:
         order, costs = setting.loss.matching(tokens.detach().permute(0, 3, 2, 1).numpy(), y.numpy())
@@ -134,7 +159,7 @@ def base_risks(
     return x.new_tensor(setting.base.loss.masses) @ (errors + travel) @ shares
 
 
-def run_adam(
+def _run_adam(
     space: WeightSpace,
     samples: Law,
     starts: Floats,

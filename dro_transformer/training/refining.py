@@ -9,9 +9,10 @@ from itertools import chain, takewhile
 import numpy as np
 
 from dro_transformer._support import (
+    Budget,
     Floats,
     InputError,
-    Options,
+    OutOfTime,
     ProgressCallback,
     Seed,
     catching_interrupt,
@@ -26,7 +27,6 @@ from dro_transformer.layers import ActionSet
 from dro_transformer.model import Status, Transformer
 from dro_transformer.refinement import (
     ATTACK_WORK,
-    OutOfTime,
     Proposer,
     RobustSelection,
     Selection,
@@ -34,8 +34,7 @@ from dro_transformer.refinement import (
     descend_to_floor,
 )
 from dro_transformer.robust import WassersteinBall, kind_of
-from dro_transformer.robust.floor import TIME_SHARE, has_floor, robust_floor
-from dro_transformer.search import Run
+from dro_transformer.robust.floor import has_floor, transformer_floor
 from dro_transformer.training.gradient import STEPS, train_by_gradient
 
 # At effort 1.
@@ -44,6 +43,7 @@ _LOCAL_ROUNDS = 3
 _ROBUST_ROUNDS = 12
 _ROBUST_WORK = 6 * ATTACK_WORK
 
+_FITTING_SHARE = 0.3  # of a time limit, for the empirical fit that a robust one starts from
 _NEAR_FLOOR = 1.03  # a worst case within this factor of the floor ends the refinement
 _MOST_FITTED = 400  # weights. Least squares costs their square, so larger ones only descend.
 
@@ -112,20 +112,20 @@ def refine(
     >>> dt.refine(problem, effort=0.1).value <= dt.solve(problem).value
     True
     """
-    options = Options(time_limit=time_limit, threads=threads, progress=progress)
-    return refine_with(problem, ball, options, effort, rng, start, use_torch)
+    budget = Budget(time_limit=time_limit, threads=threads, progress=progress)
+    return refine_with(problem, ball, budget, effort, rng, start, use_torch)
 
 
 def refine_with(
     problem: Problem,
     ball: WassersteinBall | None,
-    options: Options,
+    budget: Budget,
     effort: float,
     rng: Seed,
     start: Transformer | None = None,
     use_torch: bool = False,
 ) -> Solution:
-    """Do `refine` under a gap and a memory limit as well."""
+    """Do `refine` within a budget."""
     from threadpoolctl import threadpool_limits
 
     space = WeightSpace.of(instance_of(problem, "problem", Problem))
@@ -139,25 +139,23 @@ def refine_with(
         )
     if start is not None:
         space = replace(space, seen=space.seen | seen_by(start.provenance))
-    run = Run(options)
     schedule = _Schedule(problem, space, effort, random, use_torch)
     if ball is None or ball.radius == 0:
         selection = plain = Selection(
-            problem, space, run, ball if ball and kind_of(ball).raw else None
+            problem, space, budget, ball if ball and kind_of(ball).raw else None
         )
         rounds = schedule.empirical(selection, first)
     else:
-        selection, plain = (
-            RobustSelection(problem, space, run, ball),
-            Selection(problem, space, run, share=0.3),
-        )
+        space.setting.refuse_linear_path("Refinement against this ball")
+        selection = RobustSelection(problem, space, budget, ball)
+        plain = Selection(problem, space, budget, share=_FITTING_SHARE)
         rounds = schedule.robust(selection, plain, first, ball)
 
     stopped: Status | None = "time_limit"
     # On matrices this small, more threads only slow BLAS down, and could change its roundings.
     with catching_interrupt() as interruption, suppress(OutOfTime), threadpool_limits(1, "blas"):
         for stage, fraction, value in rounds:
-            run.report(stage, fraction, None, value)
+            budget.report(stage, fraction, None, value)
         stopped = None
     if interruption.happened:
         if plain.value == math.inf:  # there is no model yet
@@ -201,7 +199,7 @@ class _Schedule:
             model = train_by_gradient(
                 self._problem,
                 steps=self._scaled(STEPS),
-                time_limit=selection.seconds_left,
+                time_limit=selection.budget.share().time_limit,
                 rng=self._rng,
             )
             rows = _rows_of(model, space)
@@ -232,9 +230,8 @@ class _Schedule:
         selection.search_models([plain.rows])
         self._search_without_data(selection, first)
         enough = -math.inf
-        if floored and (large or selection.closes):
-            seconds = TIME_SHARE * selection.seconds_left
-            floor = robust_floor(problem, ball, functions="transformers", time_limit=seconds)
+        useful = floored and (large or selection.closes)
+        if useful and (floor := transformer_floor(problem, ball, selection.budget)):
             descents = descend_to_floor(problem, space, floor, selection, self._effort, self._rng)
             rounds = chain((("approaching the floor", done, None) for done in descents), rounds)
             enough = _NEAR_FLOOR * floor.value

@@ -1,16 +1,15 @@
 """Training to a proved optimum: for one ball, along a range of radii, and at the best radius."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from dro_transformer._support import (
     DEFAULT_MEMORY,
+    Budget,
     Floats,
-    Options,
     PathLike,
     ProgressCallback,
     Seed,
@@ -20,7 +19,7 @@ from dro_transformer._support import (
     seen_by,
 )
 from dro_transformer.control import Interrupted, Problem, Solution, empirical_law, keeping
-from dro_transformer.data import Dataset, fold_rows
+from dro_transformer.data import Dataset, by_names, fold_rows
 from dro_transformer.model import having_seen, network_of, setting_of, with_provenance
 from dro_transformer.robust import (
     Attacks,
@@ -31,7 +30,9 @@ from dro_transformer.robust import (
     minimax,
     shape_of,
 )
-from dro_transformer.search import Checkpoint, Run, search
+from dro_transformer.search import Checkpoint, search
+
+_FOLDS_SHARE = 0.8  # of a time limit. The rest is for training on all the data.
 
 
 def solve(
@@ -96,7 +97,7 @@ def solve(
     >>> solution.status, solution.gap
     ('optimal', 0.0)
     """
-    options = Options(
+    budget = Budget(
         time_limit=time_limit,
         gap=gap,
         threads=threads,
@@ -106,29 +107,30 @@ def solve(
         checkpoint=checkpoint,
         progress=progress,
     )
-    return solve_with(problem, ball, options, start)
+    return solve_with(problem, ball, budget, start)
 
 
 def solve_with(
     problem: Problem,
     ball: WassersteinBall | None,
-    options: Options,
+    budget: Budget,
     start: Sequence[int] | None = None,
 ) -> Solution:
+    """Do `solve` within a budget."""
     instance_of(problem, "problem", Problem)
     if ball is not None:
         instance_of(ball, "ball", WassersteinBall)
     hints = () if start is None else (problem.model(start).provenance.policy,)
-    with options.connected() as connected:
-        run = Run(connected)
-        if options.checkpoint is not None:
-            run.checkpoint = Checkpoint(options.checkpoint, problem, *_identity(ball))
+    with budget.connected() as budget:
+        saved, attacked = None, 0
+        if budget.checkpoint is not None:
+            saved = Checkpoint(budget.checkpoint, problem, *_identity(ball))
         if ball is None:
-            return finish(
-                problem, None, search(problem, [empirical_law(problem)], run, hints=hints), run
-            )
-        outcome, attacked = minimax(problem, ball, run, hints=hints)
-    return finish(problem, ball, outcome, run, attacked)
+            laws = [empirical_law(problem)]
+            outcome = search(problem, laws, budget, hints=hints, checkpoint=saved)
+        else:
+            outcome, attacked = minimax(problem, ball, budget, hints=hints, checkpoint=saved)
+    return finish(problem, ball, outcome, budget, attacked)
 
 
 def _identity(ball: WassersteinBall | None) -> list[Any]:
@@ -156,7 +158,7 @@ def radius_path(
 
     An attack on a policy gives laws for every radius, so balls that differ only in radius reuse
     each other's attacks. `Solution.attacked` counts only the policies that were new to that ball.
-    The options are those of `solve`, and the time limit applies to each ball.
+    The options are those of `solve`. The balls share the time limit.
 
     Returns
     -------
@@ -175,7 +177,7 @@ def radius_path(
     >>> low.value < high.value
     True
     """
-    options = Options(
+    budget = Budget(
         time_limit=time_limit,
         gap=gap,
         threads=threads,
@@ -184,32 +186,30 @@ def radius_path(
         client=client,
         progress=progress,
     )
-    return path_with(problem, balls, options, start)
+    return path_with(problem, balls, budget, start)
 
 
 def path_with(
     problem: Problem,
     balls: Iterable[WassersteinBall],
-    options: Options,
+    budget: Budget,
     start: Sequence[int] | None = None,
 ) -> list[Solution]:
+    """Do `radius_path` within a budget."""
     problem, balls = instance_of(problem, "problem", Problem), checked_balls(balls)
     hints = [] if start is None else [problem.model(start).provenance.policy]
     shapes = {shape_of(ball): ball for ball in balls}
     attacks = {shape: Attacks(problem, ball) for shape, ball in shapes.items()}
     solutions: list[Solution] = []
-    with keeping(solutions), options.connected() as connected:
+    with keeping(solutions), budget.connected() as budget:
         for ball in balls:
-            run = Run(connected.stage(1 / (len(balls) - len(solutions))))
+            own = budget.share(1 / (len(balls) - len(solutions)))
             previous = [solution.policy for solution in solutions[-1:]]
             outcome, attacked = minimax(
-                problem, ball, run, hints + previous, attacks[shape_of(ball)]
+                problem, ball, own, hints + previous, attacks[shape_of(ball)]
             )
-            solutions.append(finish(problem, ball, outcome, run, attacked))
+            solutions.append(finish(problem, ball, outcome, own, attacked))
     return solutions
-
-
-TrainPath = Callable[[Problem, list[WassersteinBall]], list[Solution]]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -273,7 +273,7 @@ def choose_radius(
     rng : int or Generator
         Shuffles the samples into folds.
     time_limit, gap, start, threads, memory_limit, device, client, progress
-        As in `radius_path`. The time limit applies to each ball in each fold.
+        As in `solve`. The time limit is for all balls and folds together.
 
     Returns
     -------
@@ -287,7 +287,7 @@ def choose_radius(
     >>> dt.choose_radius(problem, balls, folds=2).scores.shape
     (2,)
     """
-    options = Options(
+    budget = Budget(
         time_limit=time_limit,
         gap=gap,
         threads=threads,
@@ -296,30 +296,16 @@ def choose_radius(
         client=client,
         progress=progress,
     )
-    return choose_with(
-        problem, balls, partial(path_with, options=options, start=start), validation, rng, folds
-    )
-
-
-def choose_with(
-    problem: Problem,
-    balls: Iterable[WassersteinBall],
-    train: TrainPath,
-    validation: Dataset | None,
-    rng: Seed,
-    folds: int = 5,
-) -> RadiusChoice:
     problem, balls = instance_of(problem, "problem", Problem), checked_balls(balls)
     if validation is None:
-        scores = _cross_validate(problem, balls, folds, rng, train)
+        scores = cross_validate(problem, balls, folds, rng, budget.share(_FOLDS_SHARE), start)
     else:
-        instance_of(validation, "validation", Dataset)
-        setting_of(problem).to_box(validation)  # checks it before the training
-        path = train(problem, balls)
+        validation = checked_validation(problem, validation)
+        path = path_with(problem, balls, budget, start)
         scores = held_out_risks(path, validation)
     best = best_ball(problem, balls, scores)
     try:
-        solution = path[best] if validation else train(problem, [balls[best]])[0]
+        solution = path[best] if validation else path_with(problem, [balls[best]], budget, start)[0]
     except Interrupted as interruption:
         raise Interrupted(mark_chosen(interruption.solution, balls, validation)) from None
     return RadiusChoice(
@@ -331,29 +317,47 @@ def choose_with(
     )
 
 
+def checked_validation(problem: Problem, validation: Dataset) -> Dataset:
+    """Return validation data with the problem's columns, or refuse it before any training."""
+    instance_of(validation, "validation", Dataset)
+    validation = by_names(validation, problem.input_names, problem.target_names)
+    setting_of(problem).to_box(validation)
+    return validation
+
+
 def mark_chosen(
     solution: Solution, balls: Iterable[WassersteinBall], validation: Dataset | None
 ) -> Solution:
     """Record in a model that data chose its ball among `balls`."""
     model = with_provenance(solution.model, radius="chosen")
     if validation is not None:
+        validation = by_names(validation, model.input_names, model.target_names)
         model = having_seen(model, seen_by(validation))
     for ball in balls:
         model = having_seen(model, seen_by(ball))
     return replace(solution, model=model)
 
 
-def _cross_validate(
-    problem: Problem, balls: list[WassersteinBall], folds: int, rng: Seed, train: TrainPath
+def cross_validate(
+    problem: Problem,
+    balls: Sequence[WassersteinBall],
+    folds: int,
+    rng: Seed,
+    budget: Budget,
+    start: Sequence[int] | None,
 ) -> Floats:
+    """Return the cross-validated risk of each ball's robust model."""
     data, scores = problem.data, np.zeros(len(balls))
-    for kept, held in fold_rows(data, folds, generator(rng)):
-        path = train(problem.replace(data=data[kept]), balls)
+    for done, (kept, held) in enumerate(fold_rows(data, folds, generator(rng))):
+        own = budget.share(1 / (folds - done))
+        path = path_with(problem.replace(data=data[kept]), balls, own, start)
         scores += data.weights[held].sum() * held_out_risks(path, data[held])
     return scores
 
 
 def held_out_risks(path: Sequence[Solution], data: Dataset) -> Floats:
+    """Return the risk of each solution's model on `data`, without warning of clipped values."""
+    data = by_names(data, path[0].model.input_names, path[0].model.target_names)
     return np.array([data.weights @ network_of(one.model).losses(data, quiet=True) for one in path])
 
 

@@ -1,6 +1,5 @@
 """Training on users' data, as the commands and the estimator do it: the defaults, and `Trainer`."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,14 +8,22 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import Floats, InputError, Options, Progress, real_number
+from dro_transformer._support import Budget, Floats, InputError, Progress, real_number
 from dro_transformer.control import Arguments, Interrupted, Outcome, Problem, Solution, keeping
 from dro_transformer.data import Dataset, Scaling, split
 from dro_transformer.layers import ActionSet, Grid
 from dro_transformer.model import Status, Transformer, setting_of, token_dim
 from dro_transformer.robust import WassersteinBall, kind_of, shape_of, solution_for, stays_open
 from dro_transformer.training.refining import refine_with
-from dro_transformer.training.solving import choose_with, mark_chosen, path_with, solve_with
+from dro_transformer.training.solving import (
+    best_ball,
+    checked_validation,
+    cross_validate,
+    held_out_risks,
+    mark_chosen,
+    path_with,
+    solve_with,
+)
 
 _LEVELS = (21, 41, 101, 201)
 _STEPS_PER_DEVIATION = 4  # of the noise: three roundings then add under 2% to its variance
@@ -90,6 +97,7 @@ def _linear_errors(data: Dataset, given: Arguments) -> Floats:
 
 
 def _fit_errors(features: Floats, targets: Floats) -> Floats:
+    """Return each target's generalized cross-validation error under least squares."""
     features = np.column_stack([features, np.ones(len(features))])
     slopes, _, rank, _ = np.linalg.lstsq(features, targets)
     if (freedom := 1 - rank / len(features)) == 0:
@@ -98,6 +106,7 @@ def _fit_errors(features: Floats, targets: Floats) -> Floats:
 
 
 def _ranges(data: Dataset) -> Floats:
+    """Return the range of each target coordinate, or 1 for a constant one."""
     spans = np.ptp(data.y, axis=(0, 1))
     return np.where(spans > 0, spans, 1.0)
 
@@ -111,16 +120,19 @@ _VALIDATION_SHARE = 0.25
 
 @dataclass(frozen=True)
 class Trainer:
-    """`effort` is that of `refine`, or 0 to keep the given actions. `start` is as in `solve`."""
+    """Refines the actions if asked, then solves exactly.
+
+    `effort` is that of `refine`, or 0 to keep the given actions. `start` is as in `solve`.
+    """
 
     effort: float
     rng: Generator
-    options: Options
+    budget: Budget
     start: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        timed = self.options.time_limit is not None
-        if real_number(self.effort, "effort") and timed and self.options.checkpoint:
+        timed = self.budget.time_limit is not None
+        if real_number(self.effort, "effort") and timed and self.budget.checkpoint:
             raise InputError(
                 "A refinement that the clock stops cannot be resumed from a checkpoint. Set the "
                 "effort to 0, or leave out the time limit."
@@ -128,21 +140,21 @@ class Trainer:
 
     def train(self, problem: Problem, ball: WassersteinBall) -> Solution:
         """Return the best model for one ball."""
+        budget = self.budget
         if not self.effort:
-            return solve_with(problem, _robust(ball), self.options.stage(), self.start)
-        if not (self.options.checkpoint or self.options.device or self.options.client):
-            return self._refine(problem, ball, self.options.stage())
-        refined = self._refine(problem, ball, self.options.stage(_REFINING, _REFINING))
+            return solve_with(problem, _robust(ball), budget.share(), self.start)
+        if not (budget.checkpoint or budget.device or budget.client):
+            return self._refine(problem, ball, budget.share())
+        refined = self._refine(problem, ball, budget.share(_REFINING))
         with keeping([refined]):
-            options = self.options.stage(of_limit=1 - _REFINING)
-            final = solve_with(refined.problem, _robust(ball), options, refined.policy)
+            final = solve_with(refined.problem, _robust(ball), budget.share(), refined.policy)
         return replace(final, seconds=final.seconds + refined.seconds)
 
     def train_at_best_radius(
         self, problem: Problem, balls: Sequence[WassersteinBall], validation: Dataset | None
     ) -> Solution:
         """Return the best model for the ball that `choose` picks."""
-        chooser = replace(self, options=self.options.stage(_CHOOSING))
+        chooser = replace(self, budget=self.budget.share(_CHOOSING))
         best = replace(balls[0], radius=chooser.choose(problem, balls, validation))
         try:
             return mark_chosen(self.train(problem, best), balls, validation)
@@ -152,15 +164,14 @@ class Trainer:
     def path(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
         """Return the best model for each ball, by rising radius, all from one set of policies."""
         if not self.effort:
-            return self._exact_path(problem, balls, self.options)
-        refined = self._refine_each(problem, balls)
+            return self._exact_path(problem, balls)
+        refined = self._refine_each(problem, balls, self.budget.share(_REFINING))
         pooled = _pooled(refined)
         # A bracket that stays open is the tightest that refinement found, and a search over the
         # pool could only trade it for a model with a lower attack and a higher bound.
         exact = [ball for ball in balls if not stays_open(setting_of(problem), ball)]
         with keeping(refined):
-            options = self.options.stage(of_limit=1 - _REFINING)
-            final = self._exact_path(pooled, exact, options) if exact else []
+            final = self._exact_path(pooled, exact) if exact else []
         least = max((last.lower_bound for last in final), default=0.0)
         for place, (ball, first) in list(enumerate(zip(balls, refined, strict=True)))[len(exact) :]:
             policy = (place,) * problem.layers
@@ -178,25 +189,27 @@ class Trainer:
         self, problem: Problem, balls: Sequence[WassersteinBall], validation: Dataset | None
     ) -> float:
         """Return the radius that does best on `validation`, or else on held-out training data."""
-        if self.effort:
+        unsaved = replace(self, budget=self.budget.replace(checkpoint=None))
+        if validation is not None:
+            validation = checked_validation(problem, validation)
+        elif self.effort:
             # Actions proposed from a fold's test samples would favour the smallest radius.
-            if validation is None:
-                kept, validation = split(problem.data, _VALIDATION_SHARE, self.rng)
-                problem = problem.replace(data=kept)
-            problem = _pooled(self._refine_each(problem, balls))
-        paths_left = itertools.count(_FOLDS + 1 if validation is None else 1, -1)
+            kept, validation = split(problem.data, _VALIDATION_SHARE, self.rng)
+            problem = problem.replace(data=kept)
+        if validation is None:
+            risks = cross_validate(problem, balls, _FOLDS, self.rng, unsaved.budget, self.start)
+        else:
+            risks = held_out_risks(unsaved.path(problem, balls), validation)
+        return balls[best_ball(problem, balls, risks)].radius
 
-        def train(problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
-            return path_with(problem, balls, self.options.stage(1 / next(paths_left)), self.start)
-
-        return choose_with(problem, balls, train, validation, self.rng, _FOLDS).radius
-
-    def _refine_each(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
-        options = self.options.stage(_REFINING, _REFINING)
+    def _refine_each(
+        self, problem: Problem, balls: Sequence[WassersteinBall], budget: Budget
+    ) -> list[Solution]:
+        """Refine a model for each ball. On long sequences, later ones start from the first."""
         refined: list[Solution] = []
         with keeping(refined):
             for ball in balls:
-                own = options.stage(1 / (len(balls) - len(refined)))
+                own = budget.share(1 / (len(balls) - len(refined)))
                 follows = refined and stays_open(setting_of(problem), ball)
                 start = refined[0].model if follows else None
                 refined.append(self._refine(problem, ball, own, start))
@@ -206,30 +219,31 @@ class Trainer:
         self,
         problem: Problem,
         ball: WassersteinBall,
-        options: Options,
+        budget: Budget,
         start: Transformer | None = None,
     ) -> Solution:
+        """Refine on this machine, with the radius named in the reports of progress."""
+
         def report(progress: Progress) -> None:
-            if (callback := self.options.progress) is not None:
+            if (callback := self.budget.progress) is not None:
                 callback(replace(progress, stage=f"radius {ball.radius:g}: {progress.stage}"))
 
-        options = replace(options, device=None, client=None, progress=report)
+        local = budget.replace(device=None, client=None, checkpoint=None, progress=report)
         effort = self.effort * (1 if start is None else _FOLLOWING)
-        return refine_with(problem, _robust(ball), options, effort, self.rng, start)
+        return refine_with(problem, _robust(ball), local, effort, self.rng, start)
 
-    def _exact_path(
-        self, problem: Problem, balls: Sequence[WassersteinBall], options: Options
-    ) -> list[Solution]:
-        if options.checkpoint is None:
-            return path_with(problem, balls, options, self.start)
-        file = Path(options.checkpoint)
-        names = (
-            file.with_stem(f"{file.stem}-radius-{b.radius!r}") if b.radius else file for b in balls
-        )
+    def _exact_path(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
+        """Solve for each ball, with a checkpoint file for each if one was asked for."""
+        if self.budget.checkpoint is None:
+            return path_with(problem, balls, self.budget, self.start)
+        file = Path(self.budget.checkpoint)
         solutions: list[Solution] = []
         with keeping(solutions):
-            for ball, name in zip(balls, names, strict=True):
-                own = replace(options.stage(1 / (len(balls) - len(solutions))), checkpoint=name)
+            for ball in balls:
+                name = (
+                    file.with_stem(f"{file.stem}-radius-{ball.radius!r}") if ball.radius else file
+                )
+                own = self.budget.share(1 / (len(balls) - len(solutions))).replace(checkpoint=name)
                 solutions.append(solve_with(problem, _robust(ball), own, self.start))
         return solutions
 
@@ -245,6 +259,7 @@ def with_radius_zero(balls: Sequence[WassersteinBall]) -> list[WassersteinBall]:
 
 
 def _robust(ball: WassersteinBall) -> WassersteinBall | None:
+    """Return the ball, or None if it asks for just the empirical risk on rounded data."""
     return ball if ball.radius or kind_of(ball).raw else None
 
 
