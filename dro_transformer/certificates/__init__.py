@@ -1,4 +1,4 @@
-"""Certificates, and the routes to them."""
+"""Statistical bounds on a model's error on new data, and the papers' constants and theorems."""
 
 from dro_transformer.certificates.assumptions import describe_range, is_training_set
 from dro_transformer.certificates.certificate import Certificate, Route
@@ -10,4 +10,4 @@ from dro_transformer.certificates.constants import (
     quantization_errors,
 )
 from dro_transformer.certificates.paper import PaperBound, paper_bound
-from dro_transformer.certificates.routes import training_ball
+from dro_transformer.training import training_ball

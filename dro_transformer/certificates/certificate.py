@@ -31,7 +31,8 @@ class Route:
     bound : float or None
         None if the route is withheld. Infinite if no float holds it.
     vacuous : bool
-        Whether the bound says no more than the range of the loss does.
+        Whether the bound says no more than the range of the loss does or, for a mean squared error,
+        is no better than the error of a constant prediction.
     terms : dict of str to float
         What the bound is made of. ``delta`` is its share of the certificate's.
     withheld : str or None
@@ -61,6 +62,16 @@ class Certificate:
     target_range : (tuple of float, tuple of float) or None
         The low and the high end of each target coordinate. `mse_bound` assumes that no target lies
         outside, which no sample can prove. None if no range is known, or the samples refute it.
+    condition : str or None
+        That assumption as a clause, to quote with the bound. With a linear path it is also about
+        the predictions, which have no range of their own.
+    range_guessed : bool
+        Whether the range is a guess from the training data, and not one that the user stated.
+    dependent : bool
+        Whether the samples are windows of a series. Then nothing is proved.
+    mse_interval : (float, float) or None
+        For such windows, a block-bootstrap interval of level ``1 - delta`` around the error on the
+        hold-out set. It is an estimate, and not a bound.
     measured_mse, mean_mse : float or None
         The error of the model, and that of predicting the mean target at each position, on the
         same samples. The mean is their own, so no model that ignores its input can beat it.
@@ -90,18 +101,29 @@ class Certificate:
     largest_mse: float = math.inf
     largest_base_mse: float = math.inf
     ball: WassersteinBall | None = None
-    # Those of the hold-out samples, if they are independent draws.
-    _errors: Floats = field(default_factory=lambda: np.empty(0), compare=False)
+    condition: str | None = None
+    range_guessed: bool = False
+    dependent: bool = False
+    mse_interval: tuple[float, float] | None = None
+    # The errors of independent hold-out samples, as `Evidence.readings` gives them, and bounds on
+    # those under the shift. The latter are None if no shift was named.
+    _errors: tuple[Floats, ...] = field(default=(), compare=False)
+    _shifted_errors: tuple[Floats, ...] | None = field(default=None, compare=False)
 
     @property
     def mse_bound(self) -> float:
         """The headline: the best bound on the true error. It is infinite without `target_range`."""
-        return self._best("mse", True, self.largest_mse)
+        return best_bound(self.routes, "mse", True, self.largest_mse)
 
     @property
     def base_mse_bound(self) -> float:
         """The same for the base model, ``predict(x, quantized=False)``."""
-        return self._best("mse", False, self.largest_base_mse)
+        return best_bound(self.routes, "mse", False, self.largest_base_mse)
+
+    @property
+    def shift_mse_bound(self) -> float:
+        """The bound on the error under every law in `ball` around the true one, or infinity."""
+        return best_bound(self.routes, "shifted_mse", True, math.inf)
 
     @property
     def informative(self) -> bool:
@@ -114,22 +136,27 @@ class Certificate:
 
         A law that gives `largest_mse` the chance ``1 - δ^(1/n)`` could have made those samples.
         """
-        if not (routes := self._open("mse", True)) or not 0 < self.largest_mse < math.inf:
+        if not (routes := _open(self.routes, "mse", True)) or not 0 < self.largest_mse < math.inf:
             return None
         terms = min(routes, key=lambda route: route.bound or 0.0).terms
         share, samples = terms["empirical_mse"] / self.largest_mse, int(terms["samples"])
         return self.largest_mse * least_upper_mean(share, samples, math.log(self.delta))
 
-    def quantile_bound(self, share: float = 0.9) -> float:
+    def quantile_bound(self, share: float = 0.9, *, shifted: bool = True) -> float:
         """Bound the error of all but a few new sequences, from the hold-out set.
 
         This needs no range of the targets. Each such bound fails with probability at most `delta`
         of its own, which is not counted with that of the other bounds.
 
+        Under the ball of a shift, it holds when every reading is off by at most its size. Under
+        any other ball it is Markov's inequality on `shift_mse_bound`, and rests on the range too.
+
         Parameters
         ----------
         share : float
             The share of new sequences that the bound is to hold for.
+        shifted : bool
+            False leaves the certificate's ball aside.
 
         Returns
         -------
@@ -145,10 +172,12 @@ class Certificate:
         >>> certificate.quantile_bound(0.9), certificate.quantile_bound(0.99)
         (0.25, inf)
         """
-        share, count = probability(share, "share"), len(self._errors)
-        # The error of rank k + 1 is too low if more than k samples fall below the true quantile.
-        k = bisect.bisect(range(count), False, key=lambda k: bdtrc(k, count, share) <= self.delta)
-        return float(np.partition(self._errors, k)[k]) if k < count else math.inf
+        share, readings = probability(share, "share"), self._errors
+        if shifted and self._shifted_errors is not None:
+            readings = self._shifted_errors
+            if not readings:
+                return self.shift_mse_bound / (1 - share)
+        return max((_quantile_limit(own, share, self.delta) for own in readings), default=math.inf)
 
     @property
     def risk_bound(self) -> float:
@@ -156,24 +185,27 @@ class Certificate:
 
         On a coarse grid it can be far below the error on the user's targets: see `mse_bound`.
         """
-        return self._best("risk", True, self.largest_loss)
+        return best_bound(self.routes, "risk", True, self.largest_loss)
 
     @property
     def base_risk_bound(self) -> float:
         """The best bound on the base model's true risk."""
-        return self._best("risk", False, self.largest_base_loss)
+        return best_bound(self.routes, "risk", False, self.largest_base_loss)
 
     @property
     def excess_bound(self) -> float:
         """The best bound on the risk of `risk_bound`, less the least in the model's class."""
-        return self._best("excess_risk", True, self.risk_bound)
+        return best_bound(self.routes, "excess_risk", True, self.risk_bound)
 
     @property
     def vacuous(self) -> bool:
-        """Whether no route beats `largest_loss` or, for a model without a risk, `largest_mse`."""
-        if self.largest_loss == math.inf:
-            return self.mse_bound >= self.largest_mse
-        return self.risk_bound >= self.largest_loss
+        """Whether `mse_bound` is no better than the error of a constant prediction.
+
+        If that error is not known, whether no route beats the range of the loss.
+        """
+        if self.mean_mse is None:
+            return self.risk_bound >= self.largest_loss
+        return not self.informative
 
     def to_dict(self) -> dict[str, Any]:
         """Return everything as plain numbers, strings, lists and dictionaries.
@@ -194,9 +226,11 @@ class Certificate:
             "mse_bound", "informative", "measured_mse", "mean_mse", "measured_on", "mse_limit",
             "base_mse_bound", "largest_mse", "largest_base_mse", "risk_bound", "vacuous",
             "base_risk_bound", "excess_bound", "largest_loss", "largest_base_loss", "delta",
+            "shift_mse_bound", "condition", "range_guessed", "dependent",
         )  # fmt: skip
         return {name: getattr(self, name) for name in names} | {
             "target_range": self.target_range and [list(end) for end in self.target_range],
+            "mse_interval": self.mse_interval and list(self.mse_interval),
             "quantile_bounds": {str(share): self.quantile_bound(share) for share in _QUANTILES},
             "ball": self.ball and ball_record(self.ball),
             "routes": {name: asdict(route) for name, route in self.routes.items()},
@@ -204,17 +238,33 @@ class Certificate:
         }
 
     def __repr__(self) -> str:
-        names = ("mse_bound", "informative", "measured_mse", "mean_mse", "delta", "target_range")
+        names = ("mse_bound", "vacuous", "condition", "measured_mse", "mean_mse", "delta")
+        if self.dependent:
+            names = ("dependent", "measured_mse", "mse_interval", "mean_mse", "mse_bound", "delta")
         shown = ", ".join(f"{name}={getattr(self, name)!r}" for name in (*names, "caveats"))
         return f"Certificate({shown})"
 
-    def _open(self, quantity: Quantity, quantized: bool) -> list[Route]:
-        return [
-            route
-            for route in self.routes.values()
-            if (route.quantity, route.quantized) == (quantity, quantized) and not route.withheld
-        ]
 
-    def _best(self, quantity: Quantity, quantized: bool, ceiling: float) -> float:
-        bounds = (route.bound for route in self._open(quantity, quantized))
-        return min([ceiling, *(bound for bound in bounds if bound is not None)])
+def best_bound(
+    routes: dict[str, Route], quantity: Quantity, quantized: bool, ceiling: float
+) -> float:
+    """Return the least of the routes' upper bounds on a quantity, and at most `ceiling`."""
+    bounds = (route.bound for route in _open(routes, quantity, quantized))
+    return min([ceiling, *(bound for bound in bounds if bound is not None)])
+
+
+def _open(routes: dict[str, Route], quantity: Quantity, quantized: bool) -> list[Route]:
+    """Return the routes to a quantity that are not withheld."""
+    return [
+        route
+        for route in routes.values()
+        if (route.quantity, route.quantized) == (quantity, quantized) and not route.withheld
+    ]
+
+
+def _quantile_limit(errors: Floats, share: float, delta: float) -> float:
+    """Return the least order statistic above the true quantile, but for a chance `delta`."""
+    count = len(errors)
+    # The error of rank k + 1 is too low if more than k samples fall below the true quantile.
+    k = bisect.bisect(range(count), False, key=lambda k: bdtrc(k, count, share) <= delta)
+    return float(np.partition(errors, k)[k]) if k < count else math.inf

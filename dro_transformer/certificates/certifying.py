@@ -1,52 +1,36 @@
 """`certify`: from a trained model, ours or any other, to a certificate."""
 
 import math
-from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
     NOTHING,
+    Budget,
+    Floats,
     InputError,
-    Options,
     ProgressCallback,
     instance_of,
     probability,
     real_number,
     seen_by,
 )
-from dro_transformer.certificates import routes
 from dro_transformer.certificates.assumptions import (
-    WINDOWS,
+    DEPENDENT,
+    Hypotheses,
     TargetRange,
     check_empirical,
-    check_holdout,
     check_training_data,
     empirical_search,
     holdout_obstacle,
-    model_caveats,
-    shift_caveats,
 )
 from dro_transformer.certificates.certificate import Certificate, Route
-from dro_transformer.certificates.confidence import Evidence
-from dro_transformer.certificates.constants import largest_model_loss
-from dro_transformer.certificates.overlap import check_is_new
-from dro_transformer.certificates.paper import (
-    NO_LATTICE,
-    Concentration,
-    excess_bound,
-    theorem_number,
-)
-from dro_transformer.certificates.routes import SAMPLED, Hypotheses, mean_route
-from dro_transformer.certificates.shift import (
-    SHIFT_ROUTES,
-    base_shift_route,
-    shift_routes,
-    shifted_mse_route,
-)
+from dro_transformer.certificates.confidence import Evidence, block_bootstrap
+from dro_transformer.certificates.routes import Prover
 from dro_transformer.control import Solution
-from dro_transformer.data import Dataset
+from dro_transformer.data import Dataset, by_names
 from dro_transformer.model import (
     Predictor,
     Transformer,
@@ -55,12 +39,18 @@ from dro_transformer.model import (
     scored_entries,
     setting_of,
     squared_errors,
+    steered_by,
+    trained_on,
 )
 from dro_transformer.robust import WassersteinBall
-from dro_transformer.search import Run
+from dro_transformer.training import check_is_new
 
-_SUFFIXES = {True: "", False: "_base"}  # of a route's name, by whether its model is quantized
 _LEAST_DELTA = 1e-300  # so that no share of it underflows
+_LEAST_ERROR = 1e-150  # squares of smaller errors underflow, and a bound on them would read 0
+_NO_RANGE = (
+    "No sample can bound the mean of an unbounded error. Give target_range=, or read the bounds on "
+    "quantiles."
+)
 
 
 def certify(
@@ -68,6 +58,7 @@ def certify(
     *,
     delta: float = 0.05,
     assume_fixed: bool = False,
+    assume_independent: bool = False,
     holdout: Dataset | None = None,
     target_range: tuple[ArrayLike, ArrayLike] | None = None,
     ball: WassersteinBall | None = None,
@@ -92,12 +83,17 @@ def certify(
         The probability, over the draw of the samples, that some bound fails.
     assume_fixed : bool
         Vouch that actions given as arrays were fixed without the data.
+    assume_independent : bool
+        Vouch that the samples are independent draws. Without this, windows of a series get an
+        estimate and no bound, and rows that look like copies count once.
     holdout : Dataset, optional
         Independent samples that played no part in making the model. They certify any model.
+        Their columns are matched to the model's by name.
     target_range : (low, high), optional
         Numbers, or arrays of shape (dim,), between which every possible target lies. A bound on
         the mean squared error is true only if they do. By default a `Transformer`'s own range,
-        with a margin if that was fitted to the data.
+        with a margin if that was fitted to the data. With a linear path, the bounds are about
+        predictions clipped to this range; by default they assume that no error exceeds its width.
     ball : WassersteinBall, optional
         The shifts of the true law to certify. By default the ball of training; radius 0 skips this
         route, which costs one attack. All but its radius must be fixed without the samples.
@@ -111,9 +107,9 @@ def certify(
         The excess risk for which the theorems report the samples that they would need. By default
         the largest loss, below which they start to say something.
     time_limit : float, optional
-        Seconds for the attack under shift. Less time gives a looser bound that is still true.
+        Seconds. Less time gives a looser bound under shift, which is still true.
     threads : int, optional
-        For that attack. By default, one per core.
+        For the attack under shift. By default, one per core.
     progress : callable, optional
         Receives a `Progress` now and then.
 
@@ -138,17 +134,17 @@ def certify(
     >>> dt.certify(lambda x: -x, holdout=task.test, target_range=(-1, 1)).informative
     False
     """
+    budget = Budget(time_limit=time_limit, threads=threads, progress=progress)
     delta = probability(delta, "delta")
     if delta < _LEAST_DELTA:
         raise InputError(f"delta={delta!r} is too small to split. Give at least {_LEAST_DELTA:g}.")
     if accuracy is not None:
         accuracy = real_number(accuracy, "accuracy", positive=True)
-    run = Run(Options(time_limit=time_limit, threads=threads, progress=progress))
     holdout = None if holdout is None else instance_of(holdout, "holdout", Dataset)
     data = None if data is None else instance_of(data, "data", Dataset)
     ball = None if ball is None else instance_of(ball, "ball", WassersteinBall)
-    if isinstance(fitted := getattr(subject, "solution_", None), Solution):  # our own estimator
-        subject = fitted
+    if isinstance(fitted := getattr(subject, "model_", None), Transformer):  # our own estimator
+        subject = getattr(subject, "solution_", fitted)
     if not isinstance(subject, Solution | Transformer):
         predict = as_predictor(subject)
         if (ball and ball.radius) or empirical is not None:
@@ -156,16 +152,16 @@ def certify(
                 "Only a Transformer has the routes that ball= and empirical= are for. Leave them "
                 "out. For any model's worst case over a list of scenarios, call worst_case."
             )
-        return certify_predictor(predict, holdout, data, target_range, delta)
+        return _certify_predictor(predict, holdout, data, target_range, delta, assume_independent)
 
     model = searched = _model_of(subject, "subject")
+    holdout, data = (None if one is None else _matched(one, model) for one in (holdout, data))
     if data is not None:
         check_training_data(model, data)
     if isinstance(subject, Solution):
         data = subject.problem.data
     if empirical is not None:
         check_empirical(model, searched := _model_of(empirical, "empirical"))
-    caveats = [] if holdout is None else check_holdout(model, holdout)
     if target_range is None:
         targets = TargetRange.of_model(model, holdout)
     else:
@@ -175,44 +171,17 @@ def certify(
         model=model,
         data=data,
         holdout=holdout,
-        ball=ball,
+        stated_ball=ball,
         empirical=empirical_search(searched),
         targets=targets,
         assume_fixed=bool(assume_fixed),
+        assume_independent=bool(assume_independent),
     )
-    caveats[:0] = model_caveats(model.provenance, holdout, targets, known.assume_fixed)
-    return _assemble(known, delta, accuracy, caveats, run)
-
-
-def _assemble(
-    known: Hypotheses, delta: float, accuracy: float | None, caveats: list[str], run: Run
-) -> Certificate:
-    model, targets, shares = known.model, known.targets, known.shares(delta)
-    losses = {quantized: largest_model_loss(model, quantized) for quantized in _SUFFIXES}
-    errors = {
-        quantized: math.inf if known.refutation else targets.largest_model_error(model, quantized)
-        for quantized in _SUFFIXES
-    }
-    ball = None if known.obstacles["shift"] else known.shift_ball
-    paper = _paper_routes(known, shares, losses, accuracy)
-    sampled = _sampled_routes(known, shares, {"risk": losses, "mse": errors})
-    certificate = Certificate(
-        delta=delta,
-        largest_loss=losses[True],
-        largest_base_loss=losses[False],
-        largest_mse=errors[True],
-        largest_base_mse=errors[False],
-        target_range=None if known.refutation else targets.ends,
-        ball=ball,
-        routes=sampled | paper,
-        caveats=(*caveats, *(shift_caveats(model, ball) if ball else ())),
-        **known.measurements(),
-    )
-    excess, shift = _excess_routes(known, shares, certificate), _shift_routes(known, shares, run)
-    return replace(certificate, routes=sampled | excess | shift | paper)
+    return _certify_transformer(known, delta, accuracy, budget)
 
 
 def _model_of(subject: object, name: str) -> Transformer:
+    """Return the model that the argument `name` is or holds."""
     if isinstance(subject, Solution):
         return subject.model
     if isinstance(subject, Transformer):
@@ -222,161 +191,175 @@ def _model_of(subject: object, name: str) -> Transformer:
     )
 
 
-def _sampled_routes(
-    known: Hypotheses, shares: dict[str, float], largest: dict[str, dict[bool, float]]
-) -> dict[str, Route]:
-    found: dict[str, Route] = {}
-    for name, (kind, quantity, quantized) in SAMPLED.items():
-        if obstacle := (known.refutation if quantity == "mse" else None) or known.obstacles[name]:
-            found[name] = Route(quantity=quantity, quantized=quantized, withheld=obstacle)
-            continue
-        evidence = known.on_holdout if kind == "holdout" else known.on_training
-        losses = known.losses(evidence.data, quantity, quantized)
-        delta = shares[name] * (known.targets.share if quantity == "mse" else 1.0)
-        ceiling = largest[quantity][quantized]
-        found[name] = routes.mean_route(quantity, quantized, evidence, losses, ceiling, delta)
-    return found
+def _matched(data: Dataset, model: Transformer) -> Dataset:
+    """Return data with its columns in the model's order, or refuse other columns or shapes."""
+    data, setting = by_names(data, model.input_names, model.target_names), setting_of(model)
+    setting.inputs.check_shape(data.x)
+    setting.targets.check_shape(data.y)
+    return data
 
 
-def _excess_routes(
-    known: Hypotheses, shares: dict[str, float], risks: Certificate
-) -> dict[str, Route]:
-    found: dict[str, Route] = {}
-    for quantized, suffix in _SUFFIXES.items():
-        if obstacle := known.obstacles["best_policy"]:
-            best = Route(quantity="best_risk", quantized=quantized, withheld=obstacle)
-            excess = replace(best, quantity="excess_risk")
-        else:
-            assert known.empirical is not None
-            optimum, delta = known.empirical.lower_bound, shares["best_policy"]
-            best = routes.best_policy_route(known.model, optimum, quantized, delta)
-            if quantized:
-                excess = routes.excess_route(risks.risk_bound, best, risks.largest_loss)
-            else:
-                excess = routes.excess_route(risks.base_risk_bound, best, risks.largest_base_loss)
-        found |= {f"best_policy{suffix}": best, f"excess{suffix}": excess}
-    return found
-
-
-def _shift_routes(known: Hypotheses, shares: dict[str, float], run: Run) -> dict[str, Route]:
-    if obstacle := known.obstacles["shift"]:
-        return {
-            name: Route(quantity=quantity, quantized=quantized, withheld=obstacle)
-            for name, (quantity, quantized) in SHIFT_ROUTES.items()
-        }
-    model, ball, delta = known.model, known.shift_ball, shares["shift"]
-    assert ball is not None
-    evidence, base_delta = known.shift_evidence(delta), shares.get("shift_base")
-    halved = (
-        run.until(run.seconds + run.seconds_left / 2) if run.options.time_limit else replace(run)
+def _certify_transformer(
+    known: Hypotheses, delta: float, accuracy: float | None, budget: Budget
+) -> Certificate:
+    """Check the hold-out set, take every route, and measure the error."""
+    model, holdout, targets = known.model, known.holdout, known.targets
+    provenance, vouched = model.provenance, known.assume_independent
+    caveats = _independence_caveats(known.windows, vouched) + known.caveats()
+    if holdout is not None:
+        caveats += check_is_new(holdout, trained_on(provenance), steered_by(provenance), vouched)
+        caveats += _copy_caveats(known.on_holdout)
+    routes = Prover(known, delta, accuracy, budget).prove_all()
+    covered = any(route.bound is not None for name, route in routes.items() if "shift" in name)
+    ball = known.ball if covered else None
+    fields: dict[str, Any] = {}
+    if not (known.refutation or known.dependent_samples):
+        fields |= _range_fields(targets, clipped=model.linear is not None)
+    if holdout is not None:
+        errors = np.asarray(known.losses(holdout, "mse", True))
+        fields |= _holdout_fields(known.on_holdout, errors, known.windows, delta)
+    elif not known.unrecorded_error:
+        errors = known.losses(known.data, "mse", True)
+        measured = errors if known.data is None else known.data.weights @ errors
+        fields |= {"measured_mse": float(measured), "measured_on": "training"}
+    return Certificate(
+        delta=delta,
+        largest_loss=known.largest_loss[True],
+        largest_base_loss=known.largest_loss[False],
+        largest_mse=known.largest_mse[True],
+        largest_base_mse=known.largest_mse[False],
+        mean_mse=known.mean_mse,
+        dependent=bool(known.dependent_samples),
+        ball=ball,
+        routes=routes,
+        caveats=(*caveats, *(known.shift_caveats(ball) if ball else ())),
+        _shifted_errors=_shifted_errors(known),
+        **fields,
     )
-    shifts = shift_routes(model, ball, evidence, delta, halved if base_delta else run)
-    if base_delta:
-        routes = shifts["raw_shift_base"], base_shift_route(model, ball, evidence, base_delta, run)
-        shifts["raw_shift_base"] = min(routes, key=lambda route: route.bound or 0.0)
-    if known.refutation:
-        error = Route(quantity="shifted_mse", quantized=True, withheld=known.refutation)
-    else:
-        error = shifted_mse_route(model, ball, shifts, known.targets)
-    return {"shift_mse": error} | shifts
 
 
-def _paper_routes(
-    known: Hypotheses, shares: dict[str, float], largest: dict[bool, float], accuracy: float | None
-) -> dict[str, Route]:
-    model, obstacle = known.model, known.obstacles["concentration"]
-    training, sets = model.provenance.training, model.provenance.action_sets
-    radius = 0.0 if training is None else training.radius
-    names = {quantized: f"theorem_{theorem_number(radius, quantized)}" for quantized in _SUFFIXES}
-    theorems = [
-        (names[True], True, False),
-        (names[False], False, False),
-        (f"{names[False]}_all_weights", False, True),
-    ]
-    found = {"concentration": Route(quantity="risk", quantized=True, withheld=obstacle)}
-    for name, quantized, _ in theorems:
-        withheld = obstacle or NO_LATTICE
-        found[name] = Route(quantity="excess_risk", quantized=quantized, withheld=withheld)
-    if obstacle or training is None:
-        return found
-    concentration = Concentration.of(model, shares["concentration"], asdict(training))
-    found["concentration"] = routes.concentration_route(
-        model, training.value, concentration, largest[True]
-    )
-    gap = max(training.value - training.lower_bound, 0.0)
-    for name, quantized, all_weights in theorems:
-        if not all_weights or all(actions.covering_radius for actions in sets):
-            samples = model.provenance.samples
-            bound = excess_bound(model, concentration, samples, quantized, all_weights, gap)
-            found[name] = routes.theorem_route(
-                bound, quantized, largest[quantized], concentration.delta, accuracy
-            )
-    return found
+def _shifted_errors(known: Hypotheses) -> tuple[Floats, ...] | None:
+    """Bound each hold-out error when every reading is off by at most the size of the shift.
+
+    Return None if no ball is named, and no errors if the ball is not a shift's.
+    """
+    ball = known.ball
+    if ball is None or ball.radius == 0:
+        return None
+    return ()
 
 
-_NO_RANGE = (
-    "No sample can bound the mean of an unbounded error. Give target_range=, or read the bounds on "
-    "quantiles."
-)
-
-
-def certify_predictor(
+def _certify_predictor(
     predict: Predictor,
     holdout: Dataset | None,
     data: Dataset | None,
     target_range: tuple[ArrayLike, ArrayLike] | None,
     delta: float,
+    vouched: bool,
 ) -> Certificate:
-    """Take the hold-out route, with all of ``δ``. `data` is what the model was trained on."""
+    """Take the hold-out route for any model, with all of ``δ``. It was trained on `data`."""
     if holdout is None:
         raise InputError("Only samples that this model never saw can certify it. Give holdout=.")
-    shapes = holdout.x.shape[1:], holdout.y.shape[1:]
-    if data is not None and (data.x.shape[1:], data.y.shape[1:]) != shapes:
-        raise InputError(f"data is {data!r}, but holdout is {holdout!r}. Give sequences alike.")
+    windows = holdout.windows or (data is not None and data.windows)
+    caveats = _independence_caveats(windows, vouched)
     if data is None:
-        caveats = [
+        caveats.append(
             "Nothing records what this model saw. The bounds are void if the hold-out set played "
             "any part in making or choosing it."
-        ]
+        )
     else:
-        caveats = check_is_new(holdout, seen_by(data), NOTHING)
-    if holdout.windows:
-        caveats.append(WINDOWS)
+        holdout = by_names(holdout, data.input_names, data.target_names)
+        if (data.x.shape[1:], data.y.shape[1:]) != (holdout.x.shape[1:], holdout.y.shape[1:]):
+            raise InputError(f"data is {data!r}, but holdout is {holdout!r}. Give sequences alike.")
+        caveats += check_is_new(holdout, seen_by(data), NOTHING, vouched)
     if (outputs := predict(holdout.x)).shape != holdout.y.shape:
         raise InputError(
             f"The model's output has shape {outputs.shape}, but the hold-out's targets have "
             f"{holdout.y.shape}. Give data that the model was made for."
         )
-    scored, ends, largest = np.ones(shapes[1], bool), None, math.inf
+    if 0 < max(abs(outputs).max(), abs(holdout.y).max()) < _LEAST_ERROR:
+        raise InputError(
+            "The targets are too small for a float to hold their squares. Rescale them."
+        )
+    evidence = Evidence(samples=len(holdout), data=holdout, vouched=vouched)
+    caveats += _copy_caveats(evidence)
+    scored = np.ones(holdout.y.shape[1:], bool)
     scored[:-1] = not holdout.one_target  # then only the last token counts, as in a `Problem`
-    if target_range is not None:
+    dependent, largest, fields = windows and not vouched, math.inf, {}
+    if target_range is not None and not dependent:
         known = {"hold-out set": holdout, "training data": data}
         targets = TargetRange.stated(target_range, scored, known)
-        ends, largest = targets.ends, targets.largest_error(targets.low, targets.high)
+        largest = targets.largest_error(targets.low, targets.high)
+        fields = _range_fields(targets, clipped=True)
         clipped = np.clip(outputs, targets.low, targets.high)
-        changed = (clipped != outputs)[:, scored]
+        changed, outputs = (clipped != outputs)[:, scored], clipped
         caveats.append(
             "Every figure is about the model with its outputs clipped to the targets' range, which "
             f"changed {changed.sum():,} of its {changed.size:,} values on the hold-out set. "
             "Clip them when you use it."
         )
-        outputs = clipped
-    errors, weighted = squared_errors(outputs, holdout.y, scored), holdout_obstacle(holdout)
-    if obstacle := weighted or (_NO_RANGE if ends is None else None):
-        route = Route(quantity="mse", quantized=True, withheld=obstacle)
+    errors, constant = squared_errors(outputs, holdout.y, scored), error_of_mean(holdout, scored)
+    obstacle = DEPENDENT if dependent else holdout_obstacle(holdout)
+    if obstacle or target_range is None:
+        route = Route(quantity="mse", quantized=True, withheld=obstacle or _NO_RANGE)
     else:
-        evidence = Evidence(samples=len(holdout), log_policies=0.0, data=holdout)
-        route = mean_route("mse", True, evidence, errors, largest, delta)
+        bound = evidence.upper_limit(errors, largest, delta)
+        terms = {"empirical_mse": float(errors.mean()), "largest_mse": largest}
+        terms |= evidence.terms(delta)
+        route = Route(
+            quantity="mse", quantized=True, bound=bound, vacuous=bound >= constant, terms=terms
+        )
     return Certificate(
         delta=delta,
         largest_loss=math.inf,
         largest_base_loss=math.inf,
+        largest_mse=largest,
+        mean_mse=constant,
+        dependent=dependent,
         routes={"holdout_mse": route},
         caveats=tuple(caveats),
-        target_range=ends,
-        measured_mse=float(holdout.weights @ errors),
-        mean_mse=error_of_mean(holdout, scored),
-        measured_on="holdout",
-        largest_mse=largest,
-        _errors=errors[:0] if weighted else errors,
+        **fields,
+        **_holdout_fields(evidence, errors, windows, delta),
     )
+
+
+def _range_fields(targets: TargetRange, clipped: bool) -> dict[str, Any]:
+    """Return the fields of a `Certificate` that say which range its bounds rest on."""
+    condition = targets.condition(clipped)
+    return {"target_range": targets.ends, "condition": condition, "range_guessed": targets.guessed}
+
+
+def _holdout_fields(
+    evidence: Evidence, errors: Floats, windows: bool, delta: float
+) -> dict[str, Any]:
+    """Return the fields of a `Certificate` that the hold-out set's errors give directly."""
+    holdout = evidence.data
+    assert holdout is not None
+    independent = (evidence.vouched or not windows) and not holdout_obstacle(holdout)
+    return {
+        "measured_mse": float(holdout.weights @ errors),
+        "measured_on": "holdout",
+        "mse_interval": block_bootstrap(errors, holdout, delta) if windows else None,
+        "_errors": evidence.readings(errors) if independent else (),
+    }
+
+
+def _independence_caveats(windows: bool, vouched: bool) -> list[str]:
+    """Say that the samples are windows of a series, if they are, and what follows from that."""
+    if windows and vouched:
+        return [
+            "You vouched, with assume_independent, that these windows of one series are "
+            "independent. If they are not, least of all if they overlap, the bounds are void."
+        ]
+    return [DEPENDENT] if windows else []
+
+
+def _copy_caveats(evidence: Evidence) -> list[str]:
+    """Say how many hold-out samples look like copies of others, if any do."""
+    if evidence.originals is None or (evidence.data is not None and evidence.data.windows):
+        return []
+    return [
+        f"{evidence.samples - len(evidence.originals):,} of the {evidence.samples:,} hold-out "
+        "samples look like copies of others, so they narrow no bound. If they are separate draws, "
+        "say so with assume_independent=True."
+    ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -17,14 +18,13 @@ from dro_transformer._support import (
     whole_number,
 )
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset
+from dro_transformer.data import Dataset, by_names
 from dro_transformer.layers import (
     MAX_LEVELS,
     TIE_NUDGE,
     Family,
     Lattice,
     Listed,
-    Weights,
     family_of,
     image,
     layer_constant,
@@ -44,6 +44,8 @@ class Geometry:
     measures: bool = False
 
     def __post_init__(self) -> None:
+        self.setting.refuse_linear_path("The paper's analysis")
+        self.setting.loss.require_quadratic("The paper's analysis")
         if self.measures:
             self.setting.require_movable_positions("support='measures'", "Use 'sequences'.")
 
@@ -134,7 +136,9 @@ def output_box(model: Transformer, quantized: bool) -> tuple[Floats, Floats]:
 
 
 def largest_model_loss(model: Transformer, quantized: bool) -> float:
-    """Bound one model's loss on sequences, in the units of the box."""
+    """Bound one model's loss on sequences, in the units of the box. A linear path has no bound."""
+    if model.linear is not None:
+        return math.inf
     return setting_of(model, quantized).loss.largest(*output_box(model, quantized))
 
 
@@ -250,7 +254,7 @@ def constants_of(
     flow = product(*layers)
     accumulation = sum(product(*layers[start:]) for start in range(1, len(layers) + 1))
     diameter, least, state_error = geometry.diameter, geometry.least_distance, geometry.state_error
-    largest_loss = product(diameter, diameter)
+    slope, largest_loss = geometry.setting.loss.slope(diameter), product(diameter, diameter)
     rounding, emphasis = state_error * accumulation, geometry.emphasis
     stretch = max(emphasis * (flow + 2 * rounding / least), 1 / label_weight)
     drift = (emphasis * flow + 1) * (state_error + geometry.measure_error) + emphasis * rounding
@@ -260,21 +264,21 @@ def constants_of(
     if len(lattices) == len(sets):
         weights = max(weight_constant(layer, lattice) for lattice in lattices)
         covering_radius = max(lattice.covering_radius for lattice in lattices)
-        action_error = product(2 * diameter, emphasis, weights, covering_radius, accumulation)
+        action_error = product(slope, emphasis, weights, covering_radius, accumulation)
 
     return LipschitzConstants(
         layers=layers,
         flow=flow,
         log10_flow=log_product(*layers) / math.log(10),
         accumulation=accumulation,
-        loss=2 * diameter * max(emphasis * flow, 1 / label_weight),
-        quantized_loss=min(2 * diameter * stretch, largest_loss / least / min(1.0, label_weight)),
+        loss=slope * max(emphasis * flow, 1 / label_weight),
+        quantized_loss=min(slope * stretch, largest_loss / least / min(1.0, label_weight)),
         weights=weights,
         diameter=diameter,
         least_distance=least,
         state_error=state_error,
         measure_error=geometry.measure_error,
-        quantization_error=2 * diameter * drift,
+        quantization_error=slope * drift,
         action_error=action_error,
     )
 
@@ -319,7 +323,7 @@ def quantization_errors(
     """
     model, data = instance_of(model, "model", Transformer), instance_of(data, "data", Dataset)
     action_levels = whole_number(action_levels, "action_levels", least=2, most=MAX_LEVELS)
-    setting = setting_of(model)
+    setting, data = setting_of(model), by_names(data, model.input_names, model.target_names)
     constants = constants_of(Geometry(setting), own_actions(model))
     x, y = setting.inputs.to_box(data.x), setting.targets.to_box(data.y)
     base = network_of(model, quantized=False).losses(data, quiet=True)
@@ -335,6 +339,7 @@ def quantization_errors(
 
 
 def _state_error(model: Transformer, x: Floats, y: Floats) -> float:
+    """Return the farthest that the grid moves a token of the data or of any layer's output."""
     grid, unrounded = model.grid, [y, x]
     layer = replace(setting_of(model).layer, quantized=False)
     for weights in model.weights:
@@ -343,6 +348,7 @@ def _state_error(model: Transformer, x: Floats, y: Floats) -> float:
 
 
 def _mass_error(setting: Setting, sequences: Floats) -> float:
+    """Return the largest distance between a sequence and the same with its masses rounded."""
     equal, rounded = setting.base.metric.masses, setting.metric.masses
     costs = (((s[:, None] - s) ** 2).sum(axis=-1) + setting.metric.travel for s in sequences)
     return math.sqrt(max(transport_cost(equal, rounded, cost) for cost in costs))
@@ -351,11 +357,12 @@ def _mass_error(setting: Setting, sequences: Floats) -> float:
 def _action_errors(
     model: Transformer, data: Dataset, base_losses: Floats, levels: int
 ) -> dict[str, QuantizationError]:
+    """Round the weights to a lattice, and return how far that moves them and the base loss."""
     lattices, rounded, distances = [], [], []
     for family, weights in zip(own_actions(model), model.weights, strict=True):
         scale = max(float(abs(weight).max()) for weight in weights)
         step = 2 * scale / (levels - 1) or 1.0
-        nearest = Weights(*(np.round((weight + scale) / step) * step - scale for weight in weights))
+        nearest = weights.map(partial(_nearest_level, scale=scale, step=step))
         lattices.append(Lattice(family.widths, levels, scale, family.heads))
         rounded.append(nearest)
         distances.append(math.hypot(*map(np.linalg.norm, map(np.subtract, nearest, weights))))
@@ -367,3 +374,8 @@ def _action_errors(
         "action": QuantizationError(max(distances), max(one.covering_radius for one in lattices)),
         "action_loss": QuantizationError(float(loss_error), loss_bound),
     }
+
+
+def _nearest_level(weight: Floats, scale: float, step: float) -> Floats:
+    """Round to the lattice that starts at ``-scale``."""
+    return np.asarray(np.round((weight + scale) / step) * step - scale)

@@ -21,6 +21,8 @@ from dro_transformer.control import Problem
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall, ball_record
 
+# By whether the model is robust, and whether it is quantized.
+_THEOREMS = {(False, True): "3.5", (False, False): "4.5", (True, True): "5.7", (True, False): "5.9"}
 NO_LATTICE = (
     "Only a lattice of actions has a covering radius, which a bound against all weights needs. "
     "Use ActionSet.lattice in every layer."
@@ -44,6 +46,7 @@ class Concentration:
     def of(
         cls, subject: Transformer | Problem, delta: float, ball: dict[str, Any]
     ) -> "Concentration":
+        """Return it for a model or a problem, and a ball in the form of `ball_record`."""
         if ball["radius"] == 0:
             return cls(Geometry(setting_of(subject)), 0.0, 1.0, delta)
         geometry = Geometry(setting_of(subject), not SUPPORTS[ball["support"]].of_sequences)
@@ -228,6 +231,7 @@ def excess_bound(
     all_weights: bool,
     solver_gap: float = 0.0,
 ) -> PaperBound:
+    """Add up the terms of the theorem for a class of policies, a ball and a number of samples."""
     geometry, radius = concentration.geometry, concentration.radius
     constants = constants_of(geometry, policy_class(subject), concentration.label_weight)
     distance = concentration.distance(samples)
@@ -240,7 +244,7 @@ def excess_bound(
     }
     value = sum(summands.values())
     return PaperBound(
-        theorem=theorem_number(radius, quantized),
+        theorem=_THEOREMS[radius > 0, quantized],
         value=value,
         vacuous=value >= setting_of(subject).loss.largest(),
         terms={
@@ -253,9 +257,3 @@ def excess_bound(
         },
         _concentration=concentration,
     )
-
-
-def theorem_number(radius: float, quantized: bool) -> str:
-    if radius == 0:
-        return "3.5" if quantized else "4.5"
-    return "5.7" if quantized else "5.9"

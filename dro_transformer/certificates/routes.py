@@ -1,298 +1,251 @@
 """The table of routes: what each bounds, what it assumes, and its share of ``δ``."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Floats, product
-from dro_transformer.certificates.assumptions import (
-    HOLD_OUT,
-    TargetRange,
-    class_obstacle,
-    holdout_obstacle,
-)
-from dro_transformer.certificates.certificate import Route
-from dro_transformer.certificates.confidence import Evidence, lower_limit
+from dro_transformer._support import Budget, product
+from dro_transformer.certificates.assumptions import Hypotheses, Withheld
+from dro_transformer.certificates.certificate import Quantity, Route, best_bound
+from dro_transformer.certificates.confidence import Evidence, Proved, lower_limit
 from dro_transformer.certificates.constants import Geometry, constants_of, own_actions, policy_class
-from dro_transformer.certificates.paper import Concentration, PaperBound, ball_obstacle
-from dro_transformer.data import Dataset
-from dro_transformer.layers import distinct_count, family_of
-from dro_transformer.model import (
-    Training,
-    Transformer,
-    error_of_mean,
-    losses_and_errors,
-    network_of,
-    setting_of,
-)
-from dro_transformer.robust import SUPPORTS, WassersteinBall, kind_of
+from dro_transformer.certificates.paper import NO_LATTICE, Concentration, excess_bound
+from dro_transformer.certificates.shift import ShiftBounds, quadratic_shift_bound
+from dro_transformer.model import Training, setting_of
 
-# The routes that bound a mean from its samples: which samples, which mean, and of which model.
-SAMPLED: dict[str, tuple[str, Literal["mse", "risk"], bool]] = {
-    f"{kind}{'_mse' * (quantity == 'mse')}{'_base' * (not quantized)}": (kind, quantity, quantized)
-    for quantity in get_args(Literal["mse", "risk"])
-    for kind in ("finite_class", "holdout")
-    for quantized in (True, False)
+
+class Event(NamedTuple):
+    """An event that ``δ`` pays for, in proportion to its weight.
+
+    `obstacles` names the attributes of `Hypotheses` that must be None for it to be of use.
+    """
+
+    weight: int
+    obstacles: tuple[str, ...]
+
+
+EVENTS = {
+    "finite_class_mse": Event(12, ("unfixed_class", "unrecorded_error")),
+    "finite_class_mse_base": Event(1, ("unfixed_class", "unrecorded_error")),
+    "holdout_mse": Event(12, ("no_holdout",)),
+    "holdout_mse_base": Event(1, ("no_holdout",)),
+    "finite_class": Event(8, ("unbounded_loss", "unfixed_class", "unrecorded_risk")),
+    "finite_class_base": Event(1, ("unbounded_loss", "unfixed_class", "unrecorded_risk")),
+    "holdout": Event(8, ("unbounded_loss", "no_holdout")),
+    "holdout_base": Event(1, ("unbounded_loss", "no_holdout")),
+    "best_policy": Event(2, ("unbounded_loss", "unfixed_class", "no_empirical_search")),
+    "shift": Event(4, ("no_ball", "no_shift_samples")),
+    "shift_base": Event(1, ("no_ball", "no_shift_samples", "no_base_attack")),
+    "concentration": Event(1, ("unbounded_loss", "unfixed_class", "outside_theorems")),
 }
-# How δ is split among the events that apply.
-_WEIGHTS = {
-    "finite_class_mse": 12, "finite_class": 8, "finite_class_mse_base": 1, "finite_class_base": 1,
-    "holdout_mse": 12, "holdout": 8, "holdout_mse_base": 1, "holdout_base": 1,
-    "shift": 4, "shift_base": 1, "best_policy": 2, "concentration": 1,
-}  # fmt: skip
-_GIVE_DATA = "Give the training samples as data=."
 
 
-def training_ball(model: Transformer) -> WassersteinBall | None:
-    """Return the ball that a model was trained on, unless it had none or listed scenarios."""
-    training = model.provenance.training
-    if training is None or training.support not in SUPPORTS:
-        return None
-    support: Any = training.support
-    return WassersteinBall(training.radius, training.label_weight, training.order, support)
+class Rule(NamedTuple):
+    """A route: what it bounds, for which model, on which of the `EVENTS`, and by which method."""
+
+    quantity: Quantity
+    quantized: bool
+    event: str
+    prove: Callable[["Prover", "Rule"], Proved]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Hypotheses:
-    """The checked arguments of `certify`. `empirical` records a search of the class at radius 0."""
+@dataclass
+class Prover:
+    """Takes the `ROUTES` in order, so that a route may use those before it."""
 
-    model: Transformer
-    data: Dataset | None
-    holdout: Dataset | None
-    ball: WassersteinBall | None
-    empirical: Training | None
-    targets: TargetRange
-    assume_fixed: bool
+    known: Hypotheses
+    delta: float
+    accuracy: float | None
+    budget: Budget
+    routes: dict[str, Route] = field(default_factory=dict)
+
+    def prove_all(self) -> dict[str, Route]:
+        """Return every route by name, with its bound or the reason why it is withheld."""
+        training = self.known.model.provenance.training
+        for name, rule in ROUTES.items():
+            if training is not None and training.radius:
+                name = name.replace("3.5", "5.7").replace("4.5", "5.9")
+            route = Route(quantity=rule.quantity, quantized=rule.quantized)
+            try:
+                if obstacle := self._obstacle(rule.event):
+                    raise Withheld(obstacle)
+                bound, terms = rule.prove(self, rule)
+                route = replace(route, bound=bound, terms=terms, vacuous=self._vacuous(rule, bound))
+            except Withheld as reason:
+                route = replace(route, withheld=str(reason))
+            self.routes[name] = route
+        return self.routes
 
     @cached_property
-    def obstacles(self) -> dict[str, str | None]:
-        """For each event that ``δ`` pays for, why it is of no use, if it is not."""
-        training = self.model.provenance.training
-        unfixed = class_obstacle(self.model.provenance, self.assume_fixed)
-        unmeasured = unrecorded = unsearched = None
-        if self.data is None and (training is None or training.train_mse is None):
-            unrecorded = f"The model does not record its error on its training set. {_GIVE_DATA}"
-            unmeasured = unrecorded if training is None else None
-        if self.empirical is None:
-            unsearched = (
-                "Only a search at radius 0, on rounded targets, bounds every policy's empirical "
-                "risk from below. Solve the problem without a ball, and give that as empirical=."
-            )
-        if training is None:
-            unsolved: str | None = "No search chose this policy. Train it with solve."
-        else:
-            unsolved = ball_obstacle(asdict(training))
-        holdout, missing = holdout_obstacle(self.holdout), {"risk": unmeasured, "mse": unrecorded}
-        unshifted = self._ball_obstacle or (holdout and (unfixed or self._shift_data_obstacle))
-        return {
-            name: holdout if kind == "holdout" else unfixed or missing[quantity]
-            for name, (kind, quantity, _) in SAMPLED.items()
-        } | {
-            "best_policy": unfixed or unsearched,
-            "shift": unshifted,
-            "shift_base": unshifted or (None if self._raw else "The base model has no grid."),
-            "concentration": unfixed or unsolved,
-        }
-
-    def shares(self, delta: float) -> dict[str, float]:
-        """Split ``δ`` among the events that apply.
+    def shares(self) -> dict[str, float]:
+        """``δ``, split among the events that apply.
 
         The split must not depend on the samples' values. A radius that the data chose can open or
         close routes, so then those get their shares even when they are closed.
         """
-        events = [event for event, obstacle in self.obstacles.items() if not obstacle]
-        if (provenance := self.model.provenance).radius != "fixed":
-            events += ["shift", *["shift_base"] * self._raw] if self.ball is None else []
-            if not class_obstacle(provenance, self.assume_fixed):
-                events += ["best_policy", "concentration"]
-        total = sum(_WEIGHTS[event] for event in set(events))
-        return {event: delta * _WEIGHTS[event] / total for event in events}
+        known, events = self.known, {event for event in EVENTS if not self._obstacle(event)}
+        if known.model.provenance.radius != "fixed":
+            if known.stated_ball is None:
+                events |= {"shift"} if known.no_base_attack else {"shift", "shift_base"}
+            if not known.unfixed_class:
+                events |= {"best_policy", "concentration"}
+        total = sum(EVENTS[event].weight for event in events)
+        return {event: self.delta * EVENTS[event].weight / total for event in events}
 
-    @cached_property
-    def refutation(self) -> str | None:
-        """Why the targets' range cannot be right, if the samples show that."""
-        if self.holdout is None or not (outside := self.targets.describe_outside(self.holdout)):
-            return None
-        return (
-            f"In the hold-out set, {outside}, so that range bounds no error. Certify with a "
-            "target_range= that holds every possible target, or read the bounds on quantiles."
-        )
+    def _obstacle(self, event: str) -> str | None:
+        """Return the first of an event's assumptions that fails, or None."""
+        names = ("dependent_samples", *EVENTS[event].obstacles)
+        return next(filter(None, (getattr(self.known, name) for name in names)), None)
 
-    @cached_property
-    def on_training(self) -> Evidence:
-        provenance = self.model.provenance
-        layer, families = setting_of(self.model).layer, map(family_of, provenance.action_sets)
-        log_policies = sum(math.log(distinct_count(family, layer)) for family in families)
-        return Evidence(samples=provenance.samples, log_policies=log_policies, data=self.data)
+    def _vacuous(self, rule: Rule, bound: float) -> bool:
+        """Whether a bound is no better than the range of the loss, or a constant's error."""
+        known = self.known
+        if rule.quantity == "best_risk":
+            return bound <= 1e-9 * known.largest_loss[True]
+        if rule.quantity in ("mse", "shifted_mse"):
+            constant = math.inf if known.mean_mse is None else known.mean_mse
+            return bound >= min(known.largest_mse[rule.quantized], constant)
+        return bound >= known.largest_loss[rule.quantized]
 
-    @cached_property
-    def on_holdout(self) -> Evidence:
-        assert self.holdout is not None
-        return Evidence(samples=len(self.holdout), log_policies=0.0, data=self.holdout)
+    def finite_class(self, rule: Rule) -> Proved:
+        """Bound a mean from the training samples, with a union over all policies."""
+        return self._mean(rule, self.known.on_training)
 
-    def losses(self, data: Dataset | None, quantity: str, quantized: bool) -> Floats | float:
-        """Return each sample's loss or error or, without samples, the mean that training left."""
-        if data is None:
-            name = f"{'' if quantized else 'base_'}train_{quantity}"
-            return float(getattr(self.model.provenance.training, name))
-        return losses_and_errors(network_of(self.model, quantized), data)[quantity == "mse"]
+    def holdout(self, rule: Rule) -> Proved:
+        """Bound a mean from the hold-out set."""
+        return self._mean(rule, self.known.on_holdout)
 
-    def measurements(self) -> dict[str, Any]:
-        """Return a certificate's fields for the errors of the model and of the mean."""
-        training, data = self.model.provenance.training, self.holdout or self.data
-        if data is None:
-            if training is None or training.train_mse is None:
-                return {}
-            found = {"measured_mse": training.train_mse, "mean_mse": training.mean_mse}
-            return found | {"measured_on": "training"}
-        errors = np.asarray(self.losses(data, "mse", True))
-        return {
-            "measured_mse": float(data.weights @ errors),
-            "mean_mse": error_of_mean(data, self.targets.scored),
-            "measured_on": "training" if self.holdout is None else "holdout",
-            "_errors": errors[:0] if self.obstacles["holdout"] else errors,
+    def _mean(self, rule: Rule, evidence: Evidence) -> Proved:
+        """Return the upper confidence limit on the model's mean squared error, or on its risk."""
+        known, delta = self.known, self.shares[rule.event]
+        largest, name = known.largest_loss[rule.quantized], "largest_loss"
+        if rule.quantity == "mse":
+            delta *= known.unrefuted_range().share
+            largest, name = known.largest_mse[rule.quantized], "largest_mse"
+        losses = known.losses(evidence.data, rule.quantity, rule.quantized)
+        terms = {f"empirical_{rule.quantity}": float(np.mean(losses)), name: largest}
+        return evidence.upper_limit(losses, largest, delta), terms | evidence.terms(delta)
+
+    def best_policy(self, rule: Rule) -> Proved:
+        """Bound the least true risk from below, from the search's bound on all empirical risks.
+
+        The truly best policy does not depend on the samples, so there is no union to pay for. It is
+        not known either, so its loss has only the range that all policies share.
+        """
+        known, delta = self.known, self.shares[rule.event]
+        assert known.empirical is not None
+        setting, samples = setting_of(known.model), known.samples_without_copies()
+        optimum, largest, error = known.empirical.lower_bound, setting.loss.largest(), 0.0
+        if not rule.quantized:
+            error = constants_of(Geometry(setting), policy_class(known.model)).quantization_error
+        bound = max(lower_limit(optimum, largest, -math.log(delta) / samples) - error, 0.0)
+        terms = {"empirical_optimum": optimum, "quantization": error, "largest_loss": largest}
+        return bound, terms | {"samples": samples, "delta": delta}
+
+    def excess(self, rule: Rule) -> Proved:
+        """Subtract the bound on the best policy's risk from the best bound on the model's."""
+        best, _ = self.best_policy(rule)
+        largest = self.known.largest_loss[rule.quantized]
+        risk = best_bound(self.routes, "risk", rule.quantized, largest)
+        return max(risk - best, 0.0), {"risk_bound": risk, "best_risk_bound": best}
+
+    def concentration(self, rule: Rule) -> Proved:
+        """Bound the risk by the training objective and the true law's distance from the ball."""
+        training, near, samples = self._concentration
+        constants = constants_of(near.geometry, own_actions(self.known.model), near.label_weight)
+        return training.value + product(constants.quantized_loss, near.beyond_ball(samples)), {
+            "objective": training.value,
+            "lipschitz": constants.quantized_loss,
+            "concentration": near.distance(samples),
+            "radius": near.covered_radius,
+            "samples": samples,
+            "delta": near.delta,
         }
 
-    @cached_property
-    def shift_ball(self) -> WassersteinBall | None:
-        return self.ball or training_ball(self.model)
-
-    def shift_evidence(self, delta: float) -> Evidence:
-        """Return the samples that promise the better bound, judged by their number alone."""
-        usable = []
-        if not (self.obstacles["finite_class"] or self._shift_data_obstacle):
-            usable.append(self.on_training)
-        if not self.obstacles["holdout"]:
-            usable.append(self.on_holdout)
-        return min(usable, key=lambda evidence: evidence.price(delta))
-
-    @property
-    def _raw(self) -> bool:
-        return self.shift_ball is not None and kind_of(self.shift_ball).raw
-
-    @property
-    def _ball_obstacle(self) -> str | None:
-        ball, training = self.shift_ball, self.model.provenance.training
-        listed = training and training.support not in SUPPORTS
-        if kind_of(ball).listed if ball else listed:
-            return (
-                "The ball is a list of scenarios, which can miss the shift that matters. Give a "
-                'ball with the support "continuous" or "sequences".'
-            )
-        if ball is None or ball.radius == 0:
-            return "No shift was named. Say with ball= how large it may be."
-        return None
-
-    @property
-    def _shift_data_obstacle(self) -> str | None:
-        if self.data is None:
-            return f"A saved model does not hold its samples. {_GIVE_DATA}"
-        if self.ball is None and self.model.provenance.radius != "fixed":
-            return f"The data chose the ball. Give one that was fixed in advance. Or: {HOLD_OUT}"
-        return None
-
-
-def mean_route(
-    quantity: Literal["mse", "risk"],
-    quantized: bool,
-    evidence: Evidence,
-    losses: Floats | float,
-    largest: float,
-    delta: float,
-) -> Route:
-    """The finite-class bound. On a hold-out set the class is the one policy."""
-    bound = evidence.upper_limit(losses, largest, delta)
-    terms = {
-        f"empirical_{quantity}": float(np.mean(losses)),
-        "largest_loss" if quantity == "risk" else "largest_mse": largest,
-    }
-    return Route(
-        quantity=quantity,
-        quantized=quantized,
-        bound=bound,
-        vacuous=bound >= largest,
-        terms=terms | evidence.terms(delta),
-    )
-
-
-def best_policy_route(model: Transformer, optimum: float, quantized: bool, delta: float) -> Route:
-    """Bound the least true risk from below, given that no empirical risk is below `optimum`.
-
-    The truly best policy does not depend on the samples, so there is no union to pay for. It is
-    not known either, so its loss has only the range that all policies share.
-    """
-    setting, samples = setting_of(model), model.provenance.samples
-    largest = setting.loss.largest()
-    error = 0.0
-    if not quantized:
-        error = constants_of(Geometry(setting), policy_class(model)).quantization_error
-    bound = max(lower_limit(optimum, largest, -math.log(delta) / samples) - error, 0.0)
-    return Route(
-        quantity="best_risk",
-        quantized=quantized,
-        bound=bound,
-        vacuous=bound <= 1e-9 * largest,  # a loss is at least 0 anyway
-        terms={
-            "empirical_optimum": optimum,
-            "quantization": error,
-            "largest_loss": largest,
-            "samples": samples,
-            "delta": delta,
-        },
-    )
-
-
-def excess_route(risk_bound: float, best: Route, largest: float) -> Route:
-    assert best.bound is not None
-    bound = max(risk_bound - best.bound, 0.0)
-    return Route(
-        quantity="excess_risk",
-        quantized=best.quantized,
-        bound=bound,
-        vacuous=bound >= largest,
-        terms={"risk_bound": risk_bound, "best_risk_bound": best.bound},
-    )
-
-
-def concentration_route(
-    model: Transformer, value: float, concentration: Concentration, largest: float
-) -> Route:
-    """The training objective bounds the true risk, up to how far outside the ball the truth is."""
-    samples = model.provenance.samples
-    constants = constants_of(concentration.geometry, own_actions(model), concentration.label_weight)
-    bound = value + product(constants.quantized_loss, concentration.beyond_ball(samples))
-    return Route(
-        quantity="risk",
-        quantized=True,
-        bound=bound,
-        vacuous=bound >= largest,
-        terms={
-            "objective": value,
-            "lipschitz": constants.quantized_loss,
-            "concentration": concentration.distance(samples),
-            "radius": concentration.covered_radius,
-            "samples": samples,
-            "delta": concentration.delta,
-        },
-    )
-
-
-def theorem_route(
-    bound: PaperBound, quantized: bool, largest: float, delta: float, accuracy: float | None
-) -> Route:
-    accuracy = accuracy or largest
-    return Route(
-        quantity="excess_risk",
-        quantized=quantized,
-        bound=bound.value,
-        vacuous=bound.value >= largest,
-        terms={
-            **bound.terms,
-            "delta": delta,
+    def theorem(self, rule: Rule, all_weights: bool = False) -> Proved:
+        """Evaluate the paper's theorem for this model, with the solver's gap added."""
+        (training, near, samples), model = self._concentration, self.known.model
+        gap = max(training.value - training.lower_bound, 0.0)
+        bound = excess_bound(model, near, samples, rule.quantized, all_weights, gap)
+        accuracy = self.accuracy or self.known.largest_loss[rule.quantized]
+        return bound.value, bound.terms | {
+            "delta": near.delta,
             "accuracy": accuracy,
             "log10_samples_needed": bound.log10_samples_needed(accuracy),
-        },
-    )
+        }
+
+    def theorem_for_all_weights(self, rule: Rule) -> Proved:
+        """Evaluate that theorem against all weights in the box of the model's lattices."""
+        if not all(actions.covering_radius for actions in self.known.model.provenance.action_sets):
+            raise Withheld(NO_LATTICE)
+        return self.theorem(rule, all_weights=True)
+
+    @property
+    def _concentration(self) -> tuple[Training, Concentration, int]:
+        """The record of training, how near its samples are to the true law, and their number."""
+        model, samples = self.known.model, self.known.samples_without_copies()
+        training = model.provenance.training
+        assert training is not None
+        delta = self.shares["concentration"]
+        return training, Concentration.of(model, delta, asdict(training)), samples
+
+    def shifted_mse(self, rule: Rule) -> Proved:
+        """Bound the mean squared error under every shift of the raw data's true law."""
+        known, targets = self.known, self.known.unrefuted_range()
+        if known.needs_quadratic_bound:
+            return quadratic_shift_bound(known, self.shares["shift"] * targets.share, self.budget)
+        return self._shifts.mse(targets)
+
+    def shifted_risk(self, rule: Rule) -> Proved:
+        """Bound the risk over the ball around the true law, as `worst_case` defines it."""
+        return self._shifts.risk()
+
+    def raw_shifted_risk(self, rule: Rule) -> Proved:
+        """Bound the risk under every shift of the raw data, for the quantized or the base model."""
+        proved = self._shifts.raw_risk(rule.quantized)
+        if rule.quantized or "shift_base" not in self.shares:
+            return proved
+        attacked = self._shifts.base_risk(self.shares["shift_base"], self.budget)
+        return min(proved, attacked, key=lambda one: one[0])
+
+    @cached_property
+    def _shifts(self) -> ShiftBounds:
+        """The attack that all routes under shift share. It leaves time for the base model's."""
+        if self.known.needs_quadratic_bound:
+            raise Withheld(
+                "Under the ball of a shift, or with a linear path, only the mean squared error is "
+                "bounded. Read the route shift_mse."
+            )
+        budget = self.budget.share(0.5 if "shift_base" in self.shares else 1.0)
+        return ShiftBounds(self.known, self.shares["shift"], budget)
+
+
+# A robust model's theorems are 5.7 and 5.9, in the places of 3.5 and 4.5.
+ROUTES = {
+    "finite_class_mse": Rule("mse", True, "finite_class_mse", Prover.finite_class),
+    "finite_class_mse_base": Rule("mse", False, "finite_class_mse_base", Prover.finite_class),
+    "holdout_mse": Rule("mse", True, "holdout_mse", Prover.holdout),
+    "holdout_mse_base": Rule("mse", False, "holdout_mse_base", Prover.holdout),
+    "finite_class": Rule("risk", True, "finite_class", Prover.finite_class),
+    "finite_class_base": Rule("risk", False, "finite_class_base", Prover.finite_class),
+    "holdout": Rule("risk", True, "holdout", Prover.holdout),
+    "holdout_base": Rule("risk", False, "holdout_base", Prover.holdout),
+    "concentration": Rule("risk", True, "concentration", Prover.concentration),
+    "best_policy": Rule("best_risk", True, "best_policy", Prover.best_policy),
+    "excess": Rule("excess_risk", True, "best_policy", Prover.excess),
+    "best_policy_base": Rule("best_risk", False, "best_policy", Prover.best_policy),
+    "excess_base": Rule("excess_risk", False, "best_policy", Prover.excess),
+    "shift_mse": Rule("shifted_mse", True, "shift", Prover.shifted_mse),
+    "shift": Rule("shifted_risk", True, "shift", Prover.shifted_risk),
+    "raw_shift": Rule("shifted_risk", True, "shift", Prover.raw_shifted_risk),
+    "raw_shift_base": Rule("shifted_risk", False, "shift", Prover.raw_shifted_risk),
+    "theorem_3.5": Rule("excess_risk", True, "concentration", Prover.theorem),
+    "theorem_4.5": Rule("excess_risk", False, "concentration", Prover.theorem),
+    "theorem_4.5_all_weights": Rule(
+        "excess_risk", False, "concentration", Prover.theorem_for_all_weights
+    ),
+}

@@ -1,66 +1,109 @@
-"""The risk under any shift within a radius of the true law."""
+"""The error and the risk under any shift within a ball around the true law.
+
+For a fixed multiplier ``γ``, weak duality bounds that worst case by ``γ ρ^p + E φ_γ``, where
+``φ_γ`` is a sample's largest loss less ``γ`` times the cost of moving it. That is a bounded loss
+like any other. A confidence limit rises with each sample's value, so any upper bounds on ``φ_γ``
+serve, even ones that depend on the clock or on the other samples.
+"""
 
 import math
 
 import numpy as np
 
-from dro_transformer._support import Floats, product
-from dro_transformer.certificates.assumptions import TargetRange
-from dro_transformer.certificates.certificate import Quantity, Route
-from dro_transformer.certificates.confidence import Evidence
-from dro_transformer.certificates.constants import (
-    Geometry,
-    constants_of,
-    largest_model_loss,
-    own_actions,
-)
+from dro_transformer._support import Budget, Floats, product
+from dro_transformer.certificates.assumptions import Hypotheses, TargetRange, Withheld
+from dro_transformer.certificates.confidence import Proved
+from dro_transformer.certificates.constants import Geometry, constants_of, own_actions
 from dro_transformer.data import Dataset
-from dro_transformer.model import Setting, Transformer, setting_of
+from dro_transformer.model import Setting, setting_of
 from dro_transformer.robust import WassersteinBall, dual_upper_bounds, ground_cost, kind_of
-from dro_transformer.search import Run
-
-SHIFT_ROUTES: dict[str, tuple[Quantity, bool]] = {  # name: the quantity, and whether quantized
-    "shift_mse": ("shifted_mse", True),
-    "shift": ("shifted_risk", True),
-    "raw_shift": ("shifted_risk", True),
-    "raw_shift_base": ("shifted_risk", False),
-}
 
 _MULTIPLIERS = 32
-_FINER = 30  # how far below a step of the grid the multipliers price the moves of raw samples
+_FINER = 30  # under a raw ball, the multipliers reach moves this many times shorter than a step
 
 
-class _Dual:
-    """Upper bounds on each sample's ``φ_γ``, in one row for each ``γ``.
+def quadratic_shift_bound(known: Hypotheses, delta: float, budget: Budget) -> Proved:
+    """Bound the mean squared error under shift from the hold-out set, by the quadratic bound."""
+    raise Withheld("No bound under shift covers this model and ball.")
 
-    The confidence limit rises with each sample's value, so any upper bounds serve, even ones that
-    depend on the clock or on the other samples.
-    """
 
-    def __init__(
-        self,
-        ball: WassersteinBall,
-        gammas: Floats,
-        values: Floats,
-        largest_loss: float,
-        evidence: Evidence,
-        delta: float,
-    ):
-        self._ball, self._gammas, self._largest = ball, gammas, largest_loss
-        self._evidence, self._delta = evidence, delta
-        self._values = np.minimum(values, largest_loss)
-        self._means = self._values.mean(axis=1)
+class ShiftBounds:
+    """The bounds that one attack on each sample in the box gives, with a union over ``γ``."""
 
-    def least(self, radius: float) -> tuple[float, dict[str, float]]:
-        """Return the least confidence limit on ``γ ρ^p + E φ_γ``, and its terms."""
-        ball, gammas, values, means = self._ball, self._gammas, self._values, self._means
-        evidence, largest, share = self._evidence, self._largest, self._delta / len(gammas)
+    def __init__(self, known: Hypotheses, delta: float, budget: Budget):
+        assert known.ball is not None
+        self._known, self._ball, self._delta = known, known.ball, delta
+        self._setting, self._evidence = setting_of(known.model), known.shift_evidence(delta)
+        self._raw = kind_of(self._ball).raw
+        self._geometry = geometry = Geometry(self._setting, not kind_of(self._ball).of_sequences)
+        self._gammas = _multipliers(geometry, self._ball, _FINER if self._raw else 1)
+        self._largest = geometry.diameter**2 if geometry.measures else known.largest_loss[True]
+        self._duals = self._attack(budget, quantized=True)
+
+    def risk(self) -> Proved:
+        """Bound the quantized model's risk over the ball, as `worst_case` defines it."""
+        return self._at_radius(self._ball.radius, 0.0)
+
+    def raw_risk(self, quantized: bool) -> Proved:
+        """Bound the risk under shifts of the raw data, by paying for what the grid rounds."""
+        ball, geometry, radius, error = self._ball, self._geometry, self._ball.radius, 0.0
+        if not self._raw:
+            sides = 1 + ball.label_weight if ground_cost(ball).moves_targets else 1
+            radius += 2 * sides * (geometry.state_error + geometry.measure_error)
+        if not quantized:
+            own = own_actions(self._known.model)
+            error = constants_of(Geometry(self._setting), own).quantization_error
+        elif self._raw:  # the ball is the right one, and only the targets are still to be rounded
+            root = math.sqrt(self.risk()[0])
+            error = product(geometry.state_error, 2 * root + geometry.state_error)
+        return self._at_radius(radius, error)
+
+    def base_risk(self, delta: float, budget: Budget) -> Proved:
+        """Bound the base model's risk over a continuous ball, by an attack of its own."""
+        duals = self._attack(budget, quantized=False)
+        return self._least_limit(duals, self._known.largest_loss[False], self._ball.radius, delta)
+
+    def mse(self, targets: TargetRange) -> Proved:
+        """Carry the bound under a shift of the raw data into the user's units.
+
+        Undoing the rounding or the clipping of the targets adds at most its size to the root.
+        """
+        geometry, units = Geometry(self._setting), self._setting.targets
+        if not geometry.keeps_positions:
+            raise Withheld(
+                "This loss lets tokens trade places or mass, so it does not bound a squared error. "
+                "Train with the default position_weight and resolution."
+            )
+        risk, _ = self.risk() if self._raw else self.raw_risk(quantized=True)
+        scales = units.scale[targets.scored.any(axis=0)]
+        scale = float(scales.max()) / math.sqrt(len(scales))
+        rounding = 0.0 if self._raw else scale * geometry.state_error
+        clipping = targets.overshoot(units.low, units.high)
+        root = scale * math.sqrt(risk) + rounding + clipping
+        terms = {"shifted_risk": risk, "scale": scale, "rounding": rounding, "clipping": clipping}
+        return product(root, root), terms
+
+    def _attack(self, budget: Budget, quantized: bool) -> Floats:
+        """Return upper bounds on each sample's ``φ_γ``, in one row for each ``γ``."""
+        assert self._evidence.data is not None
+        model, data = self._known.model, _clipped(self._evidence.data, self._setting)
+        return dual_upper_bounds(model, data, self._ball, self._gammas, budget, quantized)
+
+    def _at_radius(self, radius: float, error: float) -> Proved:
+        """Return the quantized model's bound at a radius, plus a quantization error."""
+        bound, terms = self._least_limit(self._duals, self._largest, radius, self._delta)
+        return bound + error, terms | {"quantized_radius": radius, "quantization": error}
+
+    def _least_limit(self, duals: Floats, largest: float, radius: float, delta: float) -> Proved:
+        """Return the least, over ``γ``, of the confidence limits on ``γ ρ^p + E φ_γ``."""
+        ball, gammas, evidence = self._ball, self._gammas, self._evidence
+        duals = np.minimum(duals, largest)
         transport = [product(gamma, *[radius] * ball.order) for gamma in gammas]
-        bound, best = math.inf, 0
+        means, bound, best = duals.mean(axis=1), math.inf, 0
         for index in np.argsort(least := transport + means).tolist():
             if least[index] < bound:  # a confidence limit is at least the mean
-                found = transport[index] + evidence.upper_limit(values[index], largest, share)
-                bound, best = min((bound, best), (found, index))
+                limit = evidence.upper_limit(duals[index], largest, delta / len(gammas))
+                bound, best = min((bound, best), (transport[index] + limit, index))
         return bound, {
             "radius": ball.radius,
             "label_weight": ball.label_weight,
@@ -69,92 +112,8 @@ class _Dual:
             "multipliers": len(gammas),
             "empirical_dual": float(means[best]),
             "largest_loss": largest,
-            **evidence.terms(self._delta),
+            **evidence.terms(delta),
         }
-
-
-def shift_routes(
-    model: Transformer, ball: WassersteinBall, evidence: Evidence, delta: float, run: Run
-) -> dict[str, Route]:
-    """Bound the quantized model's risk under shift, and carry that to raw data and to its base."""
-    assert evidence.data is not None
-    setting, raw = setting_of(model), kind_of(ball).raw
-    geometry = Geometry(setting, not kind_of(ball).of_sequences)
-    largest = largest_model_loss(model, quantized=True)
-    reachable = geometry.diameter**2 if geometry.measures else largest
-    gammas = _multipliers(geometry, ball, _FINER if raw else 1)
-    duals = dual_upper_bounds(model, _clipped(evidence.data, setting), ball, gammas, run)
-    dual = _Dual(ball, gammas, duals, reachable, evidence, delta)
-
-    def route(radius: float, quantized: bool, ceiling: float, error: float = 0.0) -> Route:
-        bound, terms = dual.least(radius)
-        return Route(
-            quantity="shifted_risk",
-            quantized=quantized,
-            bound=bound + error,
-            vacuous=bound + error >= ceiling,
-            terms=terms | {"quantized_radius": radius, "quantization": error},
-        )
-
-    shift, radius, rounding = route(ball.radius, True, reachable), ball.radius, 0.0
-    if raw:  # the ball is the right one, and only the targets are still to be rounded
-        root = math.sqrt(shift.bound or 0.0)
-        rounding = product(geometry.state_error, 2 * root + geometry.state_error)
-    else:
-        sides = 1 + ball.label_weight if ground_cost(ball).moves_targets else 1
-        radius += 2 * sides * (geometry.state_error + geometry.measure_error)
-    error = constants_of(Geometry(setting), own_actions(model)).quantization_error
-    return {
-        "shift": shift,
-        "raw_shift": route(radius, True, largest, rounding),
-        "raw_shift_base": route(radius, False, largest_model_loss(model, False), error),
-    }
-
-
-def base_shift_route(
-    model: Transformer, ball: WassersteinBall, evidence: Evidence, delta: float, run: Run
-) -> Route:
-    """Bound the same for the base model, from its own ``φ_γ`` over the continuous ball."""
-    assert evidence.data is not None
-    setting, largest = setting_of(model), largest_model_loss(model, quantized=False)
-    gammas, data = _multipliers(Geometry(setting), ball, _FINER), _clipped(evidence.data, setting)
-    duals = dual_upper_bounds(model, data, ball, gammas, run, quantized=False)
-    bound, terms = _Dual(ball, gammas, duals, largest, evidence, delta).least(ball.radius)
-    return Route(
-        quantity="shifted_risk", quantized=False, bound=bound, vacuous=bound >= largest, terms=terms
-    )
-
-
-def shifted_mse_route(
-    model: Transformer, ball: WassersteinBall, shifts: dict[str, Route], targets: TargetRange
-) -> Route:
-    """Carry a bound under a shift of the raw data into the user's units.
-
-    Undoing the rounding or the clipping of the targets adds at most its size to the error's root.
-    """
-    setting = setting_of(model)
-    if not (geometry := Geometry(setting)).keeps_positions:
-        withheld = (
-            "This loss lets tokens trade places or mass, so it does not bound a squared error. "
-            "Train with the default position_weight and resolution."
-        )
-        return Route(quantity="shifted_mse", quantized=True, withheld=withheld)
-    raw, units = kind_of(ball).raw, setting.targets
-    risk = shifts["shift" if raw else "raw_shift"].bound
-    assert risk is not None
-    scales = units.scale[targets.scored.any(axis=0)]
-    scale = float(scales.max()) / math.sqrt(len(scales))
-    rounding = 0.0 if raw else scale * geometry.state_error
-    clipping = targets.overshoot(units.low, units.high)
-    root = scale * math.sqrt(risk) + rounding + clipping
-    bound = product(root, root)
-    return Route(
-        quantity="shifted_mse",
-        quantized=True,
-        bound=bound,
-        vacuous=bound >= targets.largest_model_error(model, quantized=True),
-        terms={"shifted_risk": risk, "scale": scale, "rounding": rounding, "clipping": clipping},
-    )
 
 
 def _clipped(data: Dataset, setting: Setting) -> Dataset:

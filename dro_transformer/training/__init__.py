@@ -1,7 +1,8 @@
-"""Solving, comparing, task presets, refinement and the estimator."""
+"""The ways to train a model, prediction intervals, and the scikit-learn estimator."""
 
 from dro_transformer.training.certified import train_certified
 from dro_transformer.training.gradient import train_by_gradient
+from dro_transformer.training.overlap import are_same, check_is_new
 from dro_transformer.training.refining import refine
 from dro_transformer.training.solving import (
     RadiusChoice,
@@ -12,5 +13,6 @@ from dro_transformer.training.solving import (
     radius_path,
     solve,
     solve_with,
+    training_ball,
 )
 from dro_transformer.training.trainer import Trainer, default_problem, with_radius_zero

@@ -20,8 +20,9 @@ from dro_transformer._support import (
 )
 from dro_transformer.control import Interrupted, Problem, Solution, empirical_law, keeping
 from dro_transformer.data import Dataset, by_names, fold_rows
-from dro_transformer.model import having_seen, network_of, setting_of, with_provenance
+from dro_transformer.model import Transformer, having_seen, network_of, setting_of, with_provenance
 from dro_transformer.robust import (
+    SUPPORTS,
     Attacks,
     WassersteinBall,
     ball_record,
@@ -129,8 +130,17 @@ def solve_with(
             laws = [empirical_law(problem)]
             outcome = search(problem, laws, budget, hints=hints, checkpoint=saved)
         else:
-            outcome, attacked = minimax(problem, ball, budget, hints=hints, checkpoint=saved)
+            outcome, attacked = minimax(problem, ball, budget.replace(checkpoint=saved), hints)
     return finish(problem, ball, outcome, budget, attacked)
+
+
+def training_ball(model: Transformer) -> WassersteinBall | None:
+    """Return the ball that a model was trained on, unless it had none or listed scenarios."""
+    training: Any = model.provenance.training
+    if training is None or training.support not in SUPPORTS:
+        return None
+    shape = training.label_weight, training.order, training.support, training.shift
+    return WassersteinBall(training.radius, *shape)
 
 
 def _identity(ball: WassersteinBall | None) -> list[Any]:

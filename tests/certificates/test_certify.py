@@ -156,9 +156,9 @@ def test_a_failed_assumption_leaves_only_the_holdout_also_after_saving(reason, t
     assert not open_routes(certificate)
     assert reason in certificate.routes["finite_class"].withheld
     assert "holdout" in certificate.routes["finite_class"].withheld
-    assert dt.certify(model, assume_fixed=True).vacuous == (reason != "Nothing records")
+    assert bool(open_routes(dt.certify(model, assume_fixed=True))) == (reason == "Nothing records")
     held = dt.certify(model, holdout=draw(200, 1), ball=Ball(0.01))
-    assert not held.vacuous
+    assert held.risk_bound < held.largest_loss
     assert open_routes(held) == {
         name for name in held.routes if "holdout" in name or "shift" in name
     }
@@ -206,7 +206,7 @@ def test_samples_that_chose_the_radius_are_no_holdout():
     with pytest.raises(dt.InputError, match="steered a choice"):
         dt.certify(choice.solution, holdout=validation)
     certificate = dt.certify(choice.solution)
-    assert not certificate.vacuous
+    assert certificate.risk_bound < certificate.largest_loss
     assert "chose the ball" in certificate.routes["shift"].withheld
 
 
@@ -227,7 +227,9 @@ def test_windows_and_clipped_targets_get_a_caveat():
     fresh = draw(50, 1)
     solution = dt.solve(problem_of(draw(50, 0, windows=True)))
     holdout = dt.Dataset(fresh.x, 2 * fresh.y)
-    windows, clipped = dt.certify(solution, holdout=holdout, ball=Ball(0.1)).caveats
+    windows, clipped = dt.certify(
+        solution, holdout=holdout, ball=Ball(0.1), assume_independent=True
+    ).caveats
     assert "windows of one series" in windows
     assert "values of y lie outside" in clipped
 

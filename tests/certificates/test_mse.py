@@ -103,7 +103,7 @@ def test_a_target_outside_a_stated_range_leaves_only_the_quantiles():
     assert (certificate.mse_bound, certificate.target_range) == (math.inf, None)
     for name in ("holdout_mse", "finite_class_mse", "shift_mse"):
         assert "outside [-1, 1], such as 50" in certificate.routes[name].withheld
-    assert certificate.quantile_bound(0.9) < 1
+    assert certificate.quantile_bound(0.9, shifted=False) < 1
     error = mse(solution.model.predict(held.x), held)
     assert certificate.measured_mse == pytest.approx(error)
     assert error < dt.certify(solution, holdout=held, target_range=(-1, 50)).mse_bound < 51**2
@@ -120,7 +120,8 @@ def test_a_fitted_range_is_called_a_guess_and_widened_at_a_price(scale, margin, 
     assert np.ravel(certificate.target_range) == pytest.approx(ends)
     deltas = [certificate.routes[name].terms["delta"] for name in ("holdout_mse", "holdout")]
     assert deltas[0] / deltas[1] == pytest.approx(share * 12 / 8)
-    assert "is a guess" in certificate.caveats[0]
+    assert certificate.range_guessed
+    assert certificate.condition.endswith("(a guess)")
 
 
 @pytest.mark.parametrize("ends", [3, (1, 2, 3), (1, -1), (0, math.inf), ([0, 0], [1, 1])])
@@ -129,11 +130,17 @@ def test_a_bad_range_is_refused(ends):
         dt.certify(np.sin, holdout=draw(5, 0), target_range=ends)
 
 
-@pytest.mark.parametrize("scale", [1e-200, 1e200])
-def test_errors_beyond_the_floats_give_strict_json(scale):
-    solution = solved(draw(30, 0, scale), scaling=dt.Scaling(-scale, scale))
-    record = json.loads(to_json(dt.certify(solution, holdout=draw(30, 1, scale)).to_dict()))
-    assert (record["mse_bound"], record["informative"]) == ("inf" if scale > 1 else 0, False)
+def test_errors_beyond_the_floats_give_strict_json():
+    solution = solved(draw(30, 0, 1e200), scaling=dt.Scaling(-1e200, 1e200))
+    record = json.loads(to_json(dt.certify(solution, holdout=draw(30, 1, 1e200)).to_dict()))
+    assert (record["mse_bound"], record["informative"]) == ("inf", False)
+
+
+def test_errors_below_the_floats_are_refused_and_get_no_bound_of_zero():
+    with pytest.raises(dt.InputError, match="too small for a float"):
+        dt.certify(solved(draw(30, 0, 1e-170), scaling=dt.Scaling(-1e-170, 1e-170)))
+    with pytest.raises(dt.InputError, match="too small for a float"):
+        dt.certify(np.negative, holdout=draw(30, 0, 1e-170), target_range=(-1e-170, 1e-170))
 
 
 @pytest.mark.parametrize("share", [0.5, 0.9, 0.99])
@@ -200,12 +207,14 @@ def test_the_continuous_ball_covers_raw_moves_in_the_users_units(order):
     ball = Ball(0.02, order=order, support="continuous")
     solution, law = solved(draw(50, 0, 10), scaling=dt.Scaling(-10, 10)), draw(25, 2, 10)
     held = law[np.random.default_rng(0).choice(25, 3000)]
-    certificate = dt.certify(solution, holdout=held, ball=ball)
+    certificate = dt.certify(solution, holdout=held, ball=ball, assume_independent=True)
     worst = dt.worst_case(solution.model, law, ball).law
     error = worst.weights @ ((solution.model.predict(worst.x) - worst.y) ** 2).mean(axis=(1, 2))
     bound = certificate.routes["shift_mse"].bound
     assert certificate.mse_bound < error < bound < 1.3 * error
-    on_grid = dt.certify(solution, holdout=held, ball=Ball(0.02, order=order))
+    on_grid = dt.certify(
+        solution, holdout=held, ball=Ball(0.02, order=order), assume_independent=True
+    )
     assert bound < on_grid.routes["shift_mse"].bound
 
 

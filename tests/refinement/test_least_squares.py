@@ -5,7 +5,7 @@ import pytest
 import dro_transformer as dt
 from dro_transformer.control.problem import samples_of
 from dro_transformer.layers.jacobian import backward, forward
-from dro_transformer.measures.law import Law
+from dro_transformer.measures import Law
 from dro_transformer.refinement.least_squares import Batch, Fit
 from dro_transformer.refinement.space import WeightSpace
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.model.provenance import steered_by
+from dro_transformer.model import steered_by
 from dro_transformer.training import best_ball
 
 BALLS = [dt.WassersteinBall(radius, math.inf) for radius in (0.0, 0.03, 0.1, 0.2)]
@@ -53,7 +53,7 @@ def test_cross_validation_with_one_sample_a_fold_is_leave_one_out(task):
 
 
 def test_bad_folds_and_validation_data_are_refused(task):
-    with pytest.raises(dt.InputError, match="only 12 samples"):
+    with pytest.raises(dt.InputError, match="only 12 "):
         dt.choose_radius(task.problem, BALLS, folds=13)
     with pytest.raises(dt.InputError, match="folds=1"):
         dt.choose_radius(task.problem, BALLS, folds=1)

@@ -6,7 +6,7 @@ import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer._support import extras
+from dro_transformer._support import errors as extras
 
 
 def assert_optimal_over_its_sets(solution):

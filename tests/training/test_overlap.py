@@ -7,7 +7,7 @@ import pytest
 
 import dro_transformer as dt
 from dro_transformer._support import NOTHING, Seen, seen_by
-from dro_transformer.certificates.overlap import check_is_new
+from dro_transformer.training.overlap import check_is_new
 
 ACTIONS = dt.ActionSet.sample(1, dim=1, rng=0)
 
@@ -123,11 +123,34 @@ def test_samples_that_steered_training_are_refused(way, tmp_path, monkeypatch):
         dt.certify(model, holdout=held)
 
 
+@pytest.mark.parametrize("population", [3, 40])
+@pytest.mark.parametrize("way", ["radius", "start"])
+def test_a_set_that_steered_is_refused_though_training_has_all_of_its_values(way, population):
+    rng = np.random.default_rng(0)
+    train, held, fresh = (samples(draw(population, count, rng)) for count in (200, 40, 40))
+    if way == "radius":
+        balls = [dt.WassersteinBall(0), dt.WassersteinBall(0.1)]
+        solution = dt.choose_radius(dt.Problem(train, ACTIONS, 1), balls, validation=held).solution
+    else:
+        solution = refined(train, start=with_actions(held, ACTIONS).model)
+    assert dt.certify(solution, holdout=fresh).routes["holdout"].bound is not None
+    with pytest.raises(dt.InputError, match="no hold-out set"):
+        dt.certify(solution, holdout=held[::-1])
+
+
+@pytest.mark.parametrize("digits", [1, 9])
+def test_copied_rows_that_were_split_at_random_are_refused(digits):
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(np.repeat(rng.uniform(-1, 1, 40).round(digits), 10))
+    with pytest.raises(dt.InputError, match="no hold-out set"):
+        certify(rows[:300], rows[300:])
+
+
 @pytest.mark.parametrize("stride", [1, 2, 3])
 def test_a_series_is_known_however_it_is_cut(stride):
     series = np.random.default_rng(0).uniform(-1, 1, 300).round(1)
     model = dt.Problem(dt.cut_windows(series[:200], 3, stride=stride), ACTIONS, 1).model([0])
-    assert dt.certify(model, holdout=dt.cut_windows(series[197:], 3)).routes["holdout"].bound
+    assert dt.certify(model, holdout=dt.cut_windows(series[197:], 3)).mse_interval
     with pytest.raises(dt.InputError, match="repeats 32 or more steps"):
         dt.certify(model, holdout=dt.cut_windows(series[150:299], 3, horizon=1))
 
@@ -136,7 +159,7 @@ def test_a_long_dry_spell_is_no_copy():
     rng = np.random.default_rng(0)
     rain = rng.uniform(0, 1, 2000) * (rng.random(2000) < 0.03)
     model = dt.Problem(dt.cut_windows(rain[:1000], 3), ACTIONS, 1).model([0])
-    assert dt.certify(model, holdout=dt.cut_windows(rain[1000:], 3)).routes["holdout"].bound
+    assert dt.certify(model, holdout=dt.cut_windows(rain[1000:], 3)).mse_interval
 
 
 def windows_model(data):
