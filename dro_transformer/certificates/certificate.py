@@ -149,7 +149,8 @@ class Certificate:
         of its own, which is not counted with that of the other bounds.
 
         Under the ball of a shift, it holds when every reading is off by at most its size. Under
-        any other ball it is Markov's inequality on `shift_mse_bound`, and rests on the range too.
+        any other ball, or without a hold-out set, it is Markov's inequality on `shift_mse_bound`,
+        and rests on the range too.
 
         Parameters
         ----------

@@ -36,13 +36,14 @@ from dro_transformer.model import (
     Transformer,
     as_predictor,
     error_of_mean,
+    network_of,
     scored_entries,
     setting_of,
     squared_errors,
     steered_by,
     trained_on,
 )
-from dro_transformer.robust import WassersteinBall
+from dro_transformer.robust import WassersteinBall, largest_moves
 from dro_transformer.training import check_is_new
 
 _LEAST_DELTA = 1e-300  # so that no share of it underflows
@@ -243,10 +244,14 @@ def _shifted_errors(known: Hypotheses) -> tuple[Floats, ...] | None:
 
     Return None if no ball is named, and no errors if the ball is not a shift's.
     """
-    ball = known.ball
+    model, ball, holdout = known.model, known.ball, known.holdout
     if ball is None or ball.radius == 0:
         return None
-    return ()
+    if ball.shift is None or holdout is None or known.dependent_samples or known.no_holdout:
+        return ()
+    errors = abs(network_of(model).predict(holdout.x, quiet=True) - holdout.y)
+    widened = squared_errors(errors, -largest_moves(model, ball), known.targets.scored)
+    return known.on_holdout.readings(widened)
 
 
 def _certify_predictor(

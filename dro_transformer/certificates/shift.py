@@ -10,21 +10,42 @@ import math
 
 import numpy as np
 
-from dro_transformer._support import Budget, Floats, product
+from dro_transformer._support import Budget, Floats, InputError, product
 from dro_transformer.certificates.assumptions import Hypotheses, TargetRange, Withheld
 from dro_transformer.certificates.confidence import Proved
 from dro_transformer.certificates.constants import Geometry, constants_of, own_actions
 from dro_transformer.data import Dataset
 from dro_transformer.model import Setting, setting_of
-from dro_transformer.robust import WassersteinBall, dual_upper_bounds, ground_cost, kind_of
+from dro_transformer.robust import (
+    WassersteinBall,
+    dual_bounds,
+    dual_upper_bounds,
+    ground_cost,
+    kind_of,
+)
 
 _MULTIPLIERS = 32
 _FINER = 30  # under a raw ball, the multipliers reach moves this many times shorter than a step
 
 
 def quadratic_shift_bound(known: Hypotheses, delta: float, budget: Budget) -> Proved:
-    """Bound the mean squared error under shift from the hold-out set, by the quadratic bound."""
-    raise Withheld("No bound under shift covers this model and ball.")
+    """Bound the mean squared error under shift from the hold-out set, by the quadratic bound.
+
+    Its multipliers are tuned without the hold-out set, so there is no union to pay for. If only the
+    errors on clean samples are assumed to have a range, ``φ_γ`` has a larger one.
+    """
+    assert known.ball is not None
+    assert known.holdout is not None
+    try:
+        duals = dual_bounds(known.model, known.ball, known.data, known.holdout, budget)
+    except InputError as uncovered:
+        raise Withheld(str(uncovered)) from None
+    evidence, largest = known.on_holdout, known.largest_mse[True]
+    if known.targets.network is not None:
+        largest = duals.ceiling(largest)
+    terms = {"transport": duals.transport, "empirical_dual": float(duals.values.mean())}
+    terms |= {"radius": known.ball.radius, "largest_dual": largest, **evidence.terms(delta)}
+    return duals.transport + evidence.upper_limit(duals.values, largest, delta), terms
 
 
 class ShiftBounds:

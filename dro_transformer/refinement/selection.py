@@ -14,6 +14,7 @@ import numpy as np
 
 from dro_transformer._support import Budget, Floats, OutOfTime, catching_interrupt, marked
 from dro_transformer.control import Outcome, Policy, Problem, Solution, samples_of
+from dro_transformer.data import Dataset
 from dro_transformer.layers import ActionSet, Listed, family_of
 from dro_transformer.measures import Law
 from dro_transformer.model import Status, network_of, setting_of
@@ -200,7 +201,7 @@ class RobustSelection(Selection):
         super().__init__(problem, space, budget, ball, _SHARE)
         self._ball, self._support = (
             ball,
-            support_around(samples_of(problem), setting_of(problem), ball),
+            support_around(problem.data, setting_of(problem), ball),
         )
         # Laws of measures cannot be searched over, so there nearly every policy is attacked.
         self._searchable = self._support.of_sequences
@@ -259,7 +260,7 @@ class RobustSelection(Selection):
         """Tighten an attack's bounds until the budget ends or, with no limit, they stop moving."""
         budget, transport = self._whole.share(), budget_of(self._ball)
         free = budget.time_limit is None and budget.gap == 0
-        while not budget.stop_reason() and attack.gap(transport) > budget.gap:
+        while not budget.stop_reason() and attack.can_tighten(transport, budget.gap):
             before = attack.upper(transport)
             attack.tighten([transport], budget, _PROOF_TURN)
             lower, upper = attack.plan(transport).value, attack.upper(transport)
@@ -301,7 +302,7 @@ class RobustSelection(Selection):
             * leader.weights
         )
         rows = np.argsort(-harm, kind="stable")[:_TRIAL_SAMPLES]
-        samples = Law(self._law.x[rows], self._law.y[rows], np.full(len(rows), 1 / len(rows)))
+        samples = Dataset(problem.data.x[rows], problem.data.y[rows])
         network = network_of(problem.model((0,) * problem.layers))
         attack = support_around(samples, network.setting, self._ball).attack(network)
         attack.tighten([budget_of(self._ball)], self._step(), _TRIAL_WORK)

@@ -24,7 +24,7 @@ from dro_transformer._support import (
 )
 from dro_transformer.control import Problem, Solution, samples_of
 from dro_transformer.layers import ActionSet
-from dro_transformer.model import Status, Transformer
+from dro_transformer.model import Status, Transformer, setting_of
 from dro_transformer.refinement import (
     ATTACK_WORK,
     Proposer,
@@ -33,8 +33,9 @@ from dro_transformer.refinement import (
     WeightSpace,
     descend_to_floor,
 )
-from dro_transformer.robust import WassersteinBall, kind_of
+from dro_transformer.robust import WassersteinBall, is_quadratic, kind_of
 from dro_transformer.robust.floor import has_floor, transformer_floor
+from dro_transformer.training.certified import train_certified
 from dro_transformer.training.gradient import STEPS, train_by_gradient
 
 # At effort 1.
@@ -66,10 +67,15 @@ def refine(
     least-squares fits from many starts, fits to the adversary's worst-case laws, and neighbours of
     the best model. That model is always kept, so the objective never rises.
 
-    With a ball, gradient descents on the worst case start from the law of `robust_floor`, and the
-    rounds end early once the worst case is within 3% of that floor. Where the worst case can only
-    be bracketed, only models of over 400 weights descend, and the result may be a model with less
-    attention, whose bound is tighter.
+    For the ball of a shift, or any of order 2 with fixed targets and the support ``"continuous"``,
+    it trains a linear path and a small Transformer on the quadratic bound instead. That model has
+    its own depth, width and fine grid. If it does not beat `robust_linear` on validation data, the
+    linear model is returned, and ``model.provenance.training.note`` says so.
+
+    With any other ball, gradient descents on the worst case start from the law of `robust_floor`,
+    and the rounds end early once the worst case is within 3% of that floor. Where the worst case
+    can only be bracketed, only models of over 400 weights descend, and the result may be a model
+    with less attention, whose bound is tighter.
 
     Parameters
     ----------
@@ -128,15 +134,43 @@ def refine_with(
     """Do `refine` within a budget."""
     from threadpoolctl import threadpool_limits
 
-    space = WeightSpace.of(instance_of(problem, "problem", Problem))
+    instance_of(problem, "problem", Problem)
+    ball = None if ball is None else instance_of(ball, "ball", WassersteinBall)
+    start = None if start is None else instance_of(start, "start", Transformer)
     effort, random = real_number(effort, "effort", positive=True), generator(rng)
+    # On matrices this small, more threads only slow BLAS down, and could change its roundings.
+    with threadpool_limits(1, "blas"):
+        if not trains_on_bound(problem, ball):
+            return refine_on_grid(problem, ball, budget, effort, random, start, use_torch)
+        if use_torch:
+            raise InputError(f"Training for {ball!r} makes no use of torch. Leave out use_torch.")
+        return train_certified(problem, ball, effort=effort, rng=random, budget=budget, start=start)
+
+
+def trains_on_bound(problem: Problem, ball: WassersteinBall | None) -> bool:
+    """Whether `refine` trains on the quadratic bound: for order 2, raw data and fixed targets."""
+    if ball is None or not is_quadratic(ball):
+        return False
+    setting = setting_of(problem)
+    return ball.shift is not None or (setting.matched and setting.resolution % setting.tokens == 0)
+
+
+def refine_on_grid(
+    problem: Problem,
+    ball: WassersteinBall | None,
+    budget: Budget,
+    effort: float,
+    random: np.random.Generator,
+    start: Transformer | None = None,
+    use_torch: bool = False,
+) -> Solution:
+    """Refine within the problem's own architecture and grid, by exact searches and attacks."""
+    space = WeightSpace.of(problem)
     first = None if start is None else _rows_of(start, space)
     if use_torch:
         require_extra("torch", "use_torch=True")
     if ball is not None:
-        space = replace(
-            space, seen=space.seen | seen_by(instance_of(ball, "ball", WassersteinBall))
-        )
+        space = replace(space, seen=space.seen | seen_by(ball))
     if start is not None:
         space = replace(space, seen=space.seen | seen_by(start.provenance))
     schedule = _Schedule(problem, space, effort, random, use_torch)
@@ -152,8 +186,7 @@ def refine_with(
         rounds = schedule.robust(selection, plain, first, ball)
 
     stopped: Status | None = "time_limit"
-    # On matrices this small, more threads only slow BLAS down, and could change its roundings.
-    with catching_interrupt() as interruption, suppress(OutOfTime), threadpool_limits(1, "blas"):
+    with catching_interrupt() as interruption, suppress(OutOfTime):
         for stage, fraction, value in rounds:
             budget.report(stage, fraction, None, value)
         stopped = None
@@ -283,7 +316,7 @@ class _Schedule:
 
 def _rows_of(start: Transformer, space: WeightSpace) -> Floats:
     """Return a model's weights as rows of the space, or refuse a model that does not fit it."""
-    layers = instance_of(start, "start", Transformer).weights
+    layers = start.weights
     dim, hidden = space.setting.dim, max(len(layer.b) for layer in layers)
     heads, own = max(layer.heads for layer in layers), (len(layers), len(layers[0].W))
     if own != (space.layers, dim) or hidden > space.hidden or heads > space.heads:

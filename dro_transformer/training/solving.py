@@ -130,7 +130,7 @@ def solve_with(
             laws = [empirical_law(problem)]
             outcome = search(problem, laws, budget, hints=hints, checkpoint=saved)
         else:
-            outcome, attacked = minimax(problem, ball, budget.replace(checkpoint=saved), hints)
+            outcome, attacked = minimax(problem, ball, budget, hints=hints, checkpoint=saved)
     return finish(problem, ball, outcome, budget, attacked)
 
 

@@ -14,7 +14,7 @@ from dro_transformer.data import Dataset, Scaling, split
 from dro_transformer.layers import ActionSet, Grid
 from dro_transformer.model import Status, Transformer, setting_of, token_dim
 from dro_transformer.robust import WassersteinBall, kind_of, shape_of, solution_for, stays_open
-from dro_transformer.training.refining import refine_with
+from dro_transformer.training.refining import refine_with, trains_on_bound
 from dro_transformer.training.solving import (
     best_ball,
     checked_validation,
@@ -143,7 +143,8 @@ class Trainer:
         budget = self.budget
         if not self.effort:
             return solve_with(problem, _robust(ball), budget.share(), self.start)
-        if not (budget.checkpoint or budget.device or budget.client):
+        searches_elsewhere = budget.checkpoint or budget.device or budget.client
+        if not searches_elsewhere or trains_on_bound(problem, ball):
             return self._refine(problem, ball, budget.share())
         refined = self._refine(problem, ball, budget.share(_REFINING))
         with keeping([refined]):
@@ -162,9 +163,14 @@ class Trainer:
             raise Interrupted(mark_chosen(interrupt.solution, balls, validation)) from None
 
     def path(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
-        """Return the best model for each ball, by rising radius, all from one set of policies."""
+        """Return the best model for each ball, by rising radius.
+
+        They are all from one set of policies, unless they are trained on the quadratic bound.
+        """
         if not self.effort:
             return self._exact_path(problem, balls)
+        if trains_on_bound(problem, balls[0]):
+            return self._refine_each(problem, balls, self.budget)
         refined = self._refine_each(problem, balls, self.budget.share(_REFINING))
         pooled = _pooled(refined)
         # A bracket that stays open is the tightest that refinement found, and a search over the
@@ -210,7 +216,8 @@ class Trainer:
         with keeping(refined):
             for ball in balls:
                 own = budget.share(1 / (len(balls) - len(refined)))
-                follows = refined and stays_open(setting_of(problem), ball)
+                on_grid = not trains_on_bound(problem, ball)
+                follows = refined and on_grid and stays_open(setting_of(problem), ball)
                 start = refined[0].model if follows else None
                 refined.append(self._refine(problem, ball, own, start))
         return refined
