@@ -183,7 +183,6 @@ class Layer:
         """Return the tokens before clipping, for the arrays of `xp`: NumPy or torch."""
         if xp is not np:
             TORCH.require(self)
-        weights = weights if isinstance(weights, Weights) else Weights(*weights)  # TRANSITION
         mixed = _apply(weights.V, self.attend(tokens, weights, xp))
         moved = self.feed_forward(tokens, weights, xp)
         moved = moved + (mixed.sum(axis=-3) if _has_heads(weights) else mixed)
@@ -205,7 +204,6 @@ class Layer:
 
     def attention(self, tokens: Any, weights: Weights, xp: ModuleType = np) -> Any:
         """Return the attention weights, up to a factor for each row. Heads are as in `attend`."""
-        weights = weights if isinstance(weights, Weights) else Weights(*weights)  # TRANSITION
         tokens = tokens[..., None, :, :] if _has_heads(weights) else tokens
         # Keys are taken from the first token. That shifts each row of scores alike, and keeps them
         # accurate in a box far from the origin.

@@ -198,3 +198,20 @@ def test_what_moves_mass_between_positions_is_refused_under_a_position_bias():
 def test_bad_options_are_named(bad):
     with pytest.raises((dt.InputError, TypeError), match=next(iter(bad))):
         dt.Problem(dt.Dataset(*np.zeros((2, 1, 2, 1))), dt.ActionSet.structured(1), **bad)
+
+
+@pytest.mark.parametrize("combination", [32, 35, 37])
+def test_under_a_position_bias_no_attack_passes_the_token_wise_bound(combination):
+    """The base model has only that bound. Each attack moves both samples by the radius."""
+    rng = np.random.default_rng(combination)
+    data = dt.Dataset(*rng.uniform(-0.6, 0.6, (2, 2, 4, 1)))
+    problem = oracles.extended(dt.Problem(data, dt.ActionSet.sample(2, 1, rng=rng)), combination)
+    model, ball = problem.model([0, 1]), dt.WassersteinBall(0.1, np.inf, 2, support="continuous")
+    worst = dt.worst_case(model, data, ball, quantized=False, gap=0.3, threads=1)
+    moves = rng.standard_normal((2000, 2, 4, 1))
+    moves *= 0.1 / np.sqrt((moves**2).mean(axis=(2, 3), keepdims=True))
+    outputs = model.predict((data.x + moves).reshape(-1, 4, 1), quantized=False)
+    attack = ((outputs.reshape(moves.shape) - data.y) ** 2).mean(axis=(2, 3)).max(axis=0).mean()
+    assert attack <= worst.upper <= 2 * attack
+    slope = np.sqrt(attack) - np.sqrt(dt.risk(model, data, quantized=False))
+    assert slope <= 0.1 * dt.lipschitz_constants(model).flow

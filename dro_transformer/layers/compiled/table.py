@@ -1,3 +1,0 @@
-"""Old name."""
-
-from dro_transformer.layers.compiled.intervals import tabulate  # noqa: F401

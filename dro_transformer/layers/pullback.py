@@ -1,3 +1,0 @@
-"""Old name."""
-
-from dro_transformer.layers.jacobian import linearize  # noqa: F401
