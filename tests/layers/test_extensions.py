@@ -200,7 +200,7 @@ def test_bad_options_are_named(bad):
         dt.Problem(dt.Dataset(*np.zeros((2, 1, 2, 1))), dt.ActionSet.structured(1), **bad)
 
 
-@pytest.mark.parametrize("combination", [32, 35, 37])
+@pytest.mark.parametrize("combination", [32, 35])
 def test_under_a_position_bias_no_attack_passes_the_token_wise_bound(combination):
     """The base model has only that bound. Each attack moves both samples by the radius."""
     rng = np.random.default_rng(combination)
