@@ -12,24 +12,23 @@ from dro_transformer.search.tree import Block, Tree
 from dro_transformer.search.walk import Walk
 
 _CELLS = 2**21  # of one neighbourhood: its policies times the samples
-_STEPS = 6
-_LINES_FROM = 1024  # policies in a neighbourhood; in a smaller tree one search is enough
-_FEW = 256
+_STEPS = 6  # neighbourhoods in one local search
+_FEW = 256  # samples that stand in for thousands
 _MOST_NOISE = 0.3
 
 _SAMPLES = 256  # that a prefix is judged on
 
 
 def initial_incumbent(tree: Tree, incumbent: Incumbent) -> tuple[Incumbent, float]:
-    """Do a little work, ignoring the clock. Return the new incumbent, and how much it was.
+    """Find a first good policy, ignoring the clock. Return the incumbent and the work it took.
 
-    With many samples, the guess comes from a search on a few of them.
+    With thousands of samples, the policy comes from a search on a few of them.
     """
     if len(tree.objective) <= 16 * _FEW:
-        walk = _first_searches(tree, incumbent)
+        walk = _first_search(tree, incumbent)
         return walk.incumbent, walk.work
     small = Tree(tree.objective.thinned(_FEW), tree.sets, tree.device, tree.memory_limit)
-    walk = _first_searches(small, Incumbent(incumbent.tolerance))
+    walk = _first_search(small, Incumbent(incumbent.tolerance))
     if small.size * small.cell_work * _FEW <= 4 * _CELLS:
         walk.explore(small.root())
     else:
@@ -45,22 +44,12 @@ def improve(walk: Walk, seed: int) -> None:
     _descend(walk, rng)
 
 
-def _first_searches(tree: Tree, incumbent: Incumbent) -> Walk:
-    """Search one neighbourhood. In a large tree, then vary each of the last two layers alone."""
-    walk, rng = Walk(tree, incumbent, lambda: False), np.random.default_rng(0)
-    size = (
-        _neighbourhood_size(tree)
-        if tree.tiling is None
-        else min(_neighbourhood_size(tree), _FEW / 4)
-    )
-    if size < _LINES_FROM:
-        _search_among(walk, _neighbourhood(walk, size, rng))
-        return walk
-    _search_among(walk, _neighbourhood(walk, size / 4, rng))
-    for layer in reversed(range(max(len(tree.sets) - 2, 0), len(tree.sets))):
-        choices = [np.array([action]) for action in _best_policy(walk)]
-        choices[layer] = tree.indices(layer, np.arange(min(tree.widths[layer], int(size))))
-        _search_among(walk, choices)
+def _first_search(tree: Tree, incumbent: Incumbent) -> Walk:
+    """Search one neighbourhood of the best policy known, and return the walk that did."""
+    walk, size = Walk(tree, incumbent, lambda: False), _neighbourhood_size(tree)
+    if tree.tiling is not None:  # whose sweep soon does better
+        size = min(size, _FEW / 4)
+    _search_among(walk, _neighbourhood(walk, size, np.random.default_rng(0)))
     return walk
 
 

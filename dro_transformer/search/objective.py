@@ -14,8 +14,6 @@ from dro_transformer.layers import from_levels, in_steps, to_levels
 from dro_transformer.measures import Law
 from dro_transformer.model import Setting
 
-_ARRANGED = 8  # few policies outlast this many samples
-
 Candidate = tuple[Policy, float]
 
 
@@ -42,8 +40,6 @@ class Objective:
     """
 
     def __init__(self, setting: Setting, laws: Sequence[Law]):
-        if not setting.targets_in_box:  # the search's bounds hold for targets anywhere
-            setting = replace(setting, targets_in_box=True)
         x, y = (
             np.concatenate([getattr(law, side)[law.weights > 0] for law in laws]) for side in "xy"
         )
@@ -142,22 +138,12 @@ def _group_means(values: Floats, masses: Floats, groups: Ints) -> Floats:
 
 
 def _hard_first(features: Floats, atoms: Ids, masses: Floats) -> tuple[Ids, Floats]:
-    """Order a law's samples so that a poor policy runs up a large loss early.
-
-    Outlying targets come first, and from opposite sides in turn, since no constant output is
-    near both.
-    """
+    """Order a law's distinct samples with outlying targets first, so poor policies fail early."""
     samples, sample_of = np.unique(atoms, return_inverse=True)
     weights = np.bincount(sample_of, masses).astype(np.float64)
     offsets = features[samples] - weights @ features[samples]
     hardness = weights * (offsets**2).sum(axis=1)
     order = np.argsort(-hardness, kind="stable")
-    pull = np.zeros(offsets.shape[1])
-    for place in range(min(len(order), _ARRANGED)):
-        rest = order[place : 8 * _ARRANGED]
-        best = place + int(np.argmax(weights[rest] * ((offsets[rest] - pull) ** 2).sum(axis=1)))
-        order[[place, best]] = order[[best, place]]
-        pull = offsets[order[: place + 1]].mean(axis=0)
     return samples[order], weights[order]
 
 
