@@ -41,5 +41,4 @@ from dro_transformer.layers.grid import (
 )
 from dro_transformer.layers.jacobian import Trace, backward, forward, linearize, summed_backward
 from dro_transformer.layers.layer import ACTIVATIONS, KERNELS, TORCH, Form, Layer, round_off
-from dro_transformer.layers.packing import FastLayers, Layers, pack
 from dro_transformer.layers.weights import Weights, weight_shapes

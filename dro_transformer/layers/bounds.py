@@ -90,7 +90,7 @@ def layer_constant(layer: Layer, family: Family, atoms: int) -> float:
             by_measure = np.sqrt(received) * (1 + tilt)
         elif layer.causal:  # a token receives attention from each prefix that holds it
             sizes = range(1, len(layer.masses) + 1)
-            received = sum(np.minimum(1.0, boost / size) for size in sizes)
+            received = np.asarray(sum(np.minimum(1.0, boost / size) for size in sizes))
             by_measure = np.minimum(np.sqrt(received) * (1 + tilt), 2 * boost * (1 + 2 * tilt))
         else:
             by_measure = np.sqrt(np.minimum(atoms, boost)) * (1 + tilt)

@@ -271,11 +271,8 @@ def describe(family: Family, arrays: dict[str, Array], brief: bool = False) -> d
 def restore(record: dict[str, Any], arrays: dict[str, Array]) -> Family:
     """Invert `describe`."""
     if record["family"] == "listed":
-        key = record["arrays"]
-        bias = arrays[f"{key}_position_bias"] if record.get("position_bias") else None
-        return Listed(
-            Weights(*(arrays[f"{key}_{n}"] for n in Weights._fields), bias).map(read_only)
-        )
+        names = *Weights._fields, *(["position_bias"] if record.get("position_bias") else [])
+        return Listed(Weights(**{n: read_only(arrays[f"{record['arrays']}_{n}"]) for n in names}))
     heads = record.get("heads", 1)
     if record["family"] == "sampled":
         state, step = (int(word, 16) % 2**128 for word in record["state"])

@@ -293,7 +293,7 @@ def round_off(layer: Layer, weights: Weights) -> float:
     by_scores = product(V, heads * dim, span, layer.beta, Q, K, key_dim * dim**2, far, span)
     size = W * hidden * (A * dim * far + b) + (3 * V * heads * dim + 2) * far + by_scores
     terms = len(layer.masses) + hidden + key_dim + (heads + 2) * dim + 8
-    return 2.0**-52 * terms * size / float(grid.step.min())
+    return float(2.0**-52 * terms * size / grid.step.min())
 
 
 @np.errstate(over="ignore", under="ignore")
@@ -310,6 +310,7 @@ def _reference_outputs(
     x = tokens[rows, queries]
     if layer.permutable:
         tokens = tokens[rows[:, None], np.lexsort(np.moveaxis(tokens, -1, 0)[::-1])]
+    keys = tokens - tokens[:, :1]
     used, actions = np.unique(actions, return_inverse=True)
     weights = weights.map(lambda weight: weight[used])
     (W, A, b), V = weights[:3], weights.by_head[2]
@@ -319,8 +320,8 @@ def _reference_outputs(
     units = _libm_tanh(units) if layer.sigma.kernel == TANH else layer.sigma.function(np, units)
     total = sum(W[actions, :, u] * units[:, u, None] for u in range(b.shape[1]))
     for head in range(V.shape[1]):
-        query = sum(x[:, e, None] * scores[actions, head, e] for e in range(dim))
-        logits = sum(query[:, c, None] * (tokens[..., c] - tokens[:, :1, c]) for c in range(dim))
+        query: Any = sum(x[:, e, None] * scores[actions, head, e] for e in range(dim))
+        logits: Any = sum(query[:, c, None] * keys[..., c] for c in range(dim))
         offset = offsets[actions, head, queries]
         logits = np.where(offset > -np.inf, logits, logits[rows, queries, None])
         exponents = layer.beta * _below_maximum(logits, np) + offset

@@ -55,7 +55,7 @@ class Weights(_Matrices):
         bias = {} if self.position_bias is None else {"position_bias": self.position_bias}
         return super()._asdict() | bias
 
-    def _replace(self, **arrays: Any) -> "Weights":  # type: ignore[override]
+    def _replace(self, **arrays: Any) -> "Weights":
         """Return a copy with some arrays replaced."""
         return Weights(**self._asdict() | arrays)
 

@@ -18,12 +18,16 @@ from dro_transformer.layers.compiled.intervals import (
 )
 from dro_transformer.layers.compiled.kernels import (
     COLUMNS,
+    ExactLayers,
+    FastLayers,
+    Layers,
     Workspace,
     advance,
     enclose_columns,
     move_columns,
     new_table,
     new_workspace,
+    pack,
 )
 from dro_transformer.layers.compiled.propagation import (
     PROPAGATION,
@@ -32,4 +36,3 @@ from dro_transformer.layers.compiled.propagation import (
     pack_model,
     propagate_bounds,
 )
-from dro_transformer.layers.packing import ExactLayers, FastLayers, Layers, pack

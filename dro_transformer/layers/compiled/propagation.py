@@ -19,11 +19,10 @@ from dro_transformer.layers.compiled.duals import (
     bound_weighted_mean,
     initial_multipliers,
 )
-from dro_transformer.layers.compiled.kernels import score_offset
+from dro_transformer.layers.compiled.kernels import ExactLayers, pack_exact, score_offset
 from dro_transformer.layers.families import stacked
 from dro_transformer.layers.grid import TIE_NUDGE
 from dro_transformer.layers.layer import RELU, TANH, Form, Layer
-from dro_transformer.layers.packing import ExactLayers, pack_exact
 from dro_transformer.layers.weights import Weights
 
 PROPAGATION = Form("bound propagation", {"residual", "causal", "position_bias"}, {"relu", "tanh"})
