@@ -27,8 +27,10 @@ _OLD_MODULES = {
     *(m.replace(".", "._") for m in _PICKLED),
 }
 _OLD_ECCT_MODULES = (
-    "_architecture", "_attention", "_code", "_decoder", "_networks", "_recipe", "codes.code",
-    "decoders.architecture", "decoders.attention", "decoders.decoder", "decoders.networks",
+    "_architecture", "_attention", "_baselines", "_code", "_decoder", "_evaluation", "_lipschitz",
+    "_networks", "_recipe", "_theorems", "bounds.certificate", "bounds.lipschitz",
+    "bounds.theorems", "codes.code", "decoders.architecture", "decoders.attention",
+    "decoders.baselines", "decoders.decoder", "decoders.error_rates", "decoders.networks",
     "decoders.recipe",
 )  # fmt: skip
 
@@ -36,6 +38,7 @@ _OLD_ECCT_MODULES = (
 # A field or parameter that is not listed takes its default.
 _GAINED: dict[str, dict[str, Any]] = {
     "Dataset": {"series": None, "starts": None, "one_target": False},
+    "DPTransformerRegressor": {"causal": False, "linear": False, "calibration": 0.0},
 }
 
 
@@ -61,7 +64,8 @@ def load_old_state(instance: Any, state: dict[str, Any]) -> None:
     Today's pickles never call this. The objects inside `state` have been through it already.
     """
     cls = type(instance)
-    state = _GAINED.get(cls.__name__, {}) | state
+    for base in cls.__mro__:
+        state = _GAINED.get(base.__name__, {}) | state
     if cls.__name__ in ("Transformer", "Problem"):  # the columns' names have moved to the setting
         holder = vars(state["data"]) if "data" in state else state
         names = {key: holder[key] for key in ("input_names", "target_names")}

@@ -107,7 +107,7 @@ def test_certificates_hold_or_refuse(case):
     [
         lambda case: dt.lipschitz_constants(case.model),
         lambda case: dt.lipschitz_constants(case.problem),
-        lambda case: dt.paper_bound(dt.solve(case.problem).model),
+        lambda case: dt.paper_bound(case.problem, dt.WassersteinBall(0.1)),
         lambda case: dt.quantization_errors(case.model, case.data),
     ],
     ids=["lipschitz", "lipschitz of a class", "paper", "quantization"],

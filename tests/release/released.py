@@ -108,14 +108,14 @@ def train_decoder(path, **options):
     return dt.ecct.train(checks, architecture, recipe, checkpoint=path, **options)
 
 
-def answers(model, fresh):
+def answers(model, fresh, **assumed):
     """Return what a user can ask of a model."""
     provenance = model.provenance
     return {
         "predictions": model.predict(fresh.x[:4]).ravel().tolist(),
         "base": model.predict(fresh.x[:4], quantized=False).ravel().tolist(),
         "risk": dt.risk(model, fresh),
-        "risk_bound": dt.certify(model, holdout=fresh).risk_bound,
+        "risk_bound": dt.certify(model, holdout=fresh, **assumed).risk_bound,
         "policy": list(provenance.policy),
         "sizes": [len(actions) for actions in provenance.action_sets],
         "last_actions": [float(actions.V[-1].sum()) for actions in provenance.action_sets],

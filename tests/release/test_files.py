@@ -30,7 +30,8 @@ def check(model, fresh, said):
     """Check the model's answers, and those of a copy that went through today's file format."""
     model.save("again.npz")
     for copy in (model, dt.Transformer.load("again.npz")):
-        old, new = dict(said), released.answers(copy, fresh)
+        # The releases certified windows of a series as if they were independent.
+        old, new = dict(said), released.answers(copy, fresh, assume_independent=True)
         # A later release may prove more, or spread its confidence over more claims. With no loss
         # in 30 samples, the shares for the raw error and for other stakes cost a fifth.
         assert new["risk"] < new["risk_bound"] <= 1.2 * old.pop("risk_bound")
@@ -55,7 +56,9 @@ def test_a_model_gives_the_same_answers_and_knows_its_training_data(release, nam
     problem, _, fresh = released.models(release)[name]
     model = dt.Transformer.load(FOLDERS[release] / f"model_{name}.npz")
     check(model, fresh, SAID[release][f"model_{name}"])
-    assert dt.certify(model, data=problem.data, empirical=dt.solve(problem)).routes
+    assert dt.certify(
+        model, data=problem.data, empirical=dt.solve(problem), assume_independent=True
+    ).routes
     with pytest.raises(dt.InputError, match="was trained on"):
         dt.certify(model, data=fresh)
 
@@ -88,7 +91,11 @@ def test_a_pickled_estimator_predicts_certifies_saves_clones_and_pickles(release
     data, fresh = released.samples(12, 5), released.samples(30, 9, 0.8)
     estimator = pickle.loads((FOLDERS[release] / f"estimator_{name}.pickle").read_bytes())
     made = released.estimators(release)[name]
-    if release == "0.1.0":  # whose default was position=False
+    # The pickle keeps the release's defaults, and gains parameters that change nothing.
+    made.set_params(
+        label_weight=1.0, order=1, causal=bool(made.causal), linear=False, calibration=0.0
+    )
+    if release == "0.1.0":
         made.set_params(position=bool(made.position))
     assert repr(estimator) == repr(made)
     if name == "unfitted":

@@ -28,7 +28,12 @@ def pinned(release):
 
 
 # The changed defaults that CHANGELOG.md announces.
-CHANGED = {"DPTransformerRegressor: *position=False became *position=None"}
+CHANGED = {
+    "DPTransformerRegressor: *causal=False became *causal=None",
+    "DPTransformerRegressor: *label_weight=1.0 became *label_weight=inf",
+    "DPTransformerRegressor: *order=1 became *order=2",
+    "DPTransformerRegressor: *position=False became *position=None",
+}
 CHANGED_FLAGS = {"ecct train --code": None}
 
 

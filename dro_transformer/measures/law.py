@@ -1,3 +1,0 @@
-"""Moved."""
-
-from dro_transformer.measures.measure import Law as Law

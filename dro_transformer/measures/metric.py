@@ -1,3 +1,0 @@
-"""Moved."""
-
-from dro_transformer.measures.loss import GroundCost as GroundCost
