@@ -23,7 +23,9 @@ def pinned(release):
         names["ecct.train"][2] = names["ecct.train"][2].replace(
             "learning_rate=0.005", "method=None, learning_rate=None"
         )
-    names["Transformer"] = None  # its constructor takes private parts, and is not documented
+    names["Transformer"] = names["WorstCase"] = None  # programs get these, and do not build them
+    for name in ("width", "heads", "residual", "causal", "scored_tokens"):
+        names.pop(f"DPTransformerRegressor.{name}", None)  # still parameters, but not the class's
     return names, flags
 
 
