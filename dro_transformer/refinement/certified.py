@@ -2,7 +2,7 @@
 
 The model is a linear path beside two layers whose heads mix tokens by a position bias alone. The
 objective is the bound of `robust.relaxed.quadratic` with one multiplier for each unit, shared by
-the tokens and the samples, and a faint log-determinant barrier. L-BFGS runs on the weights and the
+the tokens and the samples, and a log-determinant barrier. L-BFGS runs on the weights and the
 multipliers together. Nothing here is a proof: it ignores rounding and the clips, and on long
 sequences it treats each stretch of `SEGMENT` tokens as a sequence of its own.
 
@@ -26,7 +26,8 @@ from dro_transformer.robust import diagonally_dominant, lbfgs, whitening
 SEGMENT = 32  # up to this many tokens, the linear path is any matrix and the heads see all tokens
 _LAGS = 12  # how far the linear path and each head see in longer sequences
 _HEADS, _UNITS, _WIDTH = 3, 4, 4
-_BARRIER = 0.1  # relative to the objective
+_PATIENCE, _LEAST_PROGRESS = 60, 0.002  # steps, and the share of the objective that they must gain
+_BARRIER = 0.1  # relative to the objective. With a faint one L-BFGS stalls near a singular matrix.
 # On the squares of the layers' weights, relative to the objective: on the bound, and in `fit`.
 _DECAY, _FIRST_DECAY = 1e-5, 1e-2
 
@@ -345,9 +346,15 @@ class CertifiedDescent:
 def _descend(
     objective: Callable[[Floats], tuple[float, Floats]], point: Floats, steps: int, budget: Budget
 ) -> tuple[Floats, float]:
-    """Take up to `steps` of L-BFGS, until the deadline, and return the last point and its value."""
-    for reached in islice(lbfgs(objective, point), steps + 1):  # noqa: B007
-        if budget.seconds_left <= 0:
+    """Take up to `steps` of L-BFGS, and return the last point and its value.
+
+    It stops early at the deadline, and when the value has stalled.
+    """
+    values = []
+    for reached in islice(lbfgs(objective, point), steps + 1):
+        values.append(reached[1])
+        stalled = len(values) > _PATIENCE and values[-_PATIENCE] - values[-1] < _LEAST_PROGRESS
+        if stalled or budget.seconds_left <= 0:
             break
     return reached
 

@@ -13,8 +13,10 @@ from dro_transformer.refinement.certified import CertifiedDescent, MixingLayer, 
 from dro_transformer.robust import WassersteinBall, input_units, with_linear_path
 
 _MOST_TOKENS = 2**14  # in the samples that the descent sees
-# Steps of L-BFGS at effort 1: on the risk, on the multipliers alone, and on the bound.
-_STARTS, _FIT_STEPS, _MULTIPLIER_STEPS, _STEPS, _REFIT_STEPS = 3, 60, 25, 250, 100
+_STARTS = 4
+# Steps of L-BFGS at effort 1. Each start takes the first three: on the risk, on the multipliers
+# alone, and on the bound. The best start takes the fourth, and the fifth is for more data.
+_FIT_STEPS, _MULTIPLIER_STEPS, _FIRST_STEPS, _STEPS, _REFIT_STEPS = 40, 20, 120, 500, 200
 _FILL = 0.99  # of the box, which the hidden tokens' interval bounds fill
 
 
@@ -51,27 +53,29 @@ class MixingProposer:
         )
 
     def propose(self, rng: Generator, budget: Budget) -> Problem:
-        """Fit a few random starts to the risk, and descend on the bound from the best."""
+        """Descend a little from several random starts, and then further from the best."""
         descent, starts = self._descent, []
         B, c = self._standardized_path(self._linear.model)
-        for _ in range(_STARTS):
+        for done in range(_STARTS):
             point = descent.point(Proposal(descent.random_layers(rng), B, c))
-            starts.append(descent.fit(point, self._steps(_FIT_STEPS), budget.share(0.15)))
-        best = min(starts, key=lambda point: descent.objective(point, robust=False)[0])
-        return self._descended(best, _STEPS, budget)
+            turn = budget.share(1 / (_STARTS - done + 2))
+            point = descent.fit(point, self._steps(_FIT_STEPS), turn.share(0.3))
+            starts.append(self._descend(point, _FIRST_STEPS, turn))
+        point, _ = min(starts, key=lambda start: start[1])
+        return self._problem(descent.descend(point, self._steps(_STEPS), budget)[0])
 
     def refit(self, model: Transformer, budget: Budget) -> Problem:
         """Descend further from a model that `propose` made, maybe on other data."""
-        return self._descended(self._descent.point(self._proposal(model)), _REFIT_STEPS, budget)
+        point = self._descent.point(self._proposal(model))
+        return self._problem(self._descend(point, _REFIT_STEPS, budget)[0])
 
     def _steps(self, steps: int) -> int:
         return math.ceil(self._effort * steps)
 
-    def _descended(self, point: Floats, steps: int, budget: Budget) -> Problem:
-        """Find multipliers for a point, descend on the bound, and build the model."""
+    def _descend(self, point: Floats, steps: int, budget: Budget) -> tuple[Floats, float]:
+        """Find multipliers for a point, and descend on the bound."""
         point = self._descent.with_multipliers(point, _MULTIPLIER_STEPS, budget)
-        point, _ = self._descent.descend(point, self._steps(steps), budget)
-        return self._problem(self._descent.proposal(point))
+        return self._descent.descend(point, self._steps(steps), budget)
 
     def _path_units(self) -> tuple[Floats, Floats, Floats, Floats]:
         """Return the user's value of 0, and of a step of 1, for flattened inputs and targets."""
@@ -88,12 +92,13 @@ class MixingProposer:
         (B, c), (x_zero, x_step, y_zero, y_step) = model.linear, self._path_units()
         return B * x_step / y_step[:, None], (c + B @ x_zero - y_zero) / y_step
 
-    def _problem(self, proposal: Proposal) -> Problem:
-        """Return the problem whose one policy is a proposal, with its tokens scaled into the box.
+    def _problem(self, point: Floats) -> Problem:
+        """Return the problem whose one policy is a point's model, with its tokens scaled into the box.
 
         The hidden tokens are scaled so that no input reaches their clip. Each layer gets one more
         unit, which is constant and carries the offsets.
         """
+        proposal = self._descent.proposal(point)
         setting, (first, second) = self._setting, proposal.layers
         own, inputs, targets = setting.dim, setting.input_dim, setting.target_dim
         width = max(own, hidden := len(first.W))

@@ -25,12 +25,13 @@ from scipy.linalg import lapack, solve_triangular
 from dro_transformer._support import Budget, Floats, Ints
 from dro_transformer.robust.lbfgs import lbfgs
 
-_STEPS = 40  # of L-BFGS on the multipliers
+_STEPS = 30  # of L-BFGS on the multipliers, in each stage
 _FLOPS = 6e10  # for those steps together, which only long sequences reach
 _INNER_STEPS, _LAST_STEPS = 4, 30  # on θ: for each trial of the multipliers, and for the proof
 _TUNING_NUMBERS = 2**16  # samples times variables, on which the multipliers are tuned
 _BATCH_NUMBERS = 2**18
-_PROBES, _BARRIER = 8, 1e-3
+_BARRIERS = (0.1, 0.03, 0.005)  # one for each stage. A faint one from the start stalls L-BFGS.
+_PROBES = 8
 
 
 class Quadratic(NamedTuple):
@@ -199,13 +200,13 @@ class QuadraticBound:
             return None
         flops = size * self._width * (2 * self._width + 8 * (_INNER_STEPS + 2) * len(weights))
         steps = int(np.clip(_FLOPS / flops, 5, _STEPS))
-        # The first pass keeps θ = 0, which is quick. It brings the multipliers to their scale.
-        passes = [(maps.kinds, 0), (maps.kinds, _INNER_STEPS)]
-        if start is None and len(weights) >= min(count, 128):
-            passes.append((np.maximum(np.arange(size) - maps.inputs + 1, 0), _INNER_STEPS))
+        free = np.maximum(np.arange(size) - maps.inputs + 1, 0)
+        last_groups = free if len(weights) >= min(count, 128) else maps.kinds
         best = _Trial(np.inf, multipliers, np.zeros_like(centres.slopes))
-        for groups, inner_steps in passes:
-            objective = _Objective(self, centres, weights, transport, groups, inner_steps, best)
+        for stage, barrier in enumerate(_BARRIERS):
+            # The first stage keeps θ = 0, which is quick, and brings the multipliers to scale.
+            groups, inner_steps = last_groups if stage > 1 else maps.kinds, _INNER_STEPS * (stage > 0)
+            objective = _Objective(self, centres, weights, transport, groups, inner_steps, barrier, best)
             for _ in islice(lbfgs(objective, np.zeros(groups.max() + 1)), steps):
                 if budget.seconds_left <= 0:
                     break
@@ -253,7 +254,7 @@ class _Trial(NamedTuple):
 class _Objective:
     """The bound's logarithm, as a function of the logarithm of a factor on each of the `groups`.
 
-    Each call goes on from the ``θ`` of the `best` trial so far. A faint barrier, ``pᵀ M⁻¹ p`` for
+    Each call goes on from the ``θ`` of the `best` trial so far. A barrier, ``pᵀ M⁻¹ p`` for
     a few random ``p``, keeps L-BFGS from stalling at the singular ``M`` near the best multipliers.
     """
 
@@ -263,12 +264,13 @@ class _Objective:
     transport: float
     groups: Ints
     inner_steps: int
+    barrier: float
     best: _Trial
 
     def __post_init__(self) -> None:
         self._start = self.best.multipliers
         signs = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.groups), _PROBES))
-        self._probes = signs * np.sqrt(_BARRIER / signs.size)
+        self._probes = signs * np.sqrt(self.barrier / signs.size)
 
     def __call__(self, point: Floats) -> tuple[float, Floats]:
         multipliers = self._start * np.exp(point[self.groups])
