@@ -54,7 +54,9 @@ from dro_transformer.studies import (
 from dro_transformer.tables import read_dataset, write_dataset
 from dro_transformer.training import (
     RadiusChoice,
+    calibrate,
     choose_radius,
+    predict_interval,
     radius_path,
     refine,
     solve,
@@ -107,6 +109,7 @@ __all__ = [
     "WorstCase",
     "__version__",
     "bellman",
+    "calibrate",
     "certify",
     "choose_radius",
     "compare",
@@ -119,6 +122,7 @@ __all__ = [
     "lipschitz_constants",
     "make_task",
     "paper_bound",
+    "predict_interval",
     "quantization_errors",
     "radius_in_units",
     "radius_path",

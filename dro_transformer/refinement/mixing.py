@@ -93,7 +93,7 @@ class MixingProposer:
         return B * x_step / y_step[:, None], (c + B @ x_zero - y_zero) / y_step
 
     def _problem(self, point: Floats) -> Problem:
-        """Return the problem whose one policy is a point's model, with its tokens scaled into the box.
+        """Return the problem whose one policy is this model, with its tokens scaled into the box.
 
         The hidden tokens are scaled so that no input reaches their clip. Each layer gets one more
         unit, which is constant and carries the offsets.

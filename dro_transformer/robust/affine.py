@@ -20,9 +20,10 @@ from scipy.optimize import brentq
 from dro_transformer._support import Bools, Budget, Floats
 from dro_transformer.robust.lbfgs import lbfgs
 
-_SMOOTHINGS = (1e-3, 1e-5, 1e-7, 1e-9)  # relative to the targets' variance
+_SMOOTHINGS = (1e-3, 1e-5, 1e-7, 1e-9, 1e-11, 1e-13)  # relative to the worst case
 _STEPS = 400  # for each smoothing
 _FLOPS = 4e10  # for all steps together, which only hundreds of outputs reach
+_JITTER = 1e-12  # the share of the budget that goes to noise, in the law of the lower bound
 _RIDGE = 1e-7  # keeps the factor of collinear inputs invertible
 TOLERANCE = 1e-6  # a relative gap this small counts as optimal
 
@@ -127,6 +128,13 @@ class _Moments(NamedTuple):
 def _minimize(data: _Moments, budget: Budget) -> tuple[Floats, float]:
     """Return the best ``B`` found for standardized data, and the lower bound on all others."""
     outputs, inputs = data.allowed.shape
+    if not data.units.any():
+        B, ends = np.zeros((outputs, inputs)), data.allowed.sum(axis=1)
+        for end in np.unique(ends[ends > 0]):
+            B[ends == end, :end] = np.linalg.lstsq(data.x[:, :end], data.y[:, ends == end], 1e-10)[
+                0
+            ].T
+        return B, _least_squares_error(data.x, data.y, data.allowed, data.units)
     whiten = whitening(data.x, data.units, outputs)
 
     def slopes(point: Floats) -> Floats:
@@ -137,11 +145,9 @@ def _minimize(data: _Moments, budget: Budget) -> tuple[Floats, float]:
         return value, ((gradient @ whiten.T) * data.allowed).ravel()
 
     point = (data.y.T @ data.x @ whiten.T).ravel()  # ridge regression
-    if not data.units.any():
-        return slopes(point), _least_squares_error(data.x, data.y, data.allowed)
     best, upper, lower = np.zeros((outputs, inputs)), 1.0, 0.0  # the constant model
     flops = 10 * outputs * (outputs + inputs) ** 2
-    steps = int(np.clip(_FLOPS / flops / len(_SMOOTHINGS), 10, _STEPS))
+    steps = int(np.clip(_FLOPS / flops / 4, 10, _STEPS))
     for smoothing in _SMOOTHINGS:
         smoothed = partial(objective, smoothing * upper)
         for reached, _ in islice(lbfgs(smoothed, point), steps):
@@ -150,7 +156,7 @@ def _minimize(data: _Moments, budget: Budget) -> tuple[Floats, float]:
                 break
         B = slopes(point)
         law = _smoothed_worst_case(data, B, smoothing * upper)[2]
-        lower = max(lower, _least_squares_error(*law, data.allowed))
+        lower = max(lower, _least_squares_error(*law, data.allowed, data.units))
         value = affine_worst_case(B * data.units, data.x @ B.T - data.y, np.ones(len(data.x))).upper
         if value < upper:
             best, upper = B, value
@@ -175,15 +181,20 @@ def _smoothed_worst_case(
     multiplier, margins = _best_multiplier(np.maximum(squares, 0) + smoothing**2, energies)
     responses = (residuals / margins) @ basis.T
     moves = responses @ gain
-    moves /= max(float(np.linalg.norm(moves)), 1.0)
+    moves /= max(float(np.linalg.norm(moves)), 1.0) * (1 + _JITTER)
     x = np.vstack([data.x, np.zeros((outputs, B.shape[1]))]) + moves * data.units
     y = np.vstack([data.y, np.zeros((outputs, outputs))])
     value = multiplier * (1 + (energies / margins).sum())
     return float(value), 2 * multiplier * responses.T @ x, (x, y)
 
 
-def _least_squares_error(x: Floats, y: Floats, allowed: Bools) -> float:
-    """Bound from below the least ``|x Bᵀ - y|²``. It is exact if `x` has independent columns."""
-    rotated = np.linalg.qr(np.hstack([x, y]), mode="r")[:, x.shape[1] :]
+def _least_squares_error(x: Floats, y: Floats, allowed: Bools, units: Floats) -> float:
+    """Bound from below the least ``|x Bᵀ - y|²``, once the inputs get faint independent noise.
+
+    The bound is exact if the columns are independent, which the noise ensures for those that move.
+    """
+    noise = np.diag(units * np.sqrt(_JITTER / len(units)))
+    law = np.block([[x, y], [noise, np.zeros((len(units), y.shape[1]))]])
+    rotated = np.linalg.qr(law, mode="r")[:, x.shape[1] :]
     unexplained = np.arange(len(rotated))[:, None] >= allowed.sum(axis=1)
     return float((rotated[unexplained] ** 2).sum())

@@ -36,9 +36,18 @@ from dro_transformer.robust.ball import (
 )
 from dro_transformer.robust.envelopes import Attack, Plan
 from dro_transformer.robust.exact.tables import Table, solve_transport
+from dro_transformer.robust.linear import from_scikit_learn
+from dro_transformer.robust.relaxed.raw import (
+    Multipliers,
+    RawAdversary,
+    has_quadratic_bound,
+    input_units,
+    is_quadratic,
+)
 from dro_transformer.robust.support import Support
 
 _CURVE_RADII = 13
+_FINE_ROUNDING = 0.05  # of the bound's root
 _LP_TOLERANCE = 1e-8  # relative
 
 
@@ -59,8 +68,8 @@ class WorstCase:
     rmse_lower, rmse_upper : ndarray, shape (target_dim,)
         Bounds on each target's worst root-mean-square error, in its own units: of what `predict`
         returns, against the targets as they were given, neither rounded nor clipped. Over a list of
-        scenarios they are equal. Otherwise, with several targets, the upper one allows for all the
-        risk to fall on that target. It is infinite for a target that is not scored.
+        scenarios they are equal. The quadratic bound treats each target on its own; the other
+        bounds allow for all the risk to fall on it. A target that is not scored has no bound.
     law : Dataset or MeasureLaw
         A law in the ball, in the user's units, with at most one atom more than the data. It is a
         `MeasureLaw` under ``support="measures"``.
@@ -74,7 +83,7 @@ class WorstCase:
     ball : WassersteinBall
     quantized : bool
         False if the bounds are about the base model.
-    multipliers : optional
+    multipliers : Multipliers or None
         The dual multipliers that prove `upper`, if it comes from the quadratic bound.
     """
 
@@ -89,7 +98,7 @@ class WorstCase:
     distances: Floats = field(repr=False)
     quantized: bool = True
     curve: Floats = field(default_factory=lambda: np.empty((3, 0)), repr=False)
-    multipliers: Any = field(default=None, repr=False)
+    multipliers: Multipliers | None = field(default=None, repr=False)
 
     @property
     def gap(self) -> float:
@@ -126,8 +135,9 @@ def worst_case(
     Parameters
     ----------
     model : Transformer, or any function, torch module or scikit-learn estimator
-        The others need a list of scenarios as the support. They are judged in the data's own units,
-        with nothing scaled or rounded; give ``model.predict`` to judge a Transformer alike.
+        The others need a list of scenarios as the support, but for scikit-learn's linear models,
+        whose worst case under a shift is exact. They are judged in the data's own units, with
+        nothing scaled or rounded; give ``model.predict`` to judge a Transformer alike.
     data : Dataset
         The centre of the ball: any weighted samples, so also a known true law.
     ball : WassersteinBall
@@ -174,10 +184,9 @@ def worst_case(
     budget = Budget(
         time_limit=time_limit, gap=gap, threads=threads, client=client, progress=progress
     )
-    network, data = _checked(model, data, [ball], quantized)
     if one_of(solver, "solver", ("envelopes", "lp")) == "lp":
-        return _by_linear_program(network, data, ball, budget)
-    return _by_envelopes(network, data, [ball], budget)[0]
+        return _by_linear_program(*_checked(model, data, [ball], quantized), ball, budget)
+    return worst_cases(model, data, [ball], budget, quantized)[0]
 
 
 def worst_case_path(
@@ -222,8 +231,47 @@ def worst_cases(
     budget: Budget,
     quantized: bool = True,
 ) -> list[WorstCase]:
-    """Return `worst_case_path` within a budget that the caller holds."""
-    return _by_envelopes(*_checked(model, data, balls, quantized), balls, budget)
+    """Return `worst_case_path` within a budget that the caller holds.
+
+    The quadratic bound goes first, where it applies. Unless it is known to be the best there is,
+    the other adversaries follow, and each result takes the better bound on either side.
+    """
+    if not isinstance(model, Transformer) and all(map(is_quadratic, balls)):
+        model = from_scikit_learn(model, instance_of(data, "data", Dataset)) or model
+    network, data = _checked(model, data, balls, quantized)
+    found: dict[int, WorstCase] = {}
+    rest = dict(enumerate(balls))
+    with catching_interrupt() as interruption:
+        for index, ball in enumerate(balls):
+            if isinstance(model, Transformer) and _suits_quadratic_bound(model, ball):
+                share = budget.share(0.5 / (len(balls) - index))
+                adversary = RawAdversary(model, data, ball, share, quantized)
+                found[index] = _by_quadratic_bound(adversary, budget)
+                rest[index] = replace(ball, radius=adversary.box_radius, shift=None)
+                if _is_final(found[index], adversary, budget):
+                    del rest[index]
+    if interruption.happened:  # the others still give true bounds, at once
+        budget = Budget(time_limit=0)
+    if rest and isinstance(model, Transformer) and all(balls[i].shift for i in rest):
+        moving = np.any([input_units(balls[index], model) for index in rest], axis=0)
+        movable = np.pad(moving, (0, network.setting.dim - len(moving)))
+        network = replace(network, setting=replace(network.setting, movable=movable))
+    others, interrupted = _by_envelopes(network, data, list(rest.values()), budget)
+    for index, other in zip(rest, others, strict=True):
+        found[index] = _better_of(found[index], other) if index in found else other
+    results = [found[index] for index in range(len(balls))]
+    if interrupted or interruption.happened:
+        stopped = [
+            r if r.status == "optimal" else replace(r, status="interrupted") for r in results
+        ]
+        raise AttackInterrupted(stopped)
+    if (widest := max(results, key=lambda result: result.gap)).status == "work_limit":
+        warn(
+            "The attack stopped at the default amount of work, with the worst case at radius "
+            f"{widest.ball.radius:g} between {widest.lower:.6g} and {widest.upper:.6g}. Give a "
+            "time limit to go further."
+        )
+    return results
 
 
 def dual_upper_bounds(
@@ -263,8 +311,9 @@ def _checked(
         network = ForeignNetwork.around(model, [data, *lists])
         if len(lists) < len(balls):
             raise InputError(
-                "Only a Transformer has a proved worst case over all sequences. For any other "
-                "model, give the ball a Dataset of scenarios as its support."
+                "Only a Transformer has a proved worst case over all sequences, and a linear model "
+                "of scikit-learn under WassersteinBall.from_shift. For any other model, give the "
+                "ball a Dataset of scenarios as its support."
             )
         return network, data
     gridded = [ball for ball in balls if not (kind_of(ball).raw or kind_of(ball).listed)]
@@ -278,8 +327,13 @@ def _checked(
 
 def _by_envelopes(
     network: Network, data: Dataset, balls: list[WassersteinBall], budget: Budget
-) -> list[WorstCase]:
-    """Attack a model for each ball, with one attack for all balls that differ only in radius."""
+) -> tuple[list[WorstCase], bool]:
+    """Attack a model for each ball, and say whether Ctrl-C ended that.
+
+    Balls that differ only in radius share one attack.
+    """
+    if not balls:
+        return [], False
     supports = {
         shape: support_around(data, network.setting, ball)
         for shape, ball in {shape_of(ball): ball for ball in balls}.items()
@@ -300,15 +354,78 @@ def _by_envelopes(
         status = "optimal" if left == 0 else "gap_reached" if left <= budget.gap else ending
         result = _result(network, ball, support, plan, upper, status)
         results.append(replace(result, curve=_curve(attack, result)))
-    if interruption.happened:
-        raise AttackInterrupted(results)
-    if (widest := max(results, key=lambda result: result.gap)).status == "work_limit":
-        warn(
-            "The attack stopped at the default amount of work, with the worst case at radius "
-            f"{widest.ball.radius:g} between {widest.lower:.6g} and {widest.upper:.6g}. Give a "
-            "time limit to go further."
-        )
-    return results
+    return results, interruption.happened
+
+
+def _suits_quadratic_bound(model: Transformer, ball: WassersteinBall) -> bool:
+    """Whether to run `RawAdversary`: for any shift, and wherever its bound covers a raw ball."""
+    return ball.shift is not None or (ball.support == "continuous" and has_quadratic_bound(model))
+
+
+def _by_quadratic_bound(adversary: RawAdversary, budget: Budget) -> WorstCase:
+    """Bracket the worst case of the loss and of each target, by the bound and its attack."""
+    data, ball, setting = adversary.data, adversary.ball, adversary.setting
+    budget.report("quadratic bound")
+    adversary.network.losses(data)  # which warns of clipped inputs
+    whole = adversary.bracket()
+    scored = np.flatnonzero(setting.scored)
+    squares = np.tile([0.0, math.inf], (setting.target_dim, 1))
+    for target in scored:
+        own = whole if len(scored) == 1 else adversary.bracket(int(target))
+        squares[target] = own.lower, min(own.upper, whole.upper)
+    rmse_lower, rmse_upper = np.sqrt(squares.T) * setting.targets.scale
+    gap = whole.upper - whole.lower
+    status: Status = "gap_reached" if gap <= budget.gap else "bracketed"
+    return WorstCase(
+        lower=whole.lower,
+        upper=whole.upper,
+        status="optimal" if gap <= _LP_TOLERANCE * whole.lower + setting.tolerance else status,
+        rmse_lower=read_only(rmse_lower),
+        rmse_upper=read_only(rmse_upper),
+        ball=ball,
+        quantized=setting.quantized,
+        law=setting.shaped_like(data, data.x + whole.moves * adversary.unit, data.y, data.weights),
+        origins=read_only(np.arange(len(data))),
+        distances=read_only(adversary.distances(whole.moves)),
+        curve=read_only(adversary.curve(whole, _CURVE_RADII)),
+        multipliers=whole.multipliers,
+    )
+
+
+def _is_final(result: WorstCase, adversary: RawAdversary, budget: Budget) -> bool:
+    """Whether the other adversaries could not improve on the quadratic bound.
+
+    They bound a linear path, and a shift's sizes, only coarsely. So they then help only where the
+    grid is coarse too.
+    """
+    if not is_quadratic(result.ball):
+        return False
+    if result.status != "bracketed":
+        return True
+    coarse_for_others = adversary.setting.linear is not None or result.ball.shift is not None
+    if result.multipliers is None or not coarse_for_others:
+        return False
+    return result.multipliers.rounding <= _FINE_ROUNDING * math.sqrt(result.upper)
+
+
+def _better_of(quadratic: WorstCase, other: WorstCase) -> WorstCase:
+    """Join the brackets of two adversaries. For a shift, the other's ball only holds this one."""
+    own_ball = quadratic.ball.shift is None
+    harmful = other if own_ball and other.lower >= quadratic.lower * (1 - 1e-12) else quadratic
+    upper = min(quadratic.upper, other.upper)
+    status = other.status if own_ball or other.status != "optimal" else "bracketed"
+    curve = harmful.curve.copy()
+    curve[2] = np.minimum(curve[2], upper)
+    return replace(
+        harmful,
+        lower=at_most(harmful.lower, upper, _LP_TOLERANCE * upper),
+        upper=upper,
+        status="optimal" if harmful.lower >= upper else status,
+        rmse_lower=read_only(np.maximum(quadratic.rmse_lower, own_ball * other.rmse_lower)),
+        rmse_upper=read_only(np.minimum(quadratic.rmse_upper, other.rmse_upper)),
+        curve=read_only(curve),
+        multipliers=quadratic.multipliers if quadratic.upper < other.upper else None,
+    )
 
 
 def _tighten_in_turns(goals: list[tuple[Attack, list[float]]], budget: Budget) -> None:

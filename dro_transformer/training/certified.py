@@ -15,7 +15,6 @@ from numpy.random import Generator
 from dro_transformer._support import (
     NOTHING,
     Budget,
-    Floats,
     InputError,
     Seed,
     catching_interrupt,
@@ -141,22 +140,14 @@ def _wins(
     sums = np.array([block.sum() for block in np.array_split(gains, blocks)])
     if gains.sum() <= max(sums.std() * math.sqrt(blocks), _LEAST_GAIN * data.weights @ errors):
         return False
-    return _attacked(ours, None) <= theirs.prove().upper
-
-
-def _attacked(adversary: RawAdversary, start: Floats | None) -> float:
-    """Return the risk on the most harmful law that the gradient attack finds."""
-    data = adversary.data
-    return float(data.weights @ adversary.losses(data.x + adversary.attack(start) * adversary.unit))
+    return ours.risk(ours.attack(None)) <= theirs.prove().upper
 
 
 def _proved(problem: Problem, ball: WassersteinBall, budget: Budget) -> Solution:
     """Bracket the worst case of a problem's only policy, and return it as a solution."""
-    adversary = RawAdversary(problem.model([0, 0]), problem.data, ball, budget)
-    proof = adversary.prove()
-    lower = min(_attacked(adversary, proof.moves), proof.upper)
+    lower, upper, *_ = RawAdversary(problem.model([0, 0]), problem.data, ball, budget).bracket()
     status: Status = "bracketed" if ball.radius else "optimal"
-    outcome = Outcome((0, 0), proof.upper, lower, status, own_lower_bound=lower)
+    outcome = Outcome((0, 0), upper, lower, status, own_lower_bound=lower)
     return make_solution(
         problem, outcome, budget.seconds, int(ball.radius > 0), **ball_record(ball)
     )

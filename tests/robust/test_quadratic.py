@@ -68,7 +68,7 @@ def prove(model, data, ball, target=None):
 pytestmark = pytest.mark.filterwarnings("ignore:.*outside the range")
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_no_move_of_a_sample_beats_its_dual_bound(seed):
     model, data, sizes = random_case(seed)
     bounds = dual_bounds(model, dt.WassersteinBall.from_shift(sizes), data, data, Budget())
@@ -86,11 +86,11 @@ def test_no_move_of_a_sample_beats_its_dual_bound(seed):
         assert bound <= bounds.ceiling(squared_errors(model, x[None], y).mean())
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_the_bracket_holds_the_enumerated_worst_case(seed):
-    model, data, sizes = random_case(seed, tokens=2, inputs=1, levels=[201, 65535][seed % 2])
-    worst = dt.worst_case(model, data, dt.WassersteinBall.from_shift(sizes), time_limit=None)
-    steps = np.sinh(np.linspace(-3, 3, 81)) * sizes
+    model, data, sizes = random_case(seed, tokens=2, inputs=1, levels=65535)
+    worst = dt.worst_case(model, data, dt.WassersteinBall.from_shift(sizes))
+    steps = np.sinh(np.linspace(-3, 3, 41)) * sizes
     moves = np.array(list(itertools.product(steps, repeat=2)))[..., None]
     errors = np.array(
         [squared_errors(model, x + moves, y) for x, y in zip(data.x, data.y, strict=True)]

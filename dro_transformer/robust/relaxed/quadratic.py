@@ -205,8 +205,13 @@ class QuadraticBound:
         best = _Trial(np.inf, multipliers, np.zeros_like(centres.slopes))
         for stage, barrier in enumerate(_BARRIERS):
             # The first stage keeps θ = 0, which is quick, and brings the multipliers to scale.
-            groups, inner_steps = last_groups if stage > 1 else maps.kinds, _INNER_STEPS * (stage > 0)
-            objective = _Objective(self, centres, weights, transport, groups, inner_steps, barrier, best)
+            groups, inner_steps = (
+                last_groups if stage > 1 else maps.kinds,
+                _INNER_STEPS * (stage > 0),
+            )
+            objective = _Objective(
+                self, centres, weights, transport, groups, inner_steps, barrier, best
+            )
             for _ in islice(lbfgs(objective, np.zeros(groups.max() + 1)), steps):
                 if budget.seconds_left <= 0:
                     break

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Bools, Budget, Floats, InputError, LimitError
+from dro_transformer._support import Bools, Budget, Floats, InputError, LimitError, at_most
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
 from dro_transformer.layers import clip_to, image, linearize
@@ -86,6 +86,15 @@ class Proof(NamedTuple):
     upper: float
     multipliers: Multipliers | None
     moves: Floats | None
+
+
+class Bracket(NamedTuple):
+    """The risk after the harmful `moves`, and a proved bound with its multipliers."""
+
+    lower: float
+    upper: float
+    multipliers: Multipliers | None
+    moves: Floats
 
 
 class RawAdversary:
@@ -200,6 +209,38 @@ class RawAdversary:
         delta, moved = np.zeros_like(self.data.x), self.increments.moved
         delta[:, moved] = moves[:, : moved.sum()]
         return Proof((math.sqrt(value) + multipliers.rounding) ** 2, multipliers, delta)
+
+    def bracket(self, target: int | None = None) -> Bracket:
+        """Prove a bound, and attack from where it is attained. Only order 2 gets an attack."""
+        upper, multipliers, start = self.prove(target)
+        moves = self.attack(start, target) if is_quadratic(self.ball) else 0 * self.data.x
+        return Bracket(
+            at_most(self.risk(moves, target), upper, 1e-8 * upper + 1e-20),
+            upper,
+            multipliers,
+            moves,
+        )
+
+    def curve(self, bracket: Bracket, count: int) -> Floats:
+        """Return `count` radii from 0 to the ball's, and a lower and an upper bound at each.
+
+        The lower bounds come from shorter moves. The upper ones come from the same multipliers,
+        of which ``√λ`` is also a Lipschitz constant.
+        """
+        shares, proof = np.linspace(0, 1, count), bracket.multipliers
+        lower = np.maximum.accumulate([self.risk(share * bracket.moves) for share in shares])
+        upper = np.full(count, bracket.upper)
+        if proof is not None and self.ball.order == 2:
+            clean = math.sqrt(self.data.weights @ (proof.residuals**2).sum(axis=1))
+            spent, root = proof.lam * proof.transport, math.sqrt(bracket.upper) - proof.rounding
+            dual = np.sqrt(np.maximum(root**2 - spent * (1 - shares**2), 0))
+            upper = (np.minimum(dual, clean + math.sqrt(spent) * shares) + proof.rounding) ** 2
+        radii = shares * min(self.ball.radius, _FAR)
+        return np.stack([radii, np.minimum(lower, upper), upper])
+
+    def risk(self, moves: Floats, target: int | None = None) -> float:
+        """Return the risk in the box after moves, through `predict`."""
+        return float(self.data.weights @ self.losses(self.data.x + moves * self.unit, target))
 
     def losses(self, x: Floats, target: int | None = None) -> Floats:
         """Return each sample's loss in the box at the inputs `x`, through `predict`."""
