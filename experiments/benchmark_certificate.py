@@ -1,4 +1,4 @@
-"""How tight is the headline bound on the attention task, for a refined model and a fixed class?"""
+"""How tight is a certificate: for a refined model, for a fixed class, and under a shift?"""
 
 import numpy as np
 
@@ -26,6 +26,21 @@ def tightness(truth: float, subject, **arguments) -> dict:
     }
 
 
+def under_shift(seed: int, sizes: tuple[int, ...], effort: float) -> list[dict]:
+    """Compare the bound around the true law with the bracket around many fresh samples."""
+    task = dt.make_task("wiener", seed, test_samples=sizes[-1] + sizes[0])
+    train, law = task.problem.data, task.test[sizes[-1] :]
+    regressor = dt.DPTransformerRegressor(shift=0.05, causal=True, effort=effort, calibration=0)
+    worst = regressor.fit(train.x, train.y).worst_case(law.x, law.y)
+    bracket = {"attack": worst.rmse_lower[0] ** 2, "proved_on_samples": worst.rmse_upper[0] ** 2}
+    rows = []
+    for samples in sizes:
+        certificate = dt.certify(regressor, holdout=task.test[:samples])
+        figures = {"shift_mse": certificate.shift_mse_bound, "constant": certificate.mean_mse}
+        rows.append({"seed": seed, "samples": samples, **bracket, **figures})
+    return rows
+
+
 def main() -> None:
     run = start(__file__, __doc__)
     tiny = run.options.tiny
@@ -43,7 +58,8 @@ def main() -> None:
             solution = dt.solve(task.problem.replace(data=fresh[:samples]))
             row = tightness(true_mse(solution.model, law), solution)
             fixed.append({"seed": seed, "samples": samples, "status": solution.status, **row})
-    run.finish(refined=refined, fixed_class=fixed)
+    shifted = under_shift(run.options.seed, sizes[:2], 0.02 if tiny else 1.0)
+    run.finish(refined=refined, fixed_class=fixed, shifted=shifted)
 
 
 if __name__ == "__main__":

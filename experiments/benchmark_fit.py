@@ -6,11 +6,10 @@ idle machine, and stays fair on a busy one.
 
 import numpy as np
 import torch
-from matplotlib.ticker import LogLocator
 from threadpoolctl import threadpool_limits
 
 import dro_transformer as dt
-from experiments._harness import COLOURS, clocked, new_figure, start
+from experiments._harness import clocked, start
 
 STARTS = 8
 LONGER = 4  # how many times refinement's time the last Adam run gets
@@ -55,28 +54,6 @@ def measure(name, seed, effort):
     ]
 
 
-def order_rows(seed, effort):
-    """Scale each token by its position, which no model that ignores order can do."""
-    x = np.random.default_rng(seed).uniform(-1, 1, (1200, 4, 1))
-    data = dt.Dataset(x, x * np.arange(1, 5)[:, None] / 4)
-    train, test = data[:200], data[200:]
-    rows = []
-    for position in (False, True):
-        problem = dt.Problem(train, dt.ActionSet.structured(1 + position), position=position)
-        solution, _, seconds = clocked(dt.refine, problem, effort=effort, rng=seed, threads=1)
-        rows.append(
-            {
-                "task": "order",
-                "seed": seed,
-                "method": f"refine {'with' if position else 'without'} the position",
-                "train_risk": solution.value,
-                "test_risk": dt.risk(solution.model, test),
-                "seconds": seconds,
-            }
-        )
-    return rows
-
-
 def grouped(rows):
     groups = {}
     for row in rows:
@@ -98,24 +75,6 @@ def summary(rows):
     return table
 
 
-def draw(rows):
-    figure, axes = new_figure(1, 2, panel=(5.4, 3.2))
-    for ax, task in zip(axes, ("attention", "teacher"), strict=True):
-        groups = {method: own for (name, method), own in grouped(rows).items() if name == task}
-        methods = sorted(groups, reverse=True)
-        for line, method in enumerate(methods):
-            risks = [row["test_risk"] for row in groups[method]]
-            colour = COLOURS[{"r": 0, "A": 1}.get(method[0], 7)]
-            ax.plot(risks, [line] * len(risks), "o", color=colour, alpha=0.6)
-            ax.plot(np.median(risks), line, "|", color="black", markersize=18)
-        ax.set_yticks(range(len(methods)), methods)
-        ax.set(xscale="log", xlabel="quantized test risk (bar: median)", title=task)
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.xaxis.set_minor_formatter("")
-    return figure
-
-
 def main():
     experiment = start(__file__, __doc__)
     first = experiment.options.seed
@@ -129,8 +88,6 @@ def main():
             for seed in seeds
             for row in measure(name, seed, effort)
         ]
-        rows += [row for seed in seeds[:5] for row in order_rows(seed, effort)]
-    experiment.save_figure(draw(rows))
     experiment.finish(runs=rows, summary=summary(rows))
 
 

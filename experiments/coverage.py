@@ -2,10 +2,12 @@
 
 Every route may fail in a fraction delta of the draws, and so may all of them together, and so may
 the bound on a quantile. Two wrong bounds go through the same check, which must catch them: one
-without the union term, and the normal approximation.
+without the union term, and the normal approximation. Last, prediction intervals are checked
+under shifts of the readings.
 """
 
 import itertools
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,6 +17,7 @@ from scipy.special import ndtri
 
 import dro_transformer as dt
 from dro_transformer.certificates.confidence import upper_limit
+from dro_transformer.training import calibrate, predict_interval
 from experiments._harness import start
 
 DELTAS = (0.05, 0.5)
@@ -153,7 +156,12 @@ def coverage(population: Population, draws: int, rng, deltas=DELTAS, shift_every
             # Where a robust model is trained, it is the one that is certified under shift.
             ball = None if population.robust or not shifts else population.ball
             certificate = dt.certify(
-                solution, delta=delta, holdout=holdout, ball=ball, empirical=empirical
+                solution,
+                delta=delta,
+                holdout=holdout,
+                ball=ball,
+                empirical=empirical,
+                assume_independent=True,
             )
             found = {
                 name: check(name, route, solution.policy)
@@ -161,7 +169,10 @@ def coverage(population: Population, draws: int, rng, deltas=DELTAS, shift_every
                 if not route.withheld
             }
             found[JOINT] = any(failed for failed, _ in found.values()), certificate.vacuous
-            law, quantile = population.problem.data, certificate.quantile_bound(SHARE)
+            law, quantile = (
+                population.problem.data,
+                certificate.quantile_bound(SHARE, shifted=False),
+            )
             covered = law.weights @ (errors(solution.model.predict(law.x), law) <= quantile)
             found[QUANTILE] = covered < SHARE - 1e-12, quantile == np.inf
             if population.overfits:
@@ -196,6 +207,32 @@ def sharp_coverage(samples: int, chance: float, draws: int, rng, delta: float = 
     return {"samples": samples, "chance": chance, "draws": draws, **dict(rates)}
 
 
+def interval_coverage(draws: int, rng, effort: float, size: float = 0.05) -> list[dict]:
+    """Calibrate a model of the `wiener` plant many times, and shift new samples' readings."""
+    task = dt.make_task("wiener", rng, test_samples=200 * draws)
+    ball, data = dt.WassersteinBall.from_shift(size), task.problem.data
+    regressor = dt.DPTransformerRegressor(shift=size, causal=True, effort=effort, calibration=0)
+    model, shares = regressor.fit(data.x, data.y).model_, defaultdict(list)
+    widening = calibrate(model, task.test[:50], ball).calibration.widening
+    for rows in np.arange(len(task.test)).reshape(draws, -1):
+        plain, new = (
+            calibrate(model, task.test[rows[:50]], dt.WassersteinBall(0)),
+            task.test[rows[50:]],
+        )
+        moves = {"none": 0, "offset": size, "random signs": size * rng.choice([-1, 1], new.x.shape)}
+        for name, move in moves.items():
+            with warnings.catch_warnings(action="ignore", category=dt.DROWarning):
+                low, high = predict_interval(plain, new.x + move, SHARE)
+            beyond = np.maximum(low - new.y, new.y - high)
+            shares[name].append([np.mean(beyond <= 0), np.mean(beyond <= widening)])
+    return [
+        {"shift": name, "draws": draws, "half_width": float(np.mean(high - low) / 2)}
+        | {"widening": float(widening.mean())}
+        | dict(zip(("plain", "widened"), np.mean(found, axis=0).tolist(), strict=True))
+        for name, found in shares.items()
+    ]
+
+
 def main() -> None:
     run = start(__file__, __doc__, quick="only delta = 0.05, and a ball in every tenth draw")
     effort = ([0.05], 10) if run.options.quick else (DELTAS, 1)
@@ -205,7 +242,9 @@ def main() -> None:
         found = coverage(make(rng), draws, rng, *effort)
         rows += [{"population": make.__name__, **row} for row in found]
     cases = (29, 0.0), (100, 0.01), (100, 0.035), (1000, 0.001), (1000, 0.0035), (1000, 0.3)
-    run.finish(coverage=rows, sharp=[sharp_coverage(*case, draws, last) for case in cases])
+    sharp = [sharp_coverage(*case, draws, last) for case in cases]
+    intervals = interval_coverage(min(draws, 200), last, 0.02 if run.options.tiny else 1.0)
+    run.finish(coverage=rows, sharp=sharp, intervals=intervals)
 
 
 if __name__ == "__main__":
