@@ -37,7 +37,7 @@ def measure(law: dt.Problem, best: float, train, holdout, ball=None) -> dict[str
     """Train on `train`, and return the truth under `law` and every bound."""
     problem = law.replace(data=train)
     solution = dt.solve(problem)
-    certificate = dt.certify(solution, holdout=holdout, ball=ball)
+    certificate = dt.certify(solution, holdout=holdout, ball=ball, assume_independent=True)
     risk = dt.risk(solution.model, law.data)
     found = {
         "true risk": risk,
