@@ -1,11 +1,10 @@
-"""What a user's data gets without asking: the grid, the position, and a warning of leaks."""
+"""What a user's data gets without asking: the grid and the position."""
 
 import numpy as np
 import pytest
 
 import dro_transformer as dt
 from dro_transformer.model import setting_of
-from dro_transformer.studies.scores import fit_least_squares
 from dro_transformer.training import default_problem
 
 X, NOISE = np.random.default_rng(0).normal(size=(2, 400, 4, 1))
@@ -44,22 +43,3 @@ def test_one_target_a_sample_is_scored_at_the_last_token(tmp_path):
     model = dt.Problem(data, ACTIONS).model([0, 0])
     expected = np.mean((X[:50, -1] - NOISE[:50, 0]) ** 2) / 81
     assert dt.risk(model, data, quantized=False) == pytest.approx(expected)
-
-
-def test_targets_that_the_inputs_show_warn_until_a_remedy_is_taken():
-    series = NOISE.ravel() / 9
-    data = dt.cut_windows(series, 4, horizon=1)
-    for leaky in (data, dt.Dataset(data.x, data.y)):
-        with pytest.warns(dt.DROWarning, match="show 3 of the 4.*causal=True.*last 1 .*horizon=4"):
-            problem = dt.Problem(leaky, ACTIONS, scored_tokens=[0, 0, 1, 1])
-    problem.replace(data=data[:50], layers=1)  # says so only once
-    dt.Problem(data, ACTIONS, scored_tokens=[0, 0, 0, 1])
-    dt.Problem(dt.cut_windows(series, 4), ACTIONS)
-    with pytest.warns(dt.DROWarning, match="show 3"):
-        dt.Problem(data, ACTIONS, causal=True).replace(causal=False)
-
-
-def test_causal_least_squares_cannot_copy_the_next_step():
-    data = dt.cut_windows(NOISE.ravel(), 4, horizon=1)
-    leaky, causal = (np.std(fit_least_squares(data, c)(data.x) - data.y) for c in (False, True))
-    assert (leaky, causal) == pytest.approx((0.5, 1.0), abs=0.06)

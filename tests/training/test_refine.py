@@ -1,12 +1,13 @@
 import itertools
 import math
+import sys
+from importlib.util import find_spec
 
 import numpy as np
 import oracles
 import pytest
 
 import dro_transformer as dt
-from dro_transformer._support import errors as extras
 
 
 def assert_optimal_over_its_sets(solution):
@@ -49,9 +50,9 @@ def test_it_never_ends_above_a_gradient_run_that_it_was_given():
 
 def test_torch_is_needed_only_when_asked_for(monkeypatch):
     problem = oracles.random_problem(1)
-    if extras.has_extra("torch"):
+    if find_spec("torch"):
         assert_optimal_over_its_sets(dt.refine(problem, effort=0.02, use_torch=True))
-    monkeypatch.setattr(extras, "has_extra", lambda extra: False)
+    monkeypatch.setitem(sys.modules, "torch", None)
     assert dt.refine(problem, effort=0.02).status == "optimal"
     with pytest.raises(ImportError, match="'torch' extra"):
         dt.refine(problem, use_torch=True)
@@ -149,6 +150,16 @@ def test_every_support_and_radius_works(support):
         assert solution.value == pytest.approx(
             dt.worst_case(solution.model, problem.data, ball).upper
         )
+
+
+def test_a_position_bias_is_refused_and_not_dropped():
+    problem = dt.make_task("denoise", samples=10, levels=5, layers=1, actions=3).problem
+    biased = problem.replace(actions=dt.ActionSet(V=[[[1.0]]], position_bias=[[0.0, 1.0, 0.0]]))
+    for train in (dt.refine, dt.train_by_gradient):
+        with pytest.raises(dt.InputError, match="position_bias"):
+            train(biased)
+    with pytest.raises(dt.InputError, match="position bias"):
+        dt.refine(problem, start=biased.model([0]))
 
 
 def true_value(solution, ball):
