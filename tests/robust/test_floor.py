@@ -3,12 +3,15 @@
 import itertools
 
 import numpy as np
+import oracles
 import ot
 import pytest
+import robust_oracles
 from floor_oracles import best_table, cells, least_risk, moves, sequences, worst_cases
 
 import dro_transformer as dt
 from dro_transformer._support import Budget
+from dro_transformer.robust.exact import enumeration
 from dro_transformer.robust.floor import floor as floors
 
 BOTH = np.ones(2, bool)
@@ -92,7 +95,7 @@ def test_other_layers_losses_and_balls_have_their_own_tables(options, support, l
     symmetry = "causal" if problem.causal else "permutations"
     listed, entries = all_moves(problem, ball, marked), cells(sequences(4, 2), symmetry)
     best = best_table(listed, entries, problem.data.weights, ball, marked, 4)
-    # Meetings neither nest nor exchange scored with unscored tokens, which can lose a little.
+    # Columns neither nest nor exchange scored with unscored tokens, which can lose a little.
     assert least * best <= floor.value <= best + 1e-7
     assert floor.value == pytest.approx(least_risk(floor.law, symmetry, 4, marked), abs=1e-12)
     centre = problem.data if support == "continuous" else rounded(problem)
@@ -175,16 +178,53 @@ def test_the_law_is_in_the_users_units():
     assert distance(rounded(problem), in_box, ball) == pytest.approx(0.2)
 
 
-def test_it_holds_without_time_and_on_a_part_of_the_samples(monkeypatch):
+def test_it_holds_without_time():
     problem, ball = tiny(0, samples=60, levels=7), dt.WassersteinBall(0.02, np.inf)
     at_once = dt.robust_floor(problem, ball, time_limit=0)
     assert at_once.value == pytest.approx(least_risk(rounded(problem)))
     assert at_once.value == pytest.approx(dt.robust_floor(problem, dt.WassersteinBall(0)).value)
-    monkeypatch.setattr(floors, "PART_SAMPLES", 10)
-    floor = dt.robust_floor(problem, ball, effort=0.5)
-    assert len(floor.law) > 60 >= len(np.flatnonzero(np.bincount(floor.sources) == 1)) >= 40
-    assert distance(rounded(problem), floor.law, ball) <= 0.02 + 1e-9
-    assert at_once.value < floor.value == pytest.approx(least_risk(floor.law))
+
+
+def test_it_does_not_weaken_with_many_parts(monkeypatch):
+    monkeypatch.setattr(floors, "PART_SAMPLES", 24)
+    problem = dt.make_task("fragile-feature", samples=24 * 12).problem
+    ball = dt.WassersteinBall(0.1, np.inf)
+    few, many = (dt.robust_floor(problem.replace(data=problem.data[:n]), ball) for n in (24, None))
+    assert many.value == pytest.approx(least_risk(many.law))
+    assert distance(rounded(problem), many.law, ball) <= 0.1 + 1e-9
+    assert many.value >= 0.9 * few.value  # two samples of one law differ by about that
+
+
+def test_a_position_bias_takes_away_the_symmetry():
+    problem, ball = tiny(0), dt.WassersteinBall(0.2, np.inf)
+    problem = oracles.extended(problem, 32)
+    floor = dt.robust_floor(problem, ball, functions="transformers", effort=0.2)
+    assert floor.value == pytest.approx(least_risk(floor.law, None, 4))
+    assert floor.value <= dt.solve(problem, ball).value + 1e-12
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_on_a_rounding_tie_the_floor_and_the_exact_worst_case_hold(seed):
+    rng, ball = np.random.default_rng(seed), dt.WassersteinBall(0.001, np.inf)
+    tokens = np.array([0.1, 0.4, 0.7]) if seed == 0 else rng.integers(-5, 6, 3) / 10
+    x, y = np.array([tokens, tokens[::-1]])[..., None], np.ones((2, 3, 1)) * [[[-1]], [[1]]]
+    # The first layer's sum lies within a few last bits of the border between 0.8 and 0.9.
+    tie = 0.85 - 1e-10 - tokens.mean() + (seed % 5 - 2) * 1e-16
+    layers = [
+        dt.ActionSet(W=[[[tie if seed else 0.44999999989999984]]], b=[[1]], V=[[[1]]]),
+        dt.ActionSet(W=[[[20, -1]]], A=[[[1], [0]]], b=[[-0.8, 1]]),
+    ]
+    problem = dt.Problem(dt.Dataset(x, y), layers)
+    model, every = problem.model([0, 0]), sequences(21, 3)[..., None]
+    table = np.sqrt(((x[:, None] - every) ** 2).mean(axis=(2, 3))).round(12)
+    losses = ((y[:, None] - model.predict(every)) ** 2).mean(axis=(2, 3))
+    truth = robust_oracles.value(table, losses, problem.data.weights, ball)
+    assert dt.robust_floor(problem, ball, functions="transformers").value <= truth + 1e-9
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(enumeration, "_MOST_INPUTS", 0)  # branch and bound uses the symmetry
+        worst = dt.worst_case(model, problem.data, ball)
+    assert (worst.status, worst.upper) == ("optimal", pytest.approx(truth, abs=1e-9))
+    assert dt.risk(model, worst.law) == pytest.approx(truth, abs=1e-9)
 
 
 def test_a_solver_that_overspends_cannot_raise_it(monkeypatch):

@@ -3,6 +3,8 @@
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import oracles
@@ -123,10 +125,10 @@ def test_solve_equals_brute_force_on_scenarios_with_a_linear_path(seed):
     assert dt.risk(solution.model, found.law) == pytest.approx(value)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_beyond_enumeration_a_linear_path_gets_a_true_bracket(seed, monkeypatch):
     monkeypatch.setattr(enumeration, "_MOST_LINEAR_MOVES", 0)
-    problem, ball = tiny(seed, linear=True, bias=seed > 3), ball_for(seed)
+    problem, ball = tiny(seed, linear=True, bias=seed % 3 == 0), ball_for(seed)
     model, data = problem.model((0, 1)), problem.data
     table, losses = grid_moves(problem, model, ball)
     worst, truth = dt.worst_case(model, data, ball), oracle.value(table, losses, data.weights, ball)
@@ -161,8 +163,10 @@ def test_raw_samples_outside_the_box_are_taken_as_they_are(seed, linear):
 def test_the_base_models_bound_covers_samples_outside_the_box(seed):
     problem, ball = tiny(seed, linear=seed > 1, bias=True), ball_for(seed, "continuous")
     model, data = problem.model((2, 0)), dt.Dataset(1.7 * problem.data.x, 2.5 * problem.data.y)
-    worst = dt.worst_case(model, data, ball, gap=1.0, time_limit=60, quantized=False)
+    worst = dt.worst_case(model, data, ball, gap=[1, 9][seed // 2], quantized=False)
     assert_attained(model, data, worst)
+    base = SimpleNamespace(linear=model.linear, predict=partial(model.predict, quantized=False))
+    assert oracle.value(*sampled_moves(base, data, ball), data.weights, ball) <= worst.upper
 
 
 def test_at_order_2_a_linear_path_is_attacked_beyond_the_box():

@@ -10,11 +10,9 @@ import robust_oracles as oracle
 
 import dro_transformer as dt
 from dro_transformer._support import Budget
-from dro_transformer._support import budget as budgets_module
 from dro_transformer.layers.compiled import Effort, pack_model
 from dro_transformer.measures import GroundCost
 from dro_transformer.model import Network, setting_of
-from dro_transformer.refinement import selection
 from dro_transformer.robust.relaxed import ascent, tokenwise
 from dro_transformer.robust.relaxed.ascent import PerturbationSet, Starts, climb
 from dro_transformer.robust.relaxed.kernels import bound_subdomains
@@ -192,18 +190,14 @@ def test_neither_threads_nor_a_cluster_change_the_bracket(short_rounds):
     assert len({(worst.lower, worst.upper) for worst in found}) == 1
 
 
-def test_refinement_on_long_sequences_returns_a_proved_value(monkeypatch, short_rounds):
-    monkeypatch.setattr(budgets_module, "WORK_LIMIT", 2e8)
-    monkeypatch.setattr(selection, "_PROBE_WORK", 2e5)
-    (_, data), ball = averaging(6, samples=4), dt.WassersteinBall(0.05, math.inf)
-    problem = dt.Problem(data, dt.ActionSet(V=[np.eye(2)]), 1)
-    with pytest.warns(dt.DROWarning, match="default amount of work"):
-        robust = dt.refine(problem, ball, effort=0.1, threads=1)
-    assert robust.status == "bracketed"
-    monkeypatch.setattr(budgets_module, "WORK_LIMIT", 1e12)
-    own = dt.worst_case(robust.model, data, ball, gap=0.2)
-    assert robust.lower_bound <= own.lower <= robust.value
-    assert robust.own_lower_bound <= own.upper
+def test_training_on_long_sequences_returns_a_proved_value(short_rounds):
+    (_, data), ball = averaging(6, samples=3), dt.WassersteinBall(0.05, math.inf)
+    problem = dt.Problem(data, dt.ActionSet(V=[np.eye(2), 0.5 * np.eye(2)]), 1)
+    robust = dt.solve(problem, ball, gap=0.2)
+    assert robust.status == "gap_reached"
+    own, other = (dt.worst_case(problem.model([k]), data, ball, gap=0.2) for k in (0, 1))
+    assert robust.lower_bound <= min(own.upper, other.upper)
+    assert (own, other)[robust.policy[0]].lower <= robust.value
 
 
 def test_the_base_models_shift_certificate_needs_no_quantization_term():

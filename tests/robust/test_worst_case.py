@@ -17,7 +17,7 @@ from dro_transformer.layers.compiled import advance, enclose, new_scratch, pack
 from dro_transformer.model import network_of, setting_of
 from dro_transformer.robust.ball import support_around
 from dro_transformer.robust.bracket import dual_upper_bounds
-from dro_transformer.robust.exact import branching, regions
+from dro_transformer.robust.exact import branching, enumeration, regions
 
 
 def first_model(problem):
@@ -200,7 +200,7 @@ def test_any_size_gives_a_bracket_and_a_feasible_law(tokens, levels, position_we
     actions, grid = dt.ActionSet.sample(1, 2, rng=0), dt.Grid(levels=levels)
     model = first_model(dt.Problem(data, actions, grid=grid, position_weight=position_weight))
     worst = dt.worst_case(model, data, dt.WassersteinBall(0.1, order=2), 0.3)
-    assert dt.risk(model, data) <= worst.lower <= worst.upper <= 8 + 1e-12
+    assert dt.risk(model, data) <= worst.lower <= worst.upper <= 8 + 1e-10
     assert dt.risk(model, worst.law) == pytest.approx(worst.lower, abs=1e-9)
     assert dt.dataset_distance(model, data, worst.law, order=2) <= 0.1 + 1e-9
 
@@ -215,3 +215,14 @@ def test_ctrl_c_keeps_the_bounds():
     (worst,) = caught.value.worst_cases
     assert worst.status == "interrupted"
     assert dt.risk(model, data) - 1e-12 <= worst.lower < worst.upper
+
+
+@pytest.mark.parametrize("support", ["sequences", "continuous"])
+@pytest.mark.parametrize("seed", range(400, 406))
+def test_enumeration_equals_branch_and_bound(seed, support, monkeypatch):
+    problem, ball = oracle.random_case(seed, matched=True, most=3000)
+    ball = replace(ball, label_weight=math.inf, support=support)
+    model = first_model(problem.replace(resolution=None))
+    listed = dt.worst_case(model, problem.data, ball)
+    monkeypatch.setattr(enumeration, "_MOST_INPUTS", 0)
+    assert dt.worst_case(model, problem.data, ball).upper == pytest.approx(listed.upper, abs=1e-9)

@@ -1,4 +1,4 @@
-"""The floor: a law in the ball on which no model can do well."""
+"""The floor: a lower bound on every model's worst case, proved by a law in the ball."""
 
 from dro_transformer.robust.floor.floor import (
     TIME_SHARE,

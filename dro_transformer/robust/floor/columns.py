@@ -384,7 +384,6 @@ def _all_squares(first: Floats, second: Floats, counted: Bools) -> Floats:
 
 
 # At effort 1.
-_ROUNDS = 40
 _PATIENCE = 3  # rounds, which together must add `_PROGRESS` of the value
 _PROGRESS = 2e-3
 
@@ -394,55 +393,96 @@ _LEAST_BUDGET = 1e-6  # the solver resolves no smaller one: the law is scaled do
 
 
 class Allocation(NamedTuple):
-    """Columns with their masses. Up to the solver's tolerance, these are within the budget."""
+    """Columns with their masses, and the smoothed dual multipliers that they ended with.
 
+    Up to the solver's tolerance, the masses are within the transport budget.
+    """
+
+    flat: FlatSamples
     columns: Columns
     masses: Floats
-    multiplier: float  # of a unit of the budget
+    multipliers: Multipliers
 
 
 def generate_columns(
     flat: FlatSamples,
     weights: Floats,
     max_cost: float,
+    rounds: int,
     effort: float,
     rng: np.random.Generator,
     budget: Budget,
+    like: Allocation | None = None,
 ) -> Allocation:
-    """Return the best allocation found before progress or time ends."""
+    """Return the best allocation found in `rounds` times `effort` rounds, or until it stalls.
+
+    `like` is one for other samples of the same law. Starting from it, a few rounds suffice.
+    """
     unmoved = singletons(flat, np.searchsorted(flat.owner, np.arange(flat.samples)))
     unmoved_risks = risks_and_costs(flat, unmoved)[0]
     width = flat.x.shape[1] + flat.y.shape[1]
     count = min(_STARTS, 64 + 2 * flat.samples, max(_MOST_ENTRIES // width, 32))
-    max_cost, multipliers = max(max_cost, _LEAST_BUDGET), Multipliers(unmoved_risks, 0.0)
-    known = unmoved.take(np.arange(0))
-    found, values = Allocation(known, np.empty(0), 0.0), [0.0]
+    max_cost, values = max(max_cost, _LEAST_BUDGET), [0.0]
+    known, multipliers = unmoved.take(np.arange(0)), Multipliers(unmoved_risks, 0.0)
+    found, seeds = Allocation(flat, known, np.empty(0), multipliers), unmoved
+    if like is not None and len(like.masses):
+        known, multipliers = _carried_over(like, flat, unmoved_risks)
+        seeds = known if len(known.point) else unmoved
     patience = math.ceil(_PATIENCE * math.sqrt(effort))
-    for _ in range(math.ceil(_ROUNDS * effort)):
+    for _ in range(math.ceil(rounds * effort)):
         if budget.seconds_left <= 0:
             break
-        seeds = found.columns if len(found.masses) else unmoved
-        new, reduced_gains = ColumnSearch(
-            flat, _starting_columns(flat, seeds, count, rng), multipliers, rng
-        ).run()
+        starts = _starting_columns(flat, seeds, count, rng)
+        new, reduced_gains = ColumnSearch(flat, starts, multipliers, rng).run()
         known = _concatenated([known, new.take(np.flatnonzero(reduced_gains > 1e-12))])
-        risks, costs = risks_and_costs(flat, known)
-        uses = _mass_matrix(flat, known)
+        (risks, costs), uses = risks_and_costs(flat, known), _mass_matrix(flat, known)
         risks -= unmoved_risks @ uses
-        solved = _solve_master(uses, risks, costs, weights, max_cost, budget)
-        if solved is None:
+        if (solved := _solve_master(uses, risks, costs, weights, max_cost, budget)) is None:
             break
         masses, mass_duals, multiplier = solved
-        found = Allocation(known.take(np.flatnonzero(masses > 0)), masses[masses > 0], multiplier)
-        multipliers = Multipliers(unmoved_risks + mass_duals, multiplier)
+        # The program's duals jump from round to round, and their running mean finds better columns.
+        multipliers = Multipliers(
+            (multipliers.samples + unmoved_risks + mass_duals) / 2,
+            (multipliers.budget + multiplier) / 2,
+        )
+        used = np.flatnonzero(masses > 0)
+        found = Allocation(flat, known.take(used), masses[used], multipliers)
+        seeds = found.columns if len(used) else unmoved
         values.append(float(risks @ masses))
-        if len(values) > patience + 1 and values[-1] <= values[-1 - patience] * (
-            1 + _PROGRESS / effort**2
-        ):
+        enough = values[max(len(values) - 1 - patience, 0)] * (1 + _PROGRESS / effort**2)
+        if len(values) > patience + 1 and values[-1] <= enough:
             break
         losses = np.where(masses > 0, -np.inf, mass_duals @ uses + multiplier * costs - risks)
         known = known.take(np.argsort(losses, kind="stable")[: 2 * flat.samples + count])
     return found
+
+
+def _carried_over(
+    old: Allocation, flat: FlatSamples, unmoved_risks: Floats
+) -> tuple[Columns, Multipliers]:
+    """Adapt an allocation's columns and multipliers to other samples, for a warm start.
+
+    Old and new samples are paired by a least-cost assignment, and each takes its partner's place.
+    """
+    from scipy.optimize import linear_sum_assignment
+    from scipy.spatial.distance import cdist
+
+    before, orders = np.hstack([old.flat.x, old.flat.y]), len(flat.x) // flat.samples
+    now = np.hstack([flat.x, flat.y]).reshape(flat.samples, orders, -1)
+    table = cdist(before[::orders], now.reshape(len(flat.x), -1), "sqeuclidean")
+    table = table.reshape(-1, flat.samples, orders).min(axis=2)
+    partners, (rows, paired) = table.argmin(axis=1), linear_sum_assignment(table)
+    partners[rows] = paired
+    owners = partners[old.flat.owner]
+    nearest = owners * orders + _squares(before[:, None] - now[owners]).argmin(axis=1)
+    views = nearest[old.columns.views]
+    shifts = old.columns.targets - old.flat.y[old.columns.views]
+    targets = np.clip(flat.y[views] + shifts, 0, flat.targets.top)
+    columns = old.columns._replace(views=views, targets=targets)
+    mergeable = (flat.kind[views] == flat.kind[views[:, :1]]).all(axis=1)
+    duals = unmoved_risks.copy()
+    duals[partners] = np.maximum(old.multipliers.samples, duals[partners])
+    return columns.take(np.flatnonzero(mergeable)), Multipliers(duals, old.multipliers.budget)
 
 
 def _mass_matrix(flat: FlatSamples, columns: Columns) -> sparse.csc_array:

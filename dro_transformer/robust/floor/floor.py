@@ -30,8 +30,8 @@ from dro_transformer.robust.ball import WassersteinBall, budget_of, ground_cost,
 from dro_transformer.robust.floor.columns import FlatSamples, generate_columns, moved_inputs
 from dro_transformer.robust.floor.functions import FUNCTIONS, FunctionClass, Functions
 
-PART_SAMPLES = 256  # only samples of one part meet
-MOST_PARTS = 4  # at effort 1. The other samples stay where they are.
+PART_SAMPLES = 256  # only samples of one part are merged
+_FIRST_ROUNDS, _LEAST_ROUNDS = 40, 8  # of column generation, in the first part and in any other
 _SLACK = 1e-12  # of the budget, for the rounding of sums
 TIME_SHARE = 0.2
 
@@ -105,8 +105,8 @@ def robust_floor(
         include its quantized Transformers of any weights, depth, width and heads, but not their
         base models.
     effort : float
-        Scales the number of rounds. Samples meet within random parts of 256, of which
-        ``4 * effort`` are used. Any others stay where they are.
+        Scales the number of rounds. Samples are merged within random parts of 256, so the time
+        grows in proportion to their number.
     time_limit : float, optional
         Seconds after which no new round starts.
     rng : int or Generator
@@ -117,7 +117,7 @@ def robust_floor(
 
     Examples
     --------
-    Two samples meet halfway, where one output must serve the targets -1 and 1.
+    Two samples move to the point halfway, where one output must serve the targets -1 and 1.
 
     >>> import dro_transformer as dt
     >>> data = dt.Dataset(x=[[[-0.1]], [[0.1]]], y=[[[-1.0]], [[1.0]]])
@@ -183,10 +183,12 @@ def transformer_floor(
 
 
 def has_floor(problem: Problem, ball: WassersteinBall) -> bool:
+    """Tell whether the ball has a radius, and `robust_floor` covers it and the problem."""
     return ball.radius > 0 and not _obstacle(problem, ball)
 
 
 def _obstacle(problem: Problem, ball: WassersteinBall) -> str | None:
+    """Return the reason why no floor can be given, or None."""
     setting = setting_of(problem)
     if ball.shift is not None:
         return "A floor needs a ball in the box, and that of a shift is not. Give a radius."
@@ -210,38 +212,43 @@ def _moves(
     rng: np.random.Generator,
     budget: Budget,
 ) -> tuple[list[Moves], float]:
-    """Return the moves within each part of the samples, and the mean price of the budget.
+    """Find moves within random parts of the samples. Return them, and the mean dual multiplier.
 
-    The parts share the budget by their mass.
+    The first part is solved in full, and gives the others a warm start. The parts
+    share the transport budget by their mass. If time will not last for all, fewer share it.
     """
-    rows = rng.permutation(np.flatnonzero(centre.weights))
-    rows = rows[np.argsort(-centre.weights[rows], kind="stable")]
-    rows = rng.permutation(rows[: PART_SAMPLES * math.ceil(MOST_PARTS * effort)])
-    max_cost = budget_of(ball) / centre.weights[rows].sum()
-    parts, moves = np.array_split(rows, math.ceil(len(rows) / PART_SAMPLES)), []
-    prices = []
-    for done, part in enumerate(parts if max_cost > 0 else []):
-        samples, mass = _in_box(setting, ball, centre[part]), centre.weights[part].sum()
+    rows, left = rng.permutation(np.flatnonzero(centre.weights)), budget_of(ball)
+    parts = np.array_split(rows, math.ceil(len(rows) / PART_SAMPLES))
+    masses = np.array([centre.weights[part].sum() for part in parts])
+    later_rounds = min(
+        max(2 * _FIRST_ROUNDS // max(len(parts) - 1, 1), _LEAST_ROUNDS), _FIRST_ROUNDS
+    )
+    unit, moves, multipliers = setting.diameter**ball.order, [], []
+    first, pace = None, 0.0  # the seconds that the last warm start took
+    for done, part in enumerate(parts):
+        if left <= 0 or budget.seconds_left <= 0:
+            break
+        expected = math.ceil(min(budget.seconds_left / pace, len(parts))) if pace else len(parts)
+        max_cost = left / masses[done : done + max(expected, 1)].sum()
+        step = budget.share(1 / min(len(parts) - done, 3))
+        samples = _in_box(setting, ball, centre[part])
         flat = FlatSamples(setting, ball, members, samples)
-        share = budget.share(1 / (len(parts) - done))
-        columns, masses, price = generate_columns(
-            flat, samples.weights, max_cost / setting.diameter**ball.order, effort, rng, share
+        rounds = later_rounds if done else _FIRST_ROUNDS
+        found = generate_columns(
+            flat, samples.weights, max_cost / unit, rounds, effort, rng, step, first
         )
-        prices.append(price * setting.diameter ** (2 - ball.order))
-        members_at = np.nonzero(columns.shares)
-        views, inputs = (
-            columns.views[members_at],
-            moved_inputs(flat, columns, columns.views)[members_at],
+        left, first, pace = (
+            left - max_cost * masses[done],
+            first or found,
+            step.seconds * bool(done),
         )
-        masses = mass * masses[members_at[0]] * columns.shares[members_at]
-        moves.append(
-            (
-                part[flat.owner[views]],
-                masses,
-                *flat.sequences(views, inputs, columns.targets[members_at]),
-            )
-        )
-    return moves, sum(prices) / len(parts)
+        multipliers.append(found.multipliers.budget * setting.diameter**2 / unit)
+        columns, used = found.columns, np.nonzero(found.columns.shares)
+        views, inputs = columns.views[used], moved_inputs(flat, columns, columns.views)[used]
+        moved = masses[done] * found.masses[used[0]] * columns.shares[used]
+        x, y = flat.sequences(views, inputs, columns.targets[used])
+        moves.append((part[flat.owner[views]], moved, x, y))
+    return moves, sum(multipliers) / max(len(multipliers), 1)
 
 
 def _within_ball(
@@ -277,4 +284,5 @@ def _within_ball(
 
 
 def _in_box(setting: Setting, ball: WassersteinBall, data: Dataset) -> Law:
+    """Return samples in the box, rounded if the ball is around rounded data."""
     return kind_of(ball).centred(setting.to_box(data), setting)

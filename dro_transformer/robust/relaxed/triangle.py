@@ -15,7 +15,7 @@ from dro_transformer.robust.relaxed.ascent import AscentAttack, PerturbationSet,
 from dro_transformer.robust.support import linear_gain
 
 _ROUNDS = 9  # of local search
-_INNER_SHARE = 0.02  # of the gap, below which the Transformer's own is not narrowed
+_INNER_SHARE = 0.05  # of the gap, below which the Transformer's own is not narrowed
 
 
 class TriangleAttack(AscentAttack):
