@@ -13,7 +13,7 @@ BALLS = [
     dt.WassersteinBall(radius, label_weight)
     for label_weight, radius in itertools.product((1.0, math.inf), (0.01, 0.1))
 ]
-PRICES = np.geomspace(0.25, 16, 13)
+MULTIPLIERS = np.geomspace(0.25, 16, 13)
 
 
 def describe(problem, ball):
@@ -53,7 +53,7 @@ def train(problem, ball):
     }
 
 
-def race_solvers(solution, count, rng):
+def time_solvers(solution, count, rng):
     data = solution.problem.data
     scenarios = dt.Dataset(*rng.uniform(-1, 1, (2, count - len(data), *data.x.shape[1:])))
     ball = dt.WassersteinBall(0.1, support=scenarios)
@@ -73,25 +73,28 @@ def race_solvers(solution, count, rng):
     }
 
 
-def gradient_ascent(model, data, ball, prices, steps, rng):
-    """Return where projected ascent takes each sample in the base model, once for each price.
+def gradient_ascent(model, data, ball, multipliers, steps, rng):
+    """Return where projected ascent takes each sample in the base model, once for each multiplier.
 
-    At a positive price it climbs ``loss - price * distance`` in the box, from a random start. At
-    price 0 it climbs the loss, and is projected to within the radius of its sample.
+    At a positive multiplier it climbs ``loss - multiplier * distance`` in the box, from a random start. At
+    multiplier 0 it climbs the loss, and is projected to within the radius of its sample.
     """
     import torch
 
-    network, copies = model.to_torch(quantized=False).requires_grad_(False), len(prices)
+    network, copies = model.to_torch(quantized=False).requires_grad_(False), len(multipliers)
     own = np.stack([model.grid.quantize(data.x), model.grid.quantize(data.y)])
-    own, price = torch.tensor(np.tile(own, (1, copies, 1, 1))), np.repeat(prices, len(data))
+    own, multiplier = (
+        torch.tensor(np.tile(own, (1, copies, 1, 1))),
+        np.repeat(multipliers, len(data)),
+    )
     moves_targets = ball.label_weight < math.inf
     free = torch.tensor([1.0, moves_targets]).view(2, 1, 1, 1)
     weights = torch.tensor([1.0, ball.label_weight if moves_targets else 0.0], dtype=own.dtype)
-    spread = 2 * rng.random(len(price)) ** 2 * np.where(price > 0, 1, ball.radius)
+    spread = 2 * rng.random(len(multiplier)) ** 2 * np.where(multiplier > 0, 1, ball.radius)
     noise = torch.tensor(spread[:, None, None] * rng.standard_normal(own.shape))
-    moved, price = (own + free * noise).clamp(-1, 1).requires_grad_(), torch.tensor(price)
+    moved, multiplier = (own + free * noise).clamp(-1, 1).requires_grad_(), torch.tensor(multiplier)
     # Adam would even out the coordinates, which wastes a small round ball.
-    method, rate = (torch.optim.Adam, 0.1) if prices.any() else (torch.optim.SGD, ball.radius)
+    method, rate = (torch.optim.Adam, 0.1) if multipliers.any() else (torch.optim.SGD, ball.radius)
     optimizer = method([moved], lr=rate, maximize=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
@@ -101,14 +104,14 @@ def gradient_ascent(model, data, ball, prices, steps, rng):
     for _ in range(steps):
         loss = (network(moved[0]) - moved[1]).square().sum(-1).mean(-1)
         optimizer.zero_grad()
-        (loss - price * distance()).sum().backward()
+        (loss - multiplier * distance()).sum().backward()
         if method is torch.optim.SGD:
             moved.grad *= free
             moved.grad /= moved.grad.square().sum((0, 2, 3), keepdim=True).sqrt() + 1e-30
         optimizer.step()
         schedule.step()
         with torch.no_grad():
-            shrink = torch.where(price > 0, 1.0, (ball.radius / distance()).clamp(max=1))
+            shrink = torch.where(multiplier > 0, 1.0, (ball.radius / distance()).clamp(max=1))
             moved.copy_((own + free * shrink[:, None, None] * (moved - own)).clamp(-1, 1))
     return dt.Dataset(*moved.detach().numpy())
 
@@ -117,8 +120,11 @@ def gradient_share(solution, ball, exact, starts, steps, rng):
     """Score each gradient attack by the best law in the ball that its points allow."""
     model, data = solution.model, solution.problem.data
     row = describe(solution.problem, ball) | {"empirical": solution.value, "worst_case": exact}
-    for name, prices in (("per_sample", np.zeros(starts)), ("priced", np.tile(PRICES, starts))):
-        points = gradient_ascent(model, data, ball, prices, steps, rng)
+    for name, multipliers in (
+        ("per_sample", np.zeros(starts)),
+        ("lagrangian", np.tile(MULTIPLIERS, starts)),
+    ):
+        points = gradient_ascent(model, data, ball, multipliers, steps, rng)
         listed = dt.WassersteinBall(ball.radius, ball.label_weight, support=points)
         found = dt.worst_case(model, data, listed).lower
         row[name] = found
@@ -145,7 +151,7 @@ def main():
     experiment.finish(
         worst_case=attacks,
         minimax=[train(small, ball) for ball in balls],
-        solvers=[race_solvers(solutions[-1], 100 if tiny else 10_000, rng)],
+        solvers=[time_solvers(solutions[-1], 100 if tiny else 10_000, rng)],
         gradient=[
             gradient_share(solution, ball, row["lower"], starts, steps, rng)
             for (solution, ball), row in zip(cases, attacks, strict=True)

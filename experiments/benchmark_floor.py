@@ -42,17 +42,20 @@ def run(name: str, radius: float, seed: int, tiny: bool) -> dict:
 
 def floor_times(seed: int, tiny: bool) -> list[dict]:
     rows = []
-    for samples in (10,) if tiny else (200, 10_000):
-        problem = dt.make_task("teacher", seed, samples=samples).problem
+    for samples in (10,) if tiny else (1000, 10_000):
+        problem = dt.make_task("fragile-feature", seed, samples=samples).problem
         ball = dt.WassersteinBall(0.1, math.inf)
-        floor, _, seconds = clocked(dt.robust_floor, problem, ball, functions="transformers")
+        floor, _, seconds = clocked(dt.robust_floor, problem, ball)
         rows.append({"samples": samples, "floor": floor.value, "cpu_seconds": seconds})
     return rows
 
 
 def main() -> None:
-    experiment = start(__file__, __doc__)
+    experiment = start(__file__, __doc__, quick="only time the floor, and train nothing")
     first, tiny = experiment.options.seed, experiment.options.tiny
+    if experiment.options.quick:
+        experiment.finish(floor_times=floor_times(first, tiny))
+        return
     runs, medians = [], []
     for name, radius in list(itertools.product(EFFORT, RADII))[: 1 if tiny else None]:
         case, seeds = {"task": name, "radius": radius}, range(first, first + (1 if tiny else 5))

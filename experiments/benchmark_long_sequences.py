@@ -4,20 +4,16 @@ Times are CPU seconds on one thread. Models and finished rows are kept in the ou
 stopped run goes on where it was.
 """
 
-import json
 import math
-import subprocess
-import sys
 import time
 import warnings
 from typing import NamedTuple
 
 import numpy as np
-from scipy.signal import lfilter
 
 import dro_transformer as dt
 from dro_transformer.layers import Layer
-from experiments._harness import clocked, kept, peak_gigabytes, start
+from experiments._harness import kept, peak_gigabytes, start
 
 SECONDS = 120  # a minute on two cores
 EFFORT = 0.25
@@ -131,25 +127,13 @@ def scaling(sizes, seconds):
     return rows
 
 
-def default_compare(folder, days):
-    """Run the command on weeks of two seasonal columns, whose weather persists for some days."""
-    rng, season = np.random.default_rng(0), 2 * np.pi * np.arange(days) / 365
-    weather = lfilter([1], [1, -0.7], rng.standard_normal((days, 2)), axis=0) * [1.5, 4]
-    values = np.column_stack([12 - 9 * np.cos(season), 72 + 12 * np.cos(season - 0.5)]) + weather
-    file = folder / "weather.csv"
-    np.savetxt(file, values, "%.1f", ",", header="temperature,humidity", comments="")
-    command = ["compare", "--data", str(file), "--window", "7", "--json"]
-    printed, seconds, cpu_seconds = clocked(
-        subprocess.check_output, [sys.executable, "-m", "dro_transformer", *command]
-    )
-    return {"seconds": seconds, "cpu_seconds": cpu_seconds, "report": json.loads(printed)}
-
-
 def main():
-    experiment = start(__file__, __doc__)
+    experiment = start(__file__, __doc__, quick="run one seed of the first three cases")
     tiny, first = experiment.options.tiny, experiment.options.seed
     folder = experiment.folder
     samples, seeds, effort, seconds = (3, 1, 0.01, 0.1) if tiny else (100, 5, EFFORT, SECONDS)
+    quick = experiment.options.quick
+    cases, seeds = CASES[3:4] if tiny else CASES[: 3 if quick else None], 1 if quick else seeds
     warnings.simplefilter("ignore", dt.DROWarning)
     scaling([(8, 2)], 0)  # compilation
 
@@ -158,7 +142,7 @@ def main():
         return bracket(trained(case, problem, seed, folder, effort), problem.data, case, seconds)
 
     runs, medians = [], []
-    for number, case in enumerate(CASES[3:4] if tiny else CASES):
+    for number, case in enumerate(cases):
         rows = [
             kept(folder / f"case-{number}-{seed}.json", run, case, seed)
             for seed in range(first, first + seeds)
@@ -170,17 +154,7 @@ def main():
         )
     sizes = [(8, 2)] if tiny else [(16, 30), (160, 30), (16, 300)]
     growth = kept(folder / "scaling.json", scaling, sizes, seconds)
-    tables = {"medians": medians, "runs": runs, "scaling": growth}
-    if not tiny:
-        compared = kept(folder / "compare.json", default_compare, folder, 1096)
-        report, times = compared.pop("report"), compared
-        line = next(row for row in report["baselines"] if row["name"] == "least squares")
-        tables["compare"] = [
-            {"radius": row["radius"], "value": row["value"], **times}
-            | {"rmse_ratio": float(max(np.divide(row["test_rmse"], line["test_rmse"])))}
-            for row in report["results"]
-        ]
-    experiment.finish(**tables)
+    experiment.finish(medians=medians, runs=runs, scaling=growth)
 
 
 if __name__ == "__main__":
