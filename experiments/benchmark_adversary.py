@@ -74,10 +74,10 @@ def time_solvers(solution, count, rng):
 
 
 def gradient_ascent(model, data, ball, multipliers, steps, rng):
-    """Return where projected ascent takes each sample in the base model, once for each multiplier.
+    """Return where projected ascent takes each sample in the base model, for each multiplier.
 
-    At a positive multiplier it climbs ``loss - multiplier * distance`` in the box, from a random start. At
-    multiplier 0 it climbs the loss, and is projected to within the radius of its sample.
+    At a positive one it climbs ``loss - multiplier * distance`` in the box, from a random start. At
+    0 it climbs the loss, and is projected to within the radius of its sample.
     """
     import torch
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from dro_transformer._support import NOTHING, Floats, InputError, Seen, one_of, real_number, seen_by
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
-from dro_transformer.measures import GroundCost, Law
+from dro_transformer.measures import GroundCost
 from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.exact.tables import Measures, Scenarios
 from dro_transformer.robust.sequences import Continuous, Sequences
@@ -229,10 +229,8 @@ def stays_open(setting: Setting, ball: WassersteinBall) -> bool:
     return ball.radius > 0 and issubclass(kind_of(ball), Sequences) and relaxed
 
 
-def support_around(data: Dataset | Law, setting: Setting, ball: WassersteinBall) -> Support:
+def support_around(data: Dataset, setting: Setting, ball: WassersteinBall) -> Support:
     """Return where the ball lets the data's mass go, or refuse a ball that cannot be honoured."""
-    if isinstance(data, Law):
-        data = Dataset(*setting.from_box(data), data.weights)
     if ball.shift is not None:
         raise InputError(
             f"{ball!r} is not cut off at the box, so the search over policies does not cover it. "

@@ -56,10 +56,6 @@ class Plan:
     def value(self) -> float:
         return float(self.masses @ self.points.losses)
 
-    @property
-    def price(self) -> float:
-        return self.multiplier
-
 
 class Majorant(NamedTuple):
     """For each sample, a concave, piecewise linear bound on the loss as a function of the cost.

@@ -78,8 +78,6 @@ def minimax(
     Ctrl-C gives the status "interrupted" instead of raising.
     """
     attacks = attacks or Attacks(problem, ball)
-    if isinstance(budget.checkpoint, Checkpoint):
-        checkpoint = budget.checkpoint
     if budget_of(ball) == 0:
         return search(
             problem, [attacks.support.centre], budget, hints=hints, checkpoint=checkpoint
