@@ -118,7 +118,8 @@ def _content(name: str, numbers: Floats, owners: Ints) -> str:
     if len(numbers) >= _LEAST_ROWS:
         if given.min() == given.max():
             return "constant"
-        steps, ranked = _steps_within(numbers, owners), np.diff(np.sort(numbers))
+        steps, rising = _steps_within(numbers, owners), np.argsort(numbers)
+        ranked = _steps_within(numbers[rising], owners[rising])
         if _are_even(steps) or (ranked.all() and _are_even(ranked)):
             return "counter" if (steps > 0).all() else "unordered"
         if _numbers_runs(numbers) and given.max() > 1:  # 0 and then 1 may be a switch
@@ -130,7 +131,7 @@ def _steps_within(numbers: Floats, owners: Array) -> Floats:
     """Return the steps from each row to the next of the same owner."""
     order = np.argsort(owners, kind="stable")
     with np.errstate(over="ignore"):
-        return np.diff(numbers[order])[np.diff(owners[order]) == 0]
+        return np.asarray(np.diff(numbers[order])[np.diff(owners[order]) == 0])
 
 
 def _are_even(steps: Floats) -> bool:

@@ -140,15 +140,16 @@ def _refuse_mixed_units(table: Table, column: int, numbers: Floats) -> None:
 def _is_among(numbers: Floats, codes: Floats) -> Bools:
     """Return which numbers equal a code, which may have been stored in single precision."""
     with np.errstate(over="ignore"):
-        return np.isin(numbers, [codes, codes.astype(np.float32)])
+        return np.isin(numbers, np.append(codes, codes.astype(np.float32)))
 
 
 def _suspected_codes(numbers: Floats) -> Iterator[tuple[float, bool, str]]:
     """Yield each value that seems to stand for a missing one, whether that is sure, and why.
 
     A usual code such as 999 is suspect if it lies further from the other values than their range,
-    and sure from ten times that. Any other extreme must be round or repeated, in under a third of
-    the rows, and lie three ranges away. To be the only negative value counts as far.
+    and sure from ten times that. Any other extreme must be round or repeated, lie three ranges
+    away, and fill under a third of the rows, or a twentieth for 0, which often means "off". To be
+    the only negative value counts as far.
     """
     values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
     usual = _is_among(values, _USUAL_CODES)
@@ -163,6 +164,7 @@ def _suspected_codes(numbers: Floats) -> Iterator[tuple[float, bool, str]]:
             suspect, sure = negative or away > 1, negative or away > (1 if code < 0 else 10)
         else:
             marked = code % 100 == 0 or (count > 1 and (away > 3 or code % 1 == 0))
-            suspect, sure = marked and (negative or away > 3) and 3 * count < len(numbers), False
+            rare = count * (3 if code else 20) < len(numbers)
+            suspect, sure = marked and rare and (negative or away > 3), False
         if suspect:
             yield code, sure, f"{code:.10g} lies far from the other values ({low:g} to {high:g})"

@@ -134,7 +134,7 @@ class Table:
         return np.asarray(np.fromiter(cells, object)[np.cumsum(wanted)[rows] - 1], object)
 
     def cell(self, column: int, row: int | np.integer) -> str:
-        return str(self.text(column, [row])[0])
+        return str(self.text(column, [int(row)])[0])
 
     def sample(self, column: int) -> list[str]:
         """Return up to 16 cells from all along a column."""

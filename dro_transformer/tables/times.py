@@ -303,7 +303,8 @@ def find_gaps(table: Table, time: Time, order: Ints, owners: Ints) -> Bools:
         cause = f"is {ratios[gaps][:1].sum():.3g} times the usual step after the row before it"
     if gaps.any():
         row = table.row_numbers[order[gaps.argmax() + 1]]
-        table.warn(f"row {row} {cause}. No window crosses such gaps ({gaps.sum():,} in all).")
+        remedy = " To ignore them, give position_column=''." * bool(time.keys)
+        table.warn(f"row {row} {cause}. No window crosses gaps ({gaps.sum():,} in all).{remedy}")
     return np.append(False, gaps)
 
 
@@ -390,7 +391,7 @@ def _time_text(times: Floats, kind: str, zoned: bool) -> Array:
     dates: Any = np.round(1000 * times).astype("M8[ms]")
     units: list[Any] = ["D", "m", "s", "ms"]
     unit = next(unit for unit in units[zoned:] if (dates.astype(f"M8[{unit}]") == dates).all())
-    return np.datetime_as_string(dates, unit, "UTC" if zoned else "naive").astype(object)
+    return np.asarray(np.datetime_as_string(dates, unit, "UTC" if zoned else "naive"), object)
 
 
 def clock_text(seconds: float) -> str:

@@ -100,3 +100,9 @@ def test_money_and_percentages_are_numbers(read, cells):
 def test_a_column_of_two_units_is_refused(read, cells):
     with pytest.raises(dt.InputError, match=r"row 3.*another unit"):
         read(f"price\n{cells}", window=1)
+
+
+def test_a_counter_that_is_shuffled_within_each_run_stops():
+    frame = table(run=STEP // 12, k=STEP % 12).iloc[RNG.permutation(24)]
+    with pytest.raises(dt.InputError, match="position_column='k'"):
+        dt.read_dataset(frame, window=1, sequence_column="run")

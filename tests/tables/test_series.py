@@ -242,6 +242,8 @@ def test_a_value_that_may_be_a_code_stops_until_it_is_settled(codes):
         assert steps(dt.read_dataset(values, window=1, missing="")) == list(values)
 
 
-@pytest.mark.parametrize("values", [[0] * 30 + [0.2, 1, 3, 48.5], range(100), [0, 1] * 9])
+@pytest.mark.parametrize(
+    "values", [[0] * 30 + [0.2, 1, 3, 48.5], range(100), [0, 1] * 9, [0] * 8 + [*(READINGS + 500)]]
+)
 def test_ordinary_extremes_give_none(values):
     assert len(dt.read_dataset(pd.Series(values, name="v"), window=1)) == len(values) - 1
