@@ -29,7 +29,7 @@ _HEADS, _UNITS, _WIDTH = 3, 4, 4
 _PATIENCE, _LEAST_PROGRESS = 60, 0.002  # steps, and the share of the objective that they must gain
 _BARRIER = 0.1  # relative to the objective. With a faint one L-BFGS stalls near a singular matrix.
 # On the squares of the layers' weights, relative to the objective: on the bound, and in `fit`.
-_DECAY, _FIRST_DECAY = 1e-5, 1e-2
+_DECAY, _FIRST_DECAY = 1e-4, 1e-2
 
 
 class MixingLayer(NamedTuple):

@@ -17,6 +17,9 @@ _STARTS = 4
 # Steps of L-BFGS at effort 1. Each start takes the first three: on the risk, on the multipliers
 # alone, and on the bound. The best start takes the fourth, and the fifth is for more data.
 _FIT_STEPS, _MULTIPLIER_STEPS, _FIRST_STEPS, _STEPS, _REFIT_STEPS = 40, 20, 120, 500, 200
+# The shares of its departure from the linear model that a proposal may keep. A correction that
+# rests on a few episodes of a series often helps at half its size, where all of it harms.
+_SHRINKAGES = (1.0, 0.75, 0.5)
 _FILL = 0.99  # of the box, which the hidden tokens' interval bounds fill
 
 
@@ -52,8 +55,11 @@ class MixingProposer:
             Samples(x, y, weights), units, scored, setting.causal, float(scored.sum())
         )
 
-    def propose(self, rng: Generator, budget: Budget) -> Problem:
-        """Descend a little from several random starts, and then further from the best."""
+    def propose(self, rng: Generator, budget: Budget) -> list[Problem]:
+        """Descend a little from several random starts, and then further from the best.
+
+        Return that model, and its shrunken versions, for validation to choose from.
+        """
         descent, starts = self._descent, []
         B, c = self._standardized_path(self._linear.model)
         for done in range(_STARTS):
@@ -62,12 +68,40 @@ class MixingProposer:
             point = descent.fit(point, self._steps(_FIT_STEPS), turn.share(0.3))
             starts.append(self._descend(point, _FIRST_STEPS, turn))
         point, _ = min(starts, key=lambda start: start[1])
-        return self._problem(descent.descend(point, self._steps(_STEPS), budget)[0])
+        return self._shrunken(descent.descend(point, self._steps(_STEPS), budget)[0])
 
     def refit(self, model: Transformer, budget: Budget) -> Problem:
-        """Descend further from a model that `propose` made, maybe on other data."""
+        """Descend further from a model that `propose` made, maybe on other data.
+
+        The descent undoes any shrinkage, so return the version that predicts most like the start.
+        """
         point = self._descent.point(self._proposal(model))
-        return self._problem(self._descend(point, _REFIT_STEPS, budget)[0])
+        x = self._setting.inputs.from_box(self._tokens)
+        before = network_of(model, False).predict(x, quiet=True)
+
+        def change(problem: Problem) -> float:
+            after = network_of(problem.model([0, 0]), False).predict(x, quiet=True)
+            return float(
+                (
+                    ((after - before) / self._setting.targets.scale)[:, self._descent.scored] ** 2
+                ).sum()
+            )
+
+        return min(self._shrunken(self._descend(point, _REFIT_STEPS, budget)[0]), key=change)
+
+    def _shrunken(self, point: Floats) -> list[Problem]:
+        """Return a point's model, moved toward the linear model by each of the `_SHRINKAGES`."""
+        descent = self._descent
+        (first, second), B, c = model = descent.proposal(point)
+        linear = Proposal(model.layers, *self._standardized_path(self._linear.model))
+        _, B0, c0 = descent.proposal(descent.point(linear))  # as far as the path can express it
+        problems = []
+        for kept in _SHRINKAGES:
+            layers = first, _with_outputs(second, np.full(len(second.W), kept))
+            problems.append(
+                self._problem(Proposal(layers, B0 + kept * (B - B0), c0 + kept * (c - c0)))
+            )
+        return problems
 
     def _steps(self, steps: int) -> int:
         return math.ceil(self._effort * steps)
@@ -92,13 +126,12 @@ class MixingProposer:
         (B, c), (x_zero, x_step, y_zero, y_step) = model.linear, self._path_units()
         return B * x_step / y_step[:, None], (c + B @ x_zero - y_zero) / y_step
 
-    def _problem(self, point: Floats) -> Problem:
+    def _problem(self, proposal: Proposal) -> Problem:
         """Return the problem whose one policy is this model, with its tokens scaled into the box.
 
         The hidden tokens are scaled so that no input reaches their clip. Each layer gets one more
         unit, which is constant and carries the offsets.
         """
-        proposal = self._descent.proposal(point)
         setting, (first, second) = self._setting, proposal.layers
         own, inputs, targets = setting.dim, setting.input_dim, setting.target_dim
         width = max(own, hidden := len(first.W))

@@ -35,7 +35,8 @@ from dro_transformer.robust import (
 
 _VALIDATION_SHARE = 0.2
 _LEAST_SAMPLES = 20  # with fewer, validation cannot tell a Transformer from the linear model
-_LEAST_GAIN = 0.02  # of the linear model's validation error
+_BLOCKS = 8
+_LEAST_GAIN = 0.05  # of the linear model's validation error
 _NO_BALL = WassersteinBall(0.0, math.inf, 2, "continuous")
 
 
@@ -116,29 +117,35 @@ def _proposals(
         if budget.seconds_left <= 0:
             return
         budget.report("certified training", done / rounds)
-        proposal = proposer.propose(rng, budget.share(0.6))
-        if _wins(model := proposal.model([0, 0]), rival.model, validation, ball, budget):
-            yield (
-                MixingProposer(linear, ball, share).refit(model, budget.share(0.6))
-                if refit
-                else proposal
-            )
+        proposal = _best_on(validation, proposer.propose(rng, budget.share(0.6)), ball, budget)
+        if not _wins(model := proposal.model([0, 0]), rival.model, validation, ball, budget):
+            continue
+        if refit:
+            proposal = MixingProposer(linear, ball, share).refit(model, budget.share(0.6))
+        yield proposal
+
+
+def _best_on(
+    data: Dataset, proposals: list[Problem], ball: WassersteinBall, budget: Budget
+) -> Problem:
+    """Return the proposal of least risk on the data, under the gradient attack."""
+    adversaries = (RawAdversary(one.model([0, 0]), data, ball, budget) for one in proposals)
+    return proposals[int(np.argmin([one.risk(one.attack(None)) for one in adversaries]))]
 
 
 def _wins(
     model: Transformer, rival: Transformer, data: Dataset, ball: WassersteinBall, budget: Budget
 ) -> bool:
-    """Whether a model's error is lower than its rival's by more than chance, clean and attacked.
+    """Whether a model's error is clearly lower than its rival's, clean and attacked.
 
-    The clean gain must exceed its standard error. For windows, which are not independent, that
-    comes from the means of blocks of them.
+    The clean error must be lower by a margin, and in most blocks of consecutive samples, so that
+    one episode of a series cannot decide.
     """
     ours, theirs = (RawAdversary(one, data, ball, budget) for one in (model, rival))
     errors = theirs.losses(data.x)
     gains = (errors - ours.losses(data.x)) * data.weights
-    blocks = min(len(data), 8) if data.windows else len(data)
-    sums = np.array([block.sum() for block in np.array_split(gains, blocks)])
-    if gains.sum() <= max(sums.std() * math.sqrt(blocks), _LEAST_GAIN * data.weights @ errors):
+    blocks = [block.sum() for block in np.array_split(gains, min(len(data), _BLOCKS))]
+    if gains.sum() <= _LEAST_GAIN * data.weights @ errors or np.mean(np.greater(blocks, 0)) <= 0.5:
         return False
     return ours.risk(ours.attack(None)) <= theirs.prove().upper
 
