@@ -25,6 +25,8 @@ def initial_incumbent(tree: Tree, incumbent: Incumbent) -> tuple[Incumbent, floa
     With thousands of samples, the policy comes from a search on a few of them.
     """
     if len(tree.objective) <= 16 * _FEW:
+        if tree.small and tree.size <= 4 * _FEW:  # the whole search is about as quick
+            return incumbent, 0.0
         walk = _first_search(tree, incumbent)
         return walk.incumbent, walk.work
     small = Tree(tree.objective.thinned(_FEW), tree.sets, tree.device, tree.memory_limit)
