@@ -173,7 +173,6 @@ class Setting:
     input_names: Names = None
     target_names: Names = None
     quantized: bool = True
-    targets_in_box: bool = True
 
     @classmethod
     def build(cls, given: Mapping[str, Any]) -> "Setting":

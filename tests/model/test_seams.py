@@ -95,6 +95,20 @@ def test_adversaries_and_floors_hold_or_refuse(case, support, order):
         dt.robust_floor(case.problem, ball)
 
 
+@pytest.mark.parametrize("case", ["loss"], indirect=True)
+def test_the_quadratic_bound_and_training_on_it_refuse_another_loss(case):
+    mixing = dt.ActionSet(V=[[[0.5]]], position_bias=[[0.0, 1.0, 0.0]])
+    problem, ball = case.problem.replace(actions=mixing), dt.WassersteinBall.from_shift(0.1)
+    for method in (
+        lambda: dt.worst_case(problem.model((0,)), case.data, ball),
+        lambda: dt.worst_case(case.model, case.data, ball),
+        lambda: dt.robust_linear(case.data, ball),
+        lambda: dt.refine(problem, ball, effort=0.05),
+    ):
+        with pytest.raises(dt.InputError, match="loss"):
+            method()
+
+
 def test_certificates_hold_or_refuse(case):
     for evidence in {"holdout": case.holdout}, {"data": case.data}:
         with unless_refused():
