@@ -307,12 +307,12 @@ def least_squares_path(data: Dataset, causal: bool) -> tuple[Floats, Floats]:
     spans = np.where(spans > 0, spans, np.inf)
     features, targets = roots * (x - x_mean) / spans, roots * (y - y_mean)
     if causal:
-        B = np.zeros((y.shape[1], x.shape[1]))
+        B: Floats = np.zeros((y.shape[1], x.shape[1]))
         for token, rows in enumerate(np.split(np.arange(len(B)), tokens)):
             past = (token + 1) * input_dim
             B[rows, :past] = np.linalg.lstsq(features[:, :past], targets[:, rows])[0].T
     else:
-        B = np.linalg.lstsq(features, targets)[0].T
+        B = np.asarray(np.linalg.lstsq(features, targets)[0].T, np.float64)
     B /= spans
     return B, y_mean - B @ x_mean
 

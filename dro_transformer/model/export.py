@@ -83,5 +83,6 @@ class TorchTransformer(nn.Module):
     def _settle(self, tokens: Tensor) -> Tensor:
         """Clip tokens to the box, and round them if the model is quantized."""
         if self._layer.quantized:
-            return self.low + torch_level(tokens, self.low, self.high, self.step) * self.step
+            levels: Tensor = torch_level(tokens, self.low, self.high, self.step)
+            return self.low + levels * self.step
         return tokens.clamp(self.low, self.high)
