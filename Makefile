@@ -10,10 +10,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=4 -
 
 .PHONY: demo test floors .floors docs reproduce
 
-# Learn empirical and robust models, and write the report to demo/. The third coordinate is spare.
+# The exact empirical and robust minimizers, then a nonlinear plant. The reports go to demo/.
 demo: $(VENV)/.base
-	$(BIN)/dro-transformer compare --brief --out demo --overwrite \
-		--effort 0.5 --residual --width 3 --levels 11,11,101 --hidden 8 --actions 1
+	$(BIN)/dro-transformer compare --brief --out demo/exact --overwrite
+	$(BIN)/dro-transformer compare --task wiener --out demo/plant --overwrite
 
 test: $(VENV)/.full docs
 	$(BIN)/ruff check .

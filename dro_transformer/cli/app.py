@@ -21,10 +21,10 @@ from dro_transformer.cli.predict import predict
 from dro_transformer.cli.train import train
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-add_command(app, compare, "data window task radius layers time_limit out")
-add_command(app, train, "data window task radius layers holdout time_limit out")
-add_command(app, predict, "data out")
-add_command(app, evaluate, "data task radius out")
+add_command(app, compare, "data window targets known shift task time_limit out")
+add_command(app, train, "data window targets known shift task holdout out")
+add_command(app, predict, "data coverage out")
+add_command(app, evaluate, "data task shift radius out")
 add_command(app, certify, "data task holdout radius delta")
 app.add_typer(_ecct.app, name="ecct")
 

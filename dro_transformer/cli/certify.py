@@ -6,27 +6,25 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from dro_transformer._support import InputError, Options, probability
+from dro_transformer._support import Budget, InputError, probability
 from dro_transformer.certificates import Certificate, is_training_set, training_ball
 from dro_transformer.certificates import certify as make_certificate
 from dro_transformer.certificates.constants import lipschitz_constants, quantization_errors
 from dro_transformer.cli import options as shared
-from dro_transformer.cli.console import (
-    Json,
-    for_the_whole_command,
-    print_json,
-    print_table,
-    print_text,
-    progress_bar,
-)
+from dro_transformer.cli.console import Json, print_json, print_table, print_text, progress_bar
 from dro_transformer.cli.flags import panel, with_flags
 from dro_transformer.cli.options import (
+    AssumeIndependent,
     BallOptions,
     ModelOptions,
+    SearchOptions,
     TableOptions,
     Threads,
     TimeLimit,
+    command_budget,
     data_option,
+    flag,
+    given_options,
     radius_option,
 )
 from dro_transformer.cli.output import saving_on_interrupt
@@ -40,6 +38,9 @@ from dro_transformer.studies import stamp
 from dro_transformer.training import solve_with
 
 _DEFAULT_HOLDOUT = 0.25
+_SAMPLED = SearchOptions(
+    effort=0
+)  # actions that ignore the data keep the training set's routes open
 _FLAGS = ("holdout", "data", "target_range", "assume_fixed", "assume_independent", "empirical")
 
 _option = panel("Certificate")
@@ -66,6 +67,7 @@ class Samples:
 
     @property
     def source(self) -> DataOptions:
+        """The same as `train` takes it: --holdout is a share, or else a file of test data."""
         source = DataOptions(task=self.task, data=self.data, samples=self.samples, seed=self.seed)
         if self.holdout is None:
             return source
@@ -104,6 +106,7 @@ def certify(
     ] = None,
     time_limit: TimeLimit = None,
     threads: Threads = None,
+    assume_independent: AssumeIndependent = False,
     json: Json = False,
 ) -> None:
     """Bound a model's error on new data by every route that is valid for it.
@@ -113,25 +116,27 @@ def certify(
     probability(delta, "delta")
     trained: list[Solution] = []
     with saving_on_interrupt(Path("interrupted.npz")), keeping(trained), progress_bar() as progress:
-        limits = Options(time_limit=time_limit, threads=threads, progress=progress)
-        limits = for_the_whole_command(limits)
+        budget = command_budget(time_limit, threads, progress)
         if model is not None:
             subject = _saved(model, samples.source, table, options)
             subject["ball"] = _ball(subject["subject"], radius, adversary)
             subject["empirical"] = empirical and Transformer.load(empirical)
         elif empirical is not None:
             raise InputError("--empirical goes with a saved MODEL. Give one, or leave it out.")
+        elif adversary.shift is not None:
+            raise InputError("--shift goes with a saved MODEL. Run train first, or give --radius.")
         else:
             source = _with_holdout(samples.source, options)
-            study = Study(source, table, options, adversary, [radius or 0.0], auto=False)
-            subject = _trained(study, limits, trained)
+            study = Study(source, table, options, adversary, _SAMPLED, [radius or 0.0])
+            subject = _trained(study, budget, trained)
         certificate = make_certificate(
             **subject,
             delta=delta,
             target_range=target_range,
             assume_fixed=assume_fixed,
+            assume_independent=assume_independent,
             accuracy=accuracy,
-            time_limit=limits.stage().time_limit,
+            time_limit=budget.share().time_limit,
             threads=threads,
             progress=progress,
         )
@@ -149,13 +154,13 @@ def _with_holdout(source: DataOptions, options: ModelOptions) -> DataOptions:
     return replace(source, holdout=_DEFAULT_HOLDOUT)
 
 
-def _trained(study: Study, options: Options, found: list[Solution]) -> dict[str, Any]:
+def _trained(study: Study, budget: Budget, found: list[Solution]) -> dict[str, Any]:
     """Train at radius 0, and then at the study's. Each solution is added to `found`."""
     task = study.task(study.source.seed)
     problem, ball = task.problem, task.balls[0]
-    found.append(solve_with(problem, None, options.stage(1 / 3 if ball.radius else 1)))
+    found.append(solve_with(problem, None, budget.share(1 / 3 if ball.radius else 1)))
     if ball.radius:  # the attack under shift has the other half
-        found.append(solve_with(problem, ball, options.stage(1 / 2), found[0].policy))
+        found.append(solve_with(problem, ball, budget.share(1 / 2), found[0].policy))
     model, data = found[-1].model, problem.data
     return {"subject": model, "data": data, "holdout": task.test, "empirical": found[0]}
 
@@ -163,16 +168,18 @@ def _trained(study: Study, options: Options, found: list[Solution]) -> dict[str,
 def _saved(
     path: Path, source: DataOptions, table: TableOptions, options: ModelOptions
 ) -> dict[str, Any]:
-    if given := [name for name, value in vars(options).items() if value is not None]:
-        raise InputError(f"{path} is trained already. Leave out --{given[0].replace('_', '-')}.")
+    """Return the arguments of `certify` for a saved model: itself, its data and its hold-out."""
+    if given := given_options(options):
+        raise InputError(f"{path} is trained already. Leave out {flag(given[0])}.")
     model = Transformer.load(path)
-    data = None
+    data, dense = None, model.linear is not None
     holdout = None if source.test is None else table.read(source.test, model)
     if source.task is not None or source.holdout is not None:
         # The task or the split is made again, as train made it from the same options.
         if source.task is not None and source.samples is None:
             source = replace(source, samples=model.provenance.samples)
-        task = Study(source, table, options, BallOptions(), [0.0], auto=False).task(source.seed)
+        search = SearchOptions() if dense else _SAMPLED
+        task = Study(source, table, options, BallOptions(), search, [0.0]).task(source.seed)
         data, holdout = task.problem.data, task.test
         shared.require_shape(data, source.task or source.data, model)
         if not is_training_set(model, data):
@@ -183,7 +190,7 @@ def _saved(
                 )
             data = None
     elif source.data is not None:
-        data = table.read(source.data, model)
+        data = table.read(source.data, model, dense=dense)
         if holdout is None and not is_training_set(model, data):
             data, holdout = None, data
     return {"subject": model, "data": data, "holdout": holdout}
@@ -195,12 +202,19 @@ def _ball(model: Transformer, radius: float | None, options: BallOptions) -> Was
         return None
     if options.scenario_file is not None:
         raise InputError("A list of scenarios certifies no shift. Give sequences or measures.")
-    ball = options.ball(training_ball(model) or WassersteinBall(0.0), None)
-    return ball if radius is None else replace(ball, radius=radius)
+    usual = training_ball(model) or WassersteinBall(0.0)
+    if usual.shift is not None and radius is None and not (options.shift or options.of_search):
+        return usual
+    if model.linear is not None:
+        usual = replace(WassersteinBall.from_shift(1.0), radius=0.0)
+    radii = [radius] if radius is not None else [] if options.shift else [usual.radius]
+    return options.balls(usual, radii, model)[0]
 
 
 def _print(certificate: Certificate, model: Transformer, data: Dataset | None, json: bool) -> None:
-    errors = {} if data is None else quantization_errors(model, data)
+    """Print a certificate and, for a model of the papers' kind, its quantization errors."""
+    of_papers = model.linear is None
+    errors = quantization_errors(model, data) if data and of_papers else {}
     routes = {
         name: replace(route, withheld=route.withheld and with_flags(route.withheld, _FLAGS))
         for name, route in certificate.routes.items()
@@ -209,7 +223,7 @@ def _print(certificate: Certificate, model: Transformer, data: Dataset | None, j
     certificate = replace(certificate, routes=routes, caveats=caveats)
     if json:
         record = stamp("certificate") | certificate.to_dict()
-        record["lipschitz_constants"] = asdict(lipschitz_constants(model))
+        record["lipschitz_constants"] = asdict(lipschitz_constants(model)) if of_papers else None
         print_json(record | {"quantization_errors": {n: asdict(e) for n, e in errors.items()}})
         return
     print_text(*report.certificate_summary(certificate), "")

@@ -1,14 +1,13 @@
 """The terminal: what commands print with, and the signals that stop them."""
 
 import _thread
-import math
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from textwrap import TextWrapper
 from typing import Annotated, Any
 
@@ -18,9 +17,12 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from dro_transformer._support import Options, Progress, ProgressCallback, to_json
+from dro_transformer._support import Progress, ProgressCallback, to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", help="Also print risks in the box, floors and certificates.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")]
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
@@ -92,6 +94,7 @@ def progress_bar() -> Iterator[ProgressCallback]:
 
 
 def _describe(progress: Progress) -> str:
+    """Write a stage, how much of it is done, and its bounds."""
     text = progress.stage
     if progress.fraction is not None:
         text += f" {progress.fraction:.0%}"
@@ -105,6 +108,8 @@ _SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM"
 
 @dataclass
 class _Command:
+    """The state of the running command, which the handlers of signals share."""
+
     started: float = 0.0
     heard: int = 0  # the first signal
     saving: bool = False
@@ -161,11 +166,5 @@ def undisturbed() -> Iterator[None]:
 
 
 def seconds_taken() -> float:
+    """Return the time since the command started, its imports included."""
     return time.time() - _command.started
-
-
-def for_the_whole_command(options: Options) -> Options:
-    """Return the options with a time limit that counts from the command's start."""
-    if options.time_limit is None or options.time_limit == math.inf:
-        return options
-    return replace(options, deadline=_command.started + options.time_limit)

@@ -1,20 +1,20 @@
 """`evaluate`: a saved model's risk, and its worst case."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Exit, Option
 
-from dro_transformer._support import InputError, Options, to_json, warn, write_text
+from dro_transformer._support import InputError, to_json, warn, write_text
 from dro_transformer.certificates import is_training_set
 from dro_transformer.cli import options as shared
 from dro_transformer.cli.console import (
     INTERRUPTED,
     Json,
     Overwrite,
-    for_the_whole_command,
+    Verbose,
     note,
     print_json,
     print_table,
@@ -26,33 +26,31 @@ from dro_transformer.cli.options import (
     TableOptions,
     Threads,
     TimeLimit,
+    command_budget,
     parse_radii,
     radius_option,
 )
 from dro_transformer.cli.output import Destination
 from dro_transformer.data import Dataset
 from dro_transformer.model import Transformer, setting_of
+from dro_transformer.report import text
 from dro_transformer.report.figures import plot_worst_case, save_figure
-from dro_transformer.report.text import (
-    describe_adversary,
-    describe_data,
-    scores_table,
-    worst_case_table,
-)
 from dro_transformer.robust import (
     AttackInterrupted,
     WassersteinBall,
     WorstCase,
     ball_record,
-    worst_case_path,
+    worst_cases,
 )
 from dro_transformer.studies import (
+    Scores,
     Task,
-    describe_worst_case,
     make_task,
-    score_model,
+    rmse_record,
+    score,
     stamp,
     warn_of_clipping,
+    worst_case_record,
 )
 from dro_transformer.tables import names_or_numbers, write_csv, write_dataset
 
@@ -78,12 +76,13 @@ def evaluate(
         Path | None, Option(metavar="DIR", help="For the worst-case laws and their figures.")
     ] = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
     json: Json = False,
 ) -> None:
-    """Report a saved model's risk and, with --radius, its worst case around the data.
+    """Report a saved model's error and, with --shift or --radius, its worst case around the data.
 
-    With --task, that is around the task's training data. The label weight and the order are by
-    default those of training.
+    With --task, that is around the task's training data. The kind of ball is by default that of
+    training.
     """
     shared.require_one_source(task, data)
     radii, auto = parse_radii(radius)
@@ -102,58 +101,67 @@ def evaluate(
             usual = drawn.balls[0]
     centre = next(iter(datasets.values()))
     scenarios = adversary.scenario_file
-    ball = adversary.ball(usual, None if scenarios is None else table.read(scenarios, model))
-    balls = [replace(ball, radius=each) for each in dict.fromkeys(radii)]
+    if under_shift := adversary.shift is not None or model.linear is not None:
+        usual = WassersteinBall.from_shift(1.0)
+    balls = adversary.balls(usual, radii, model, scenarios and table.read(scenarios, model))
+    under_shift &= not adversary.of_search
     inputs = file, data, scenarios
     destination = None if out is None else Destination(out, overwrite, inputs, _result_files)
-    options = for_the_whole_command(Options(time_limit=time_limit))
     # An attack warns about its own centre.
     warn_of_clipping(setting_of(model), dict(list(datasets.items())[bool(balls) :]))
-    scores = score_model(model, datasets)
+    scores, first = score(model, datasets), next(iter(datasets))
     attacks, interrupted = [], False
-    if balls:
-        with progress_bar() as progress:
-            try:
-                attacks = worst_case_path(
-                    model,
-                    centre,
-                    balls,
-                    options.stage().time_limit,
-                    quantized=not base,
-                    threads=threads,
-                    progress=progress,
-                )
-            except AttackInterrupted as interrupt:
-                attacks, interrupted = interrupt.worst_cases, True
-    rows = list(zip(balls, attacks, strict=True))
-    first = next(iter(datasets))
+    with progress_bar() as progress:
+        budget = command_budget(time_limit, threads, progress)
+        try:
+            if balls:
+                attacks = worst_cases(model, centre, balls, budget, quantized=not base)
+        except AttackInterrupted as interrupt:
+            attacks, interrupted = interrupt.worst_cases, True
     record = stamp("evaluation") | {"risk": scores.risk[first], "rmse": scores.rmse[first]}
     record |= scores.to_dict() if data is None else {}
-    record["worst_cases"] = [ball_record(ball) | describe_worst_case(worst) for ball, worst in rows]
+    record["worst_cases"] = [
+        ball_record(worst.ball) | worst_case_record(worst) | rmse_record(worst, model)
+        for worst in attacks
+    ]
     record |= {"worst_cases_of": "base model"} if base else {}
-    if json:
-        print_json(record)
-    else:
-        print_text(f"{file} on {data or task}: {describe_data(centre)}.", "")
-        print_table(*scores_table(scores))
-        if rows:
-            print()
-            print_table(*worst_case_table(first, rows))
-            print_text("", describe_adversary(model, ball))
 
     def write(folder: Path) -> None:
-        for ball, worst in rows:
-            _write_law(folder / _stem(ball), model, centre, worst)
+        for worst in attacks:
+            _write_law(folder / f"worst-case-{worst.ball.radius:.15g}", model, centre, worst)
         listed = {"files": sorted({_RESULTS, *(path.name for path in folder.glob("*"))})}
         write_text(folder / _RESULTS, to_json(record | listed) + "\n")
 
+    with nullcontext() if destination is None else destination.saved(write):
+        if json:
+            print_json(record)
+        else:
+            print_text(f"{file} on {data or task}: {text.describe_data(centre)}.")
+            _show(model, scores, attacks, in_units=under_shift, in_box=verbose or not under_shift)
     if destination is not None:
-        destination.save(write)
         note(f"Wrote {_RESULTS} to {out}, with each worst-case law and a figure of its moves.")
-    elif rows and not json:
+    elif attacks and not json:
         note("Add --out DIR to write each law, and a figure of which samples moved where.")
     if interrupted:
         raise Exit(INTERRUPTED)
+
+
+def _show(
+    model: Transformer, scores: Scores, attacks: list[WorstCase], *, in_units: bool, in_box: bool
+) -> None:
+    """Print the errors and the worst cases: in the targets' units, as risks in the box, or both."""
+    centre = next(iter(scores.risk))
+    tables = [text.scores_table(scores), text.worst_case_table(centre, attacks)] if in_box else []
+    if in_units:
+        tables.append(text.rmse_table(model, scores, attacks))
+    for columns, rows in tables:
+        if rows:
+            print()
+            print_table(columns, rows)
+    if attacks:
+        whose = "model" if attacks[-1].quantized else "base model"
+        around = f"The worst case is the {whose}'s, around '{centre}'."
+        print_text("", f"{text.describe_ball(attacks[-1].ball, model)} {around}")
 
 
 def _task_of(model: Transformer, name: str, seed: int) -> Task:
@@ -171,14 +179,12 @@ def _task_of(model: Transformer, name: str, seed: int) -> Task:
 
 
 def _result_files(folder: Path) -> list[Path]:
+    """Return an evaluation's main file, and the files that exist under the names of its laws."""
     return [folder / _RESULTS, *sorted(folder.glob("worst-case-*"))]
 
 
-def _stem(ball: WassersteinBall) -> str:
-    return f"worst-case-{ball.radius:.15g}"
-
-
 def _write_law(stem: Path, model: Transformer, data: Dataset, worst: WorstCase) -> None:
+    """Write a worst-case law as data, with a table and a figure of its moves."""
     if not isinstance(law := worst.law, Dataset):
         note("A law of measures fits no data file. In Python, dt.worst_case returns it.")
         return

@@ -82,8 +82,10 @@ def _reporting(parameters: Collection[str]) -> Iterator[None]:
 
 
 def with_flags(message: str, parameters: Collection[str]) -> str:
-    """Follow a library's message with the flags of the `parameters` that it names as ``name=``."""
-    named = [word.partition("=")[0].lstrip("(") for word in message.split() if "=" in word]
+    """Follow a message with the flags of the `parameters` that it has as ``a=`` or ``a_b``."""
+    named = [
+        word.partition("=")[0].strip("(),.") for word in message.split() if {"=", "_"} & {*word}
+    ]
     own = dict.fromkeys(n if n in parameters else _RENAMED.get(n, n) for n in named)
     flags = [f"--{name.replace('_', '-')}" for name in own if name in parameters]
     return f"{message} (See {', '.join(flags)}.)" if flags else message

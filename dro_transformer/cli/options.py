@@ -2,35 +2,37 @@
 
 import math
 import re
+import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from typer import Argument
+from typer import Argument, Option
 
 from dro_transformer._support import (
     LEAST_MEMORY,
+    Budget,
     Floats,
     InputError,
     LimitError,
-    Options,
     ProgressCallback,
     format_bytes,
     format_count,
     generator,
     whole_number,
 )
-from dro_transformer.cli.console import for_the_whole_command, note, print_json, print_text
+from dro_transformer.cli.console import note, print_json, print_text, seconds_taken
 from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset, Scaling, arrangement_of
+from dro_transformer.data import Dataset, Scaling, arrangement_of, shown_targets
 from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall
 from dro_transformer.search import estimate as estimate_search
-from dro_transformer.studies import TASKS, stamp
+from dro_transformer.studies import TASKS, stamp, unit_shift
 from dro_transformer.tables import (
     Inputs,
     Layout,
@@ -66,6 +68,10 @@ class TableOptions:
             "The target columns. In a series, the inputs.", metavar="NAMES", show_default="y1,…"
         ),
     ] = None
+    known: Annotated[
+        list[str] | None,
+        _table("Inputs of a series whose future values are known.", metavar="NAMES"),
+    ] = None
     sequence_column: Annotated[
         str | None,
         _table("Tells sequences, or series, apart.", metavar="NAME", show_default="sequence"),
@@ -82,7 +88,7 @@ class TableOptions:
         int | None, _table("Steps from a window to its target.", show_default="--window")
     ] = None
     stride: Annotated[
-        int | None, _table("Steps from a window to the next.", show_default="--window")
+        int | None, _table("Steps from a window to the next.", show_default="small, or --window")
     ] = None
     missing: Annotated[
         list[str] | None,
@@ -93,9 +99,12 @@ class TableOptions:
     ] = None
     sheet: Annotated[str | None, _table("A workbook's sheet.", metavar="NAME")] = None
 
-    def read(self, path: Path, model: Transformer | None = None) -> Dataset:
-        """Read a dataset. With a model, the options of its training file are the defaults."""
-        data = self._read(path, model, targeted=True).data
+    def read(self, path: Path, model: Transformer | None = None, *, dense: bool = False) -> Dataset:
+        """Read a dataset. With a model, the options of its training file are the defaults.
+
+        If `dense`, the windows of a series overlap by default, so that there are more of them.
+        """
+        data = self._read(path, model, targeted=True, dense=dense).data
         if model is not None:
             require_shape(data, path, model)
         return data
@@ -104,15 +113,17 @@ class TableOptions:
         """Read sequences in the file's order, ignoring any targets."""
         return self._read(path, model, targeted=False).inputs
 
-    def _read(self, path: Path, model: Transformer | None, *, targeted: bool) -> Reading:
-        trained = Trained() if model is None else trained_on(model)
-        reading = read_source(path, Layout(**vars(self)), trained, targeted=targeted)
+    def _read(self, path: Path, model: Transformer | None, **how: bool) -> Reading:
+        """Read a file, and tell the user how its columns were taken."""
+        trained = Trained() if model is None else _training_layout(model)
+        reading = read_source(path, Layout(**vars(self)), trained, **how)
         if reading.line:
             note(reading.line)
         return reading
 
 
-def trained_on(model: Transformer) -> Trained:
+def _training_layout(model: Transformer) -> Trained:
+    """Return the columns and the windows of the file that a model was trained on."""
     window = setting_of(model).tokens if model.provenance.windows else None
     names = model.input_names or (), model.target_names or ()
     return Trained(*names, window, arrangement_of(model.provenance))
@@ -136,7 +147,9 @@ def require_one_source(task: str | None, data: Path | None) -> None:
 
 
 SAMPLED_ACTIONS = 100
-_MOST = {"hidden": 1024, "width": 256, "heads": 64}
+_RANGES = ("low", "high", "target_low", "target_high")
+_OF_EVERY_MODEL = (*_RANGES, "causal", "scored_tokens", "scored", "movable")
+_MOST = {"hidden": 1024, "width": 64, "heads": 64}
 _LATTICE_BITS = 47  # about the most that one layer is proved for in minutes
 
 _NAMED = ", ".join(SUPPORTS)
@@ -144,8 +157,7 @@ _NAMED = ", ".join(SUPPORTS)
 _model, _ball = panel("Model"), panel("Ball")
 
 
-def _bound(text: str) -> Any:
-    return _model(text, metavar="NUMBERS")
+_bound = partial(_model, metavar="NUMBERS")
 
 
 @dataclass(frozen=True)
@@ -216,14 +228,28 @@ class ModelOptions:
             if self.actions is not None:
                 raise InputError("--lattice and --actions both give the actions. Leave out one.")
 
-    def for_data(self, data: Dataset, seed: int, refined: bool) -> Problem:
-        """Return the problem for a user's training data."""
+    @property
+    def of_search(self) -> list[str]:
+        """The options that were given and describe a class of policies to search."""
+        return [name for name in given_options(self) if name not in _OF_EVERY_MODEL]
+
+    def for_data(self, data: Dataset, seed: int, refined: bool, margin: float = 0.0) -> Problem:
+        """Return the problem for a user's training data. A fitted range is widened by `margin`."""
         count = SAMPLED_ACTIONS if self.actions is None else self.actions
         sample = partial(
             ActionSet.sample, count, rng=generator(seed), hidden=self.hidden, heads=self._heads
         )
         actions = sample if self.lattice is None else partial(self._lattice, self.lattice)
-        given: Any = self._changes(data) | {"layers": self._depth, "width": self.width}
+        given = self._changes(data) | {"layers": self._depth, "width": self.width}
+        if margin and "scaling" not in given:
+            given["scaling"] = Scaling.fit(data, margin=margin)
+        if (
+            data.windows
+            and self.scored_tokens is None
+            and 0 < shown_targets(data) < data.x.shape[1]
+        ):
+            # Under the mask no step can copy its target from a later input, so all are forecasts.
+            given.setdefault("causal", True)
         return default_problem(data, actions, self._levels, self.position, given, refined)
 
     def for_task(self, problem: Problem) -> Problem:
@@ -237,6 +263,7 @@ class ModelOptions:
         return problem.replace(grid=grid, **self._changes(problem.data))
 
     def _changes(self, data: Dataset) -> dict[str, Any]:
+        """Return the arguments of `Problem` that the given options stand for."""
         changes = {
             "beta": self.beta,
             "activation": self.activation,
@@ -252,6 +279,7 @@ class ModelOptions:
         return {name: value for name, value in changes.items() if value is not None}
 
     def _scaling(self, data: Dataset) -> Scaling | None:
+        """Return the range that --low, --high and their forms for the targets give, if any."""
         inputs = _bounds(self.low, self.high, "")
         targets = _bounds(self.target_low, self.target_high, "target-")
         if inputs is None and targets is None:
@@ -296,14 +324,23 @@ class ModelOptions:
 class BallOptions:
     """The adversary, but for its radius."""
 
+    shift: Annotated[
+        str | None,
+        _ball(
+            "How far inputs may be off, in their own units: 0.5, or valve=0.5,flow=2.",
+            metavar="SIZES",
+        ),
+    ] = None
     label_weight: Annotated[
         float | None,
-        _ball("κ, the price of moving targets; inf fixes them.", show_default="1, or the task's"),
+        _ball("κ, the price of moving targets; inf fixes them.", show_default="inf on a file"),
     ] = None
-    order: Annotated[int | None, _ball("Of the Wasserstein distance.", show_default="1")] = None
+    order: Annotated[
+        int | None, _ball("Of the Wasserstein distance.", show_default="2 on a file")
+    ] = None
     support: Annotated[
         str | None,
-        _ball(f"{_NAMED}, or a data file of scenarios.", show_default="sequences"),
+        _ball(f"{_NAMED}, or a data file of scenarios.", show_default="continuous on a file"),
     ] = None
 
     @property
@@ -314,11 +351,61 @@ class BallOptions:
             raise InputError(f"--support {self.support} is unknown. Give {_NAMED}, or a data file.")
         return file
 
-    def ball(self, default: WassersteinBall, scenarios: Dataset | None) -> WassersteinBall:
-        """Return `default` with the options that were given."""
-        given: dict[str, Any] = dict(vars(self))
-        given |= {"support": self.support if scenarios is None else scenarios}
-        return replace(default, **{name: v for name, v in given.items() if v is not None})
+    @property
+    def of_search(self) -> list[str]:
+        """The options that were given and ask for another ball than that of a shift."""
+        usual = {"label_weight": math.inf, "order": 2, "support": "continuous"}
+        return [name for name, value in usual.items() if getattr(self, name) not in (None, value)]
+
+    def balls(
+        self,
+        usual: WassersteinBall,
+        radii: Sequence[float],
+        subject: Problem | Transformer,
+        scenarios: Dataset | None = None,
+    ) -> list[WassersteinBall]:
+        """Return the ball of --shift, or else `usual` with the given options at each radius.
+
+        A radius is in the units of the box of `subject`, also where `usual` is a shift.
+        """
+        if self.shift is not None:
+            if radii or self.of_search:
+                other = flag(self.of_search[0]) if self.of_search else "--radius"
+                raise InputError(f"--shift and {other} both give the ball. Leave out one.")
+            return [WassersteinBall.from_shift(_parse_shift(self.shift, subject))]
+        if usual.shift is not None and not self.of_search:
+            usual = unit_shift(subject)
+        else:
+            given = {name: getattr(self, name) for name in given_options(self)}
+            usual = replace(
+                usual, shift=None, **given | ({"support": scenarios} if scenarios else {})
+            )
+        return [replace(usual, radius=radius) for radius in dict.fromkeys(radii)]
+
+
+def given_options(group: object) -> list[str]:
+    """Return the names of the options of a group that the user gave."""
+    return [name for name, value in vars(group).items() if value is not None]
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _parse_shift(text: str, subject: Problem | Transformer) -> float | list[float]:
+    """Read one size for all inputs, one for each, or pairs ``name=size`` in any case."""
+    if "=" not in text:
+        sizes = _numbers(text, "--shift").tolist()
+        return sizes[0] if len(sizes) == 1 else sizes  # type: ignore[no-any-return]
+    names = names_or_numbers(subject.input_names, "x", setting_of(subject).input_dim)
+    pairs = [part.rpartition("=") for part in text.split(",")]
+    given = {plain(name): _numbers(size, "--shift")[0] for name, _, size in pairs}
+    if len(given) < len(pairs) or not given.keys() <= set(map(plain, names)):
+        raise InputError(
+            f"--shift {text} is not allowed. Give name=size, once each, for some of the inputs "
+            f"{', '.join(names)}."
+        )
+    return [given.get(plain(name), 0.0) for name in names]
 
 
 def radius_option(text: str, default: str) -> Any:
@@ -338,6 +425,7 @@ def parse_radii(texts: list[str] | None) -> tuple[list[float], bool]:
 
 
 def _numbers(text: str, option: str) -> Floats:
+    """Read the numbers, with commas between them, that were given for an option."""
     try:
         return np.array([float(part) for part in text.split(",")])
     except ValueError:
@@ -348,6 +436,7 @@ def _numbers(text: str, option: str) -> Floats:
 
 
 def _bounds(low: str | None, high: str | None, prefix: str) -> tuple[Floats, Floats] | None:
+    """Read the two ends of a range, whose flags start with `prefix`."""
     if low is None and high is None:
         return None
     if low is None or high is None:
@@ -356,6 +445,7 @@ def _bounds(low: str | None, high: str | None, prefix: str) -> tuple[Floats, Flo
 
 
 def _positions(text: str | None, tokens: int) -> list[bool] | None:
+    """Read --scored-tokens as a mask over the positions."""
     if text is None:
         return None
     names = [str(position) for position in range(1, tokens + 1)]
@@ -371,6 +461,7 @@ def _positions(text: str | None, tokens: int) -> list[bool] | None:
 def _mask(
     text: str | None, option: str, names: tuple[str, ...] | None, letter: str, values: Floats
 ) -> list[bool] | None:
+    """Read a list of column names as a mask over the coordinates of `values`."""
     if text is None:
         return None
     names = names_or_numbers(names, letter, values.shape[2])
@@ -387,6 +478,9 @@ TimeLimit = Annotated[
     _search(
         "Seconds for the whole command; inf runs to the end.", show_default="a few minutes of work"
     ),
+]
+AssumeIndependent = Annotated[
+    bool, Option("--assume-independent", help="Certify windows of a series as if independent.")
 ]
 Threads = Annotated[int | None, _search("Threads.", show_default="one per core")]
 
@@ -413,19 +507,22 @@ class SearchOptions:
     device: Annotated[str | None, _search("Search with torch, such as on cuda.")] = None
     dry_run: Annotated[bool, _search("Print the size and an estimated time.", "--dry-run")] = False
 
-    def effort_for(self, has_actions: bool) -> float:
-        default = 0.0 if has_actions or self.checkpoint else 1.0
-        return default if self.effort is None else self.effort
+    @property
+    def of_search(self) -> list[str]:
+        """The options that were given and only an exact search over policies has."""
+        names = [name for name in ("gap", "checkpoint", "device", "dry_run") if getattr(self, name)]
+        return names + ["effort"] * (self.effort == 0)
 
-    def options(self, progress: ProgressCallback | None = None) -> Options:
-        names = ("time_limit", "gap", "threads", "checkpoint", "device")
-        options = Options(
-            **{name: getattr(self, name) for name in names},
+    def budget(self, progress: ProgressCallback | None = None) -> Budget:
+        names = ("gap", "checkpoint", "device")
+        return command_budget(
+            self.time_limit,
+            self.threads,
+            progress,
             client=self.scheduler,
             memory_limit=_parse_size(self.memory_limit),
-            progress=progress,
+            **{name: getattr(self, name) for name in names},
         )
-        return for_the_whole_command(options)
 
     def print_estimate(self, problem: Problem, description: str, json: bool) -> None:
         estimate = estimate_search(problem, threads=self.threads)
@@ -436,7 +533,18 @@ class SearchOptions:
         print("That is one search at radius 0. A robust radius and --effort each take several.")
 
 
+def command_budget(
+    time_limit: float | None, threads: int | None, progress: ProgressCallback | None, **more: Any
+) -> Budget:
+    """Return a budget whose clock started with the command."""
+    started = time.monotonic() - seconds_taken()
+    return Budget(
+        time_limit=time_limit, threads=threads, progress=progress, started=started, **more
+    )
+
+
 def _parse_size(text: str) -> int:
+    """Read a number of bytes, such as 500MB or 2GiB."""
     if match := re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([kmgt])(i?))?b?", text.lower()):
         number, prefix, binary = match.groups()
         unit = (1024 if binary else 1000) ** (" kmgt".index(prefix or " "))

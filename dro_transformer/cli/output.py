@@ -19,7 +19,13 @@ from pathlib import Path
 
 from typer import Exit
 
-from dro_transformer._support import MAX_FILE_BYTES, InputError, atomic_write, require_memory
+from dro_transformer._support import (
+    MAX_FILE_BYTES,
+    InputError,
+    atomic_write,
+    replace_file,
+    require_memory,
+)
 from dro_transformer.cli.console import INTERRUPTED, note, undisturbed
 from dro_transformer.control import Interrupted, finished_before
 from dro_transformer.data import Dataset
@@ -169,7 +175,7 @@ def _save(path: Path, write: Write, files: Files, choose_place: Callable[[], Pat
         try:
             staging = Path(tempfile.mkdtemp(prefix="dro-transformer-"))
             cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
-            staged = staging / path.resolve().name
+            staged = staging / (path.name if path.name.strip(".") else "result")
             write(staged)
             kept, place = f" The new result is in {staging}.", choose_place()
             if staged.is_dir():
@@ -210,7 +216,7 @@ def _replace_together(moves: dict[Path, Path], earlier: list[Path]) -> None:
         arrivals = {new / file.name: file for file in sorted(moves.values(), key=main.__eq__)}
         with ExitStack() as undo:
             for source, target in (aside | arrivals).items():
-                os.replace(source, target)
+                replace_file(source, target)
                 undo.callback(os.rename, target, source)
             undo.pop_all()
     for file in aside.values():

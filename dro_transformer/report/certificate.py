@@ -3,8 +3,8 @@
 import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
-from dro_transformer.certificates import Certificate, Route, describe_range
-from dro_transformer.robust import WassersteinBall, kind_of
+from dro_transformer.certificates import Certificate, Route
+from dro_transformer.robust import WassersteinBall, ball_record, kind_of
 
 _CLAIMS = {
     "mse": "MSE",
@@ -17,21 +17,20 @@ _CLAIMS = {
 _SAMPLES = {"holdout": "the hold-out set", "training": "the training set"}
 _SHARE = 0.9  # of the quantile that is shown
 _DIGITS = 4
+_DEPENDENT = "Windows of a series are not independent, so nothing is proved of new data."
 
 
 def certificate_summary(certificate: Certificate) -> list[str]:
-    """Say what is proved about the error in the user's units, beside what was measured."""
+    """Say what is proved or estimated of the error in the user's units. The headline is first."""
     lines, failure = [_headline(certificate)], f"except with probability {certificate.delta:g}"
     if certificate.measured_on is not None:
         lines.append(
-            f"Measured on {_SAMPLES[certificate.measured_on]}: {certificate.measured_mse:.4g}. "
+            f"MSE measured on {_SAMPLES[certificate.measured_on]}: {certificate.measured_mse:.4g}. "
             f"Predicting the mean: {certificate.mean_mse:.4g}."
         )
     if (certificate.measured_mse or 0.0) > certificate.mse_bound:
         lines[-1] += " The bound is lower, since it rests on the more numerous training samples."
     if (limit := certificate.mse_limit) is not None:
-        if not certificate.informative:
-            lines[-1] += " The bound does not beat the mean, so it is uninformative."
         lines[-1] += f" From this many samples, no bound can go much below {limit:.3g}."
     if math.isfinite(quantile := certificate.quantile_bound(_SHARE)):
         lines.append(
@@ -42,20 +41,23 @@ def certificate_summary(certificate: Certificate) -> list[str]:
 
 
 def certificate_cell(certificate: Certificate) -> str:
-    """Write the headline for a table."""
+    """Write the headline for a table: the estimate's interval, or the bound on the MSE."""
+    if certificate.mse_interval:
+        return "{:.4g} to {:.4g}".format(*certificate.mse_interval)
     if certificate.mse_bound >= certificate.largest_mse:
         return "none"
-    return format_bound(certificate.mse_bound) + " uninformative" * (not certificate.informative)
+    return format_bound(certificate.mse_bound) + " vacuous" * _no_better_than_mean(certificate)
 
 
 def certificate_conditions(certificate: Certificate) -> list[str]:
     """Say what a `certificate_cell` assumes, or why there is none."""
-    if certificate.target_range is None:
+    if certificate.mse_interval:
+        return [f"{_DEPENDENT} The intervals are block-bootstrap estimates."]
+    if certificate.dependent or certificate.condition is None:
         return [_headline(certificate)]
     return [
-        f"An MSE bound holds if all targets lie in {describe_range(*certificate.target_range)}. It "
-        f"is uninformative unless it beats {certificate.mean_mse:.4g}, the least MSE of any "
-        "prediction that ignores the input."
+        f"An MSE bound holds if {certificate.condition}. It is vacuous unless it beats "
+        f"{certificate.mean_mse:.4g}, the least MSE of any prediction that ignores the input."
     ]
 
 
@@ -82,7 +84,7 @@ def certificate_notes(certificate: Certificate) -> list[str]:
     notes = [
         "An MSE is in the data's units. A risk is in the units of the box, against targets clipped "
         "to it. 'Rounded' targets are moved to the grid as well, which can hide most of the error. "
-        "A vacuous bound is no better than the range of the loss."
+        "A vacuous bound is no better than a constant's error, or than the range of the loss."
     ]
     if certificate.ball is not None:
         notes.append(_describe_shifts(certificate.ball))
@@ -112,30 +114,52 @@ def format_bound(value: float, upper: bool = True) -> str:
 
 
 def _number(value: float) -> str:
+    """Write a count in full, and any other number to a few digits."""
     return str(value) if isinstance(value, int) else f"{value:.{_DIGITS}g}"
 
 
 def _reasons(certificate: Certificate) -> list[str]:
+    """Return the distinct reasons for which routes are withheld, in the order of the routes."""
     return list(dict.fromkeys(r.withheld for r in certificate.routes.values() if r.withheld))
 
 
+def _no_better_than_mean(certificate: Certificate) -> bool:
+    """Tell whether a constant prediction's error, or else the largest error, meets the bound."""
+    constant = math.inf if certificate.mean_mse is None else certificate.mean_mse
+    return certificate.mse_bound >= min(constant, certificate.largest_mse)
+
+
 def _headline(certificate: Certificate) -> str:
-    if certificate.target_range is None:
+    """Say in one line what is known of the error on new data, with all that it assumes."""
+    if certificate.mse_interval and certificate.measured_mse is not None:
+        low, high = map(math.sqrt, certificate.mse_interval)
+        return (
+            f"Its RMSE on held-out windows is {math.sqrt(certificate.measured_mse):.4g}, with a "
+            f"{100 * (1 - certificate.delta):.10g}% block-bootstrap interval of {low:.4g} to "
+            f"{high:.4g}. That is an estimate and no guarantee: windows are not independent."
+        )
+    if certificate.dependent or certificate.condition is None:
         reason = certificate.routes["holdout_mse"].withheld
         return f"No bound on the mean squared error (MSE). {reason}"
-    bound, ends = format_bound(certificate.mse_bound), describe_range(*certificate.target_range)
-    if certificate.mse_bound >= certificate.largest_mse:
+    bound, root = format_bound(certificate.mse_bound), math.sqrt(certificate.mse_bound)
+    if _no_better_than_mean(certificate):
         return (
-            "Vacuous: no route proves more about the mean squared error (MSE) than that it is at "
-            f"most {bound}, if all targets lie in {ends}."
+            "Vacuous: the best bound on the mean squared error (MSE) on new data is no better than "
+            f"a constant's error. It is {bound}, if {certificate.condition}."
         )
     return (
-        f"Mean squared error (MSE) on new data <= {bound} in the data's units, if all targets lie "
-        f"in {ends}, except with probability {certificate.delta:g}."
+        f"Mean squared error (MSE) on new data <= {bound} (RMSE {format_bound(root)}) in the "
+        f"data's units, if {certificate.condition}, except with probability {certificate.delta:g}."
     )
 
 
 def _describe_shifts(ball: WassersteinBall) -> str:
+    """Say which shifts of the true law the routes under shift cover."""
+    if ball.shift is not None:
+        return (
+            f"A shift moves the inputs of the true law by up to {ball.radius:g} times "
+            f"{ball_record(ball)['shift']} in their own units, in root mean square."
+        )
     shifts = (
         f"A shift moves the raw data's true law by up to {ball.radius:g} in the units of the box, "
         f"at order {ball.order} and label weight {ball.label_weight:g}."
@@ -150,6 +174,7 @@ def _describe_shifts(ball: WassersteinBall) -> str:
 
 
 def _claim(name: str, route: Route, ball: WassersteinBall | None) -> str:
+    """Write which quantity a route bounds and from which side, as in ``risk, rounded <=``."""
     raw = not route.quantized or "mse" in route.quantity
     raw |= name == "shift" and ball is not None and kind_of(ball).raw
     sign = ">=" if route.quantity == "best_risk" else "<="
@@ -157,10 +182,11 @@ def _claim(name: str, route: Route, ball: WassersteinBall | None) -> str:
 
 
 def _status(route: Route, reasons: list[str], mean_mse: float | None) -> str:
+    """Say whether a route is withheld (by the number of its reason), vacuous, or of use."""
     if route.bound is None:
         return f"withheld ({reasons.index(str(route.withheld)) + 1})"
     if route.vacuous:
         return "vacuous"
     if route.quantity == "mse" and mean_mse is not None:
-        return "informative" if route.bound < mean_mse else "uninformative"
+        return "informative" if route.bound < mean_mse else "vacuous"
     return "not vacuous"

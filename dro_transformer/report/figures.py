@@ -1,16 +1,18 @@
 """Figures of comparisons and worst cases, and the style that all figures share."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dro_transformer._support import Bools, Floats, PathLike, atomic_write
-from dro_transformer.data import Dataset
+from dro_transformer._support import Bools, Floats, Ints, PathLike, atomic_write
+from dro_transformer.data import Dataset, arrangement_of
 from dro_transformer.model import Transformer, network_of, setting_of
-from dro_transformer.robust import WorstCase, kind_of
-from dro_transformer.studies import Comparison, Repeats, worst_case_brackets
+from dro_transformer.report.text import scored_targets
+from dro_transformer.robust import WorstCase, kind_of, shift_sizes, worst_case_path
+from dro_transformer.studies import Comparison, Repeats, Result, worst_rmse
 from dro_transformer.tables import names_or_numbers
 
 if TYPE_CHECKING:
@@ -49,6 +51,10 @@ def save_figure(figure: "Figure", stem: PathLike) -> list[Path]:
 
 
 _SAMPLES_DRAWN, _COORDINATES_DRAWN, _LABEL_LENGTH = 4, 3, 24
+_STEPS_DRAWN = 100
+_MULTIPLES = (0.0, 0.5, 1.0, 2.0)  # of the shift
+_PAGE_PANEL = (5.4, 3.0)  # inches, which a phone can still show
+_LEGEND_BELOW: dict[str, Any] = {"loc": "outside lower center", "ncols": 2, "frameon": False}
 
 
 def literal(text: str) -> str:
@@ -57,7 +63,94 @@ def literal(text: str) -> str:
     return " ".join(short.split()).replace("$", r"\$")
 
 
+def plot_forecasts(comparison: Comparison) -> "Figure":
+    """Draw the truth over a stretch of the test data, with the predictions of the leading rows."""
+    data, problem = comparison.test_sets.get("test", comparison.problem.data), comparison.problem
+    tokens = np.flatnonzero(problem.scored_tokens)
+    rows, steps = _stretch(data, tokens)
+    targets = np.flatnonzero(problem.scored)[:_COORDINATES_DRAWN]
+    figure, axes = new_figure(len(targets), panel=_PAGE_PANEL)
+    curves = {"truth": data.y[rows]}
+    for row in _leading_rows(comparison):
+        if row.model is not None:
+            curves[row.name] = network_of(row.model).predict(data.x[rows], quiet=True)
+    # A window is labelled with the time of its first input, which names that step of its series.
+    times = {} if data.starts is None else dict(zip(data.starts, data.labels or (), strict=False))
+    for ax, target, name in zip(axes, targets, scored_targets(problem), strict=False):
+        for (label, values), colour in zip(curves.items(), ("black", *COLOURS), strict=False):
+            points = _with_breaks(steps, values[:, tokens, target])
+            ax.plot(*points, color=colour, marker=".", markersize=3, linewidth=1, label=label)
+        ax.set(ylabel=literal(name), xlabel="step" if data.windows else "tokens, sample by sample")
+        if not data.series and (named := [step for step in steps.flat if step in times]):
+            ticks = named[:: -(-len(named) // 3)]
+            ax.set_xticks(ticks, [literal(times[step]) for step in ticks])
+            ax.set_xlabel("")
+    figure.legend(*axes[0].get_legend_handles_labels(), **_LEGEND_BELOW)
+    return figure
+
+
+def _stretch(data: Dataset, tokens: Ints) -> tuple[Ints, Ints]:
+    """Choose the latest samples whose scored `tokens` do not overlap, from the last series.
+
+    Return their rows, and the step of each scored target, with the shape (rows, tokens).
+    """
+    length, span = data.x.shape[1], tokens[-1] - tokens[0] + 1
+    most = max(_STEPS_DRAWN // span, 1)
+    if data.starts is None:
+        rows = np.arange(len(data))[-most:]
+        return rows, np.arange(len(rows))[:, None] * (span + (span > 1)) + tokens
+    series = np.array(data.series or [""] * len(data))
+    chosen: list[int] = []
+    for row in sorted(np.flatnonzero(series == series[-1]), key=lambda row: -data.starts[row]):  # type: ignore[index]
+        if len(chosen) < most and (not chosen or data.starts[row] + span <= data.starts[chosen[0]]):
+            chosen.insert(0, row)
+    horizon = arrangement_of(data).horizon
+    first = data.starts[chosen] + (length if horizon is None else horizon)
+    return np.array(chosen), first[:, None] + tokens
+
+
+def _with_breaks(steps: Ints, values: Floats) -> tuple[Floats, Floats]:
+    """Flatten a curve, with NaN where a step is skipped, so that no line is drawn across."""
+    gaps = np.flatnonzero(np.diff(steps.ravel()) > 1) + 1
+    return np.insert(steps.astype(float), gaps, np.nan), np.insert(values, gaps, np.nan)
+
+
+def _leading_rows(comparison: Comparison) -> list[Result]:
+    """Return the best Transformer and the best baseline, with the recommended row first."""
+    baselines = [row for row in comparison.rows if not row.solution]
+    rows = [
+        min(group, key=comparison.validation_error) for group in (comparison.results, baselines)
+    ]
+    best = comparison.recommended or rows[0]
+    return [best, rows[1] if best.solution else rows[0]]
+
+
+def plot_shift(comparison: Comparison) -> "Figure":
+    """Draw each model's proved worst RMSE against the size of the shift, up to twice the ball's."""
+    shift, problem = comparison.shift, comparison.problem
+    assert shift is not None
+    data, names = comparison.test_sets.get("test", problem.data), scored_targets(problem)
+    balls = [replace(shift, radius=multiple * shift.radius) for multiple in _MULTIPLES]
+    sizes = shift.radius * shift_sizes(shift, problem)
+    moved = np.flatnonzero(sizes)
+    figure, axes = new_figure(min(len(names), _COORDINATES_DRAWN), panel=(5.4, 3.8))
+    rows = [(row, row.model) for row in comparison.rows if row.model and row.name != "mean"]
+    for row, model in rows:
+        bounds = np.array([worst_rmse(w, model)[1] for w in worst_case_path(model, data, balls)])
+        style = {"linestyle": "-" if row.solution else "--", "markersize": 4, "label": row.name}
+        for ax, curve in zip(axes, bounds.T, strict=False):
+            ax.plot(np.multiply(_MULTIPLES, sizes[moved[0]]), curve, **style)
+    first = literal(names_or_numbers(problem.input_names, "x", len(sizes))[moved[0]])
+    others = ", the others in proportion" * (len(moved) > 1)
+    for ax, name in zip(axes, names, strict=False):
+        ax.set(xlabel=f"shift in {first}{others}", ylabel=f"worst RMSE of {literal(name)}")
+        ax.set_ylim(bottom=0)
+    figure.legend(*axes[0].get_legend_handles_labels(), **_LEGEND_BELOW)
+    return figure
+
+
 def plot_risks(comparison: Comparison) -> "Figure":
+    """Draw the risks and the worst cases of the models against the radius of their training."""
     figure, (on_data, worst) = new_figure(1, 2)
     results, places = comparison.results, range(len(comparison.results))
     names = [*comparison.test_sets, "train"]
@@ -69,9 +162,11 @@ def plot_risks(comparison: Comparison) -> "Figure":
             level = comparison.baselines["least squares"].risk[name]
             label = f"{literal(name)}, least squares"
             on_data.axhline(level, color=colour, linestyle=":", label=label)
-    models = ("empirical model", COLOURS[3]), ("robust model", COLOURS[2])
-    brackets = np.transpose(worst_case_brackets(comparison), (1, 2, 0))
-    for (label, colour), (lower, upper, _) in zip(models, brackets, strict=True):
+    attacks = [(w.lower, w.upper) for row in results if (w := row.empirical_worst)]
+    trained = [(s.own_lower_bound, s.value) for row in results if (s := row.solution)]
+    models = ("empirical model", COLOURS[3], attacks), ("robust model", COLOURS[2], trained)
+    for label, colour, brackets in models:
+        lower, upper = zip(*brackets, strict=True)
         worst.plot(places, upper, color=colour, label=label)
         worst.fill_between(places, lower, upper, color=colour, alpha=0.2, linewidth=0)
     floors = {place: r.floor.value for place, r in enumerate(results) if r.floor is not None}
@@ -90,6 +185,7 @@ def plot_risks(comparison: Comparison) -> "Figure":
 
 
 def plot_differences(repeats: Repeats) -> "Figure":
+    """Draw the mean of robust minus empirical risk against the radius, with its intervals."""
     figure, (ax,) = new_figure(panel=(6.0, 3.6))
     for index, name in enumerate(repeats.comparisons[0].test_sets or ["train"]):
         intervals = repeats.differences(name)
@@ -117,7 +213,7 @@ def plot_flow(models: Mapping[str, Transformer], data: Dataset) -> "Figure":
     # Samples from all over the targets' range are easier to tell apart than the first few.
     ranked = np.argsort(data.y[..., 0].mean(axis=1), kind="stable")
     samples = np.unique(ranked[np.linspace(0, len(data) - 1, _SAMPLES_DRAWN).astype(int)])
-    targets = setting.targets.to_box(data.y[samples])
+    targets = setting.to_box(data[samples], quiet=True).y
     labels = names_or_numbers(data.labels, "sample ", len(data))
     ticks = ["input", *(f"layer {t + 1}" if depth < 5 else str(t + 1) for t in range(depth))]
     for row, (title, model) in enumerate(models.items()):
@@ -158,8 +254,10 @@ def plot_worst_case(model: Transformer, data: Dataset, worst: WorstCase) -> "Fig
     """
     law, setting = worst.law, setting_of(model, worst.quantized)
     assert isinstance(law, Dataset)
-    centre = kind_of(worst.ball).centred(setting.to_box(data, quiet=True), setting)
-    grid_data = Dataset(setting.inputs.from_box(centre.x), setting.targets.from_box(centre.y))
+    grid_data = data
+    if worst.ball.shift is None:  # the moves start from the data as the ball's support holds it
+        centre = kind_of(worst.ball).centred(setting.to_box(data, quiet=True), setting)
+        grid_data = Dataset(*setting.from_box(centre))
     losses = network_of(model, worst.quantized).losses
     before, after = losses(data, quiet=True)[worst.origins], losses(law, quiet=True)
     moved = np.flatnonzero(worst.distances > 0)
@@ -198,6 +296,7 @@ def plot_worst_case(model: Transformer, data: Dataset, worst: WorstCase) -> "Fig
 
 
 def _draw_bracket(ax: Any, worst: WorstCase) -> None:
+    """Draw the lower and the upper bound on the worst case against the radius."""
     radii, lower, upper = worst.curve
     ax.fill_between(radii, lower, upper, color=COLOURS[-1], alpha=0.25, linewidth=0)
     ax.plot(radii, upper, "--", color=COLOURS[-2], marker="", label="proved bound")

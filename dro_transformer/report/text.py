@@ -1,38 +1,44 @@
-"""Problems, models and comparisons as sentences and tables, for the terminal and the page."""
+"""Numbers, problems, balls and single models in words, for the terminal and the page alike."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from dro_transformer._support import format_count
 from dro_transformer.control import Problem, Solution
 from dro_transformer.data import Dataset
-from dro_transformer.model import Transformer
-from dro_transformer.report.certificate import (
-    certificate_cell,
-    certificate_conditions,
-    format_bound,
+from dro_transformer.model import Transformer, setting_of
+from dro_transformer.report.certificate import format_bound
+from dro_transformer.robust import (
+    WassersteinBall,
+    WorstCase,
+    ground_cost,
+    is_linear,
+    kind_of,
+    radius_in_units,
+    shift_sizes,
 )
-from dro_transformer.robust import WassersteinBall, WorstCase, ground_cost, kind_of, radius_in_units
 from dro_transformer.robust.floor import Floor
-from dro_transformer.studies import (
-    Comparison,
-    Interval,
-    Repeats,
-    Scores,
-    floor_ratio,
-    worst_case_brackets,
-)
+from dro_transformer.studies import Scores, floor_ratio, worst_rmse
 from dro_transformer.tables import names_or_numbers
+
+Cells = tuple[list[str], list[list[str]]]  # the columns and the rows
 
 _ORIGINS = {"fixed": "fixed in advance", "chosen": "proposed from the data", "unknown": "given"}
 _NAMES_SHOWN = 6
+_ERRORS_SHOWN = 2  # coordinates; the errors of more are pooled
 
 
 def number(value: float) -> str:
+    """Write a measured value to about four digits."""
     value = float(f"{value:.12g}")  # so that two sums of the same terms print alike
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 10 else f"{value:.4g}"
+
+
+def digits(value: float, *, upper: bool = False) -> str:
+    """Write an error in the user's units to four digits. An `upper` bound is rounded up."""
+    return f"{float(format_bound(value)) if upper else value:#.4g}".removesuffix(".")
 
 
 def bracket(lower: float, upper: float, exact: bool) -> str:
@@ -63,6 +69,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def describe_data(data: Dataset) -> str:
+    """Say how many samples there are, of what length, and which columns predict which."""
     inputs = _some(names_or_numbers(data.input_names, "x", data.x.shape[2]))
     targets = _some(names_or_numbers(data.target_names, "y", data.y.shape[2]))
     samples = counted(len(data), "window" if data.windows else "sample")
@@ -102,216 +109,74 @@ def describe_status(model: Transformer) -> str:
     return f"'optimal' is proved among {describe_class(model)}. Other weights may do better."
 
 
-def describe_ball(ball: WassersteinBall) -> str:
-    targets = (
-        f"label weight {ball.label_weight:g}"
-        if ground_cost(ball).moves_targets
-        else "targets fixed"
-    )
-    return f"order {ball.order}, {targets}, {kind_of(ball).words}"
+def describe_ball(ball: WassersteinBall, model: Transformer) -> str:
+    """Say which moves a worst case is over, and what the ball's radius is in the user's units."""
+    if ball.shift is not None:
+        return (
+            f"The shift is {describe_shift(ball, model)}: any offset, gain error or noise of that "
+            "root mean square, on the raw inputs, with the targets fixed."
+        )
+    moves_targets = ground_cost(ball).moves_targets
+    targets = f"label weight {ball.label_weight:g}" if moves_targets else "targets fixed"
+    kind = f"Worst case: order {ball.order}, {targets}, {kind_of(ball).words}."
+    if not (units := radius_in_units(model).inputs).any():
+        return f"{kind} No input may move."
+    if not 0 < ball.radius < math.inf:
+        return kind
+    moves = _some(_sizes(ball.radius * units, model), " or ")
+    return f"{kind} The radius {ball.radius:g} can move every token of every sample by {moves}."
 
 
-def describe_units(model: Transformer) -> str:
-    """Say what a radius is in the user's units."""
-    units = radius_in_units(model).inputs
-    names = names_or_numbers(model.input_names, "x", len(units))
-    moves = [f"{0.1 * unit:.3g} in {name}" for name, unit in zip(names, units, strict=True) if unit]
-    if not moves:
-        return "No input may move."
-    return f"A radius of 0.1 can move every token of every sample by {_some(moves, ' or ')}."
+def describe_shift(ball: WassersteinBall, model: Transformer) -> str:
+    """Write the sizes of a shift in the inputs' own units."""
+    sizes = shift_sizes(ball, model)
+    return _some(_sizes(np.where(sizes > 0, ball.radius, 0) * sizes, model), " and ") or "0"
 
 
-def _some(names: tuple[str, ...] | list[str], joint: str = ", ") -> str:
+def _sizes(sizes: Iterable[float], model: Transformer) -> list[str]:
+    """Write ``0.5 in valve`` for each input whose size is not 0."""
+    names = names_or_numbers(model.input_names, "x", setting_of(model).input_dim)
+    return [f"{size:.3g} in {name}" for name, size in zip(names, sizes, strict=True) if size]
+
+
+def _some(names: Sequence[str], joint: str = ", ") -> str:
+    """Join the first few names."""
     return joint.join([*names[:_NAMES_SHOWN], *(["..."] if len(names) > _NAMES_SHOWN else [])])
 
 
-_ERRORS_SHOWN = 2  # coordinates; the errors of more are pooled
-_LATEX = {c: f"\\{c}" for c in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": "$<$",
-    ">": "$>$",
-    "[": "{[}",
-    "*": "{*}",
-    "\n": " ",
-}
+def scored_targets(subject: Problem | Transformer) -> list[str]:
+    """Return the names of the targets that have an RMSE."""
+    names = names_or_numbers(subject.target_names, "y", setting_of(subject).target_dim)
+    return [name for name, scored in zip(names, subject.scored, strict=False) if scored]
 
 
-@dataclass(frozen=True)
-class TextTable:
-    """A table whose `name` is that of its files. A column's title may take two lines."""
-
-    name: str
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-
-    def to_latex(self) -> str:
-        """Return a ``tabular`` for the booktabs package."""
-        escapes = str.maketrans(_LATEX)
-        head, *body = (
-            " & ".join(cell.translate(escapes) for cell in row) + r" \\"
-            for row in (self.columns, *self.rows)
-        )
-        begin = rf"\begin{{tabular}}{{l{'r' * (len(self.columns) - 1)}}}"
-        lines = [f"% {self.title}", begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-        return "\n".join([*lines, r"\end{tabular}", ""])
-
-
-def risk_table(comparison: Comparison) -> TextTable:
-    names = list(comparison.results[0].scores.risk)
-    rows = []
-    for result, brackets in zip(comparison.results, worst_case_brackets(comparison), strict=True):
-        rows.append(
-            [
-                _row_name(result.ball.radius, comparison.chosen_radius),
-                *map(number, result.scores.risk.values()),
-                *(bracket(*ends) for ends in brackets),
-                *floor_cells(result.floor, result.solution),
-                status_word(result.solution),
-            ]
-        )
-    for name, scores in comparison.baselines.items():
-        rows.append([name, *map(number, scores.risk.values()), *[""] * 5])
-    worst_cases = ["worst case:\nempirical", "worst case:\nthis model", "floor", "over\nfloor"]
-    columns = ["model", *(f"{name}\nrisk" for name in names), *worst_cases, "status"]
-    raw = kind_of(comparison.results[0].ball).raw
-    title = "Risks, in the units of the box, against targets rounded to the grid"
-    return TextTable("risks", title + " (worst cases: not rounded)" * raw, columns, rows)
-
-
-def error_table(comparison: Comparison) -> TextTable:
-    scores = [*(result.scores for result in comparison.results), *comparison.baselines.values()]
-    shown = _with_errors(scores)
-    measured = "test" if comparison.results[0].certificate.measured_on == "holdout" else "train"
-    rows = [
-        [
-            _row_name(result.ball.radius, comparison.chosen_radius),
-            *rmse_cells(result.scores, shown),
-            _mse(result.scores, measured),
-            certificate_cell(result.certificate),
-        ]
-        for result in comparison.results
-    ]
-    rows += [
-        [name, *rmse_cells(scores, shown), _mse(scores, measured), ""]
-        for name, scores in comparison.baselines.items()
-    ]
-    first = comparison.results[0]
-    columns = [
-        "model",
-        *(f"{name}\nRMSE" for name in first.scores.rmse),
-        f"{measured}\nMSE",
-        f"true MSE is at most\n({100 * (1 - first.certificate.delta):.10g}% confidence)",
-    ]
-    remark = rmse_remark(first.scores, shown)
-    title = f"Unclipped errors in the data's units{remark}, and the certificate"
-    return TextTable("errors", title, columns, rows)
-
-
-def repeats_table(repeats: Repeats) -> TextTable:
-    first, count = repeats.comparisons[0], len(repeats.seeds)
-    names, record = list(first.results[0].scores.risk), repeats.to_dict()
-    paired = names[1:] or names
-    differences = [repeats.differences(name) for name in paired]
-    rows = [
-        [
-            _row_name(means["radius"], None),
-            *(number(means[f"{name}_risk"]) for name in names),
-            *(_interval(each[row]) if row else "" for each in differences),
-            f"{means['optimal']}/{count}",
-        ]
-        for row, means in enumerate(record["means"])
-    ]
-    for means in record["baselines"]:
-        risks = (number(means[f"{name}_risk"]) for name in names)
-        rows.append([means["name"], *risks, *[""] * (len(paired) + 1)])
-    columns = ["model", *(f"{name}\nrisk" for name in names)]
-    columns += [*(f"{name}: robust\nminus empirical" for name in paired), "search\nfinished"]
-    title = f"Means over {count} repeats, with paired {repeats.confidence:.0%} intervals"
-    return TextTable("repeats", title, columns, rows)
-
-
-def comparison_tables(comparison: Comparison, repeats: Repeats | None) -> list[TextTable]:
-    tables = [risk_table(comparison), error_table(comparison)]
-    return tables if repeats is None else [*tables, repeats_table(repeats)]
-
-
-def comparison_notes(
-    comparison: Comparison, repeats: Repeats | None, brief: bool = False
-) -> list[str]:
-    """Return what the reader needs to read the tables rightly, and what they show."""
-    first = comparison.results[0]
-    model = first.solution.model
-    conditions = [*certificate_conditions(first.certificate), *first.certificate.caveats]
-    notes = [
-        describe_status(model),
-        f"Worst case: {describe_ball(first.ball)}. {describe_units(model)}",
-        *{describe_floor_class(result.floor) for result in comparison.results if result.floor},
-        *(f"Certificate: {caveat}" for caveat in conditions if not brief),
-    ]
-    if comparison.chosen_radius is not None:
-        notes.append("* The radius that validation chose, without the test data.")
-    if repeats is not None:
-        notes.append(f"The tables of one run are those of seed {repeats.seeds[0]}.")
-    elif "shifted" in comparison.test_sets and len(comparison.results) > 1:
-        notes.append(_verdict(comparison))
-    return notes
-
-
-def rmse_cells(scores: Scores, shown: list[int] | None = None) -> list[str]:
-    shown = shown or _with_errors([scores])
-    return [
-        " / ".join(number(errors[target]) for target in shown)
-        if len(errors) <= _ERRORS_SHOWN
-        else number(math.hypot(*errors) / math.sqrt(len(errors)))
-        for errors in scores.rmse.values()
-    ]
-
-
-def _with_errors(rows: list[Scores]) -> list[int]:
-    """Return the targets that some row misses, or else all. A constant one has only zeros."""
-    largest = np.max([errors for scores in rows for errors in scores.rmse.values()], axis=0)
-    return np.flatnonzero(largest > 0).tolist() or list(range(len(largest)))
-
-
-def rmse_remark(scores: Scores, shown: list[int] | None = None) -> str:
-    count, shown = len(next(iter(scores.rmse.values()))), shown or _with_errors([scores])
-    if len(shown) < count <= _ERRORS_SHOWN:
-        return f" (target {shown[0] + 1}; the other's are 0)"
-    return "" if count == 1 else " (per target)" if count <= _ERRORS_SHOWN else " (targets pooled)"
-
-
-def _verdict(comparison: Comparison) -> str:
-    empirical, *robust = comparison.results
-    best = min(robust, key=lambda result: result.scores.risk["shifted"])
-    before, after = empirical.scores.risk, best.scores.risk
-    if after["shifted"] >= before["shifted"]:
-        return "Under this shift, no robust model beats the empirical one."
-    changes = (
-        f"the {name} risk from {number(before[name])} to {number(after[name])}"
-        for name in ("shifted", "test")
-        if name in before
+def describe_kind(model: Transformer) -> str:
+    """Say whether training against a shift kept the Transformer, or only its linear path."""
+    training = model.provenance.training
+    usual = (
+        "The model is linear."
+        if is_linear(model)
+        else "The model is a Transformer with a linear path."
     )
-    return (
-        f"In hindsight the best radius is {best.ball.radius:g}: it takes {', and '.join(changes)}."
+    return (training and training.note) or usual
+
+
+def describe_intervals(model: Transformer, coverage: float) -> str:
+    """Say what the prediction intervals of a calibrated model promise."""
+    calibration = model.calibration
+    assert calibration is not None
+    count, shift = len(calibration.residuals), calibration.shift
+    promise = (
+        f"held {100 * coverage:.10g}% of the targets of {count:,} held-out windows: that is "
+        "measured, not proved"
+        if calibration.windows
+        else f"hold each new target with probability {coverage:g}, if it comes from the law of the "
+        f"{count:,} held-out samples"
     )
-
-
-def _row_name(radius: float, chosen: float | None) -> str:
-    return (f"radius {radius:g}" if radius else "empirical") + (" *" if radius == chosen else "")
-
-
-def _mse(scores: Scores, name: str) -> str:
-    return number(sum(error * error for error in scores.rmse[name]) / len(scores.rmse[name]))
-
-
-def _interval(interval: Interval) -> str:
-    return f"{interval.mean:+.4f} +- {interval.high - interval.mean:.4f}"
-
-
-Cells = tuple[list[str], list[list[str]]]  # the columns and the rows
+    if shift is None:
+        return f"The intervals {promise}. They allow for no shift."
+    sizes = _some(_sizes(shift, model), " and ")
+    return f"The intervals {promise}. They are widened for readings that are off by up to {sizes}."
 
 
 def describe_outcome(solution: Solution, ball: WassersteinBall) -> list[str]:
@@ -334,10 +199,11 @@ def describe_outcome(solution: Solution, ball: WassersteinBall) -> list[str]:
             f"{bracket(solution.lower_bound, solution.value, optimal)}. Other weights may do "
             "better."
         )
-    return [status, describe_adversary(solution.model, ball)] if ball.radius else [status]
+    return [status, describe_ball(ball, model)] if ball.radius else [status]
 
 
 def describe_distance_to_floor(floor: Floor | None, solution: Solution) -> list[str]:
+    """Say how far a model's worst case is above the floor, if there is one."""
     if floor is None:
         return []
     value, ratio = floor_cells(floor, solution)
@@ -345,26 +211,59 @@ def describe_distance_to_floor(floor: Floor | None, solution: Solution) -> list[
     return [f"Floor {value}.{times} {describe_floor_class(floor)}"]
 
 
-def describe_adversary(model: Transformer, ball: WassersteinBall) -> str:
-    return f"Worst case: {describe_ball(ball)}. {describe_units(model)}"
-
-
 def scores_table(scores: Scores) -> Cells:
+    """Return one model's risk and RMSE, with a row for each dataset."""
     first = "risk in the box, rounded targets"
     columns = ["data", first, f"RMSE in the data's units{rmse_remark(scores)}"]
     cells = zip(scores.risk.items(), rmse_cells(scores), strict=True)
     return columns, [[name, number(risk), rmse] for (name, risk), rmse in cells]
 
 
-def worst_case_table(centre: str, attacks: list[tuple[WassersteinBall, WorstCase]]) -> Cells:
+def rmse_table(model: Transformer, scores: Scores, worst_cases: Sequence[WorstCase] = ()) -> Cells:
+    """Return the RMSE of each target, on each dataset and then at worst under each shift."""
+    rows = [[name, *map(digits, errors)] for name, errors in scores.rmse.items()]
+    for worst in worst_cases:
+        shift, (lower, upper) = describe_shift(worst.ball, model), worst_rmse(worst, model)
+        rows.append([f"worst found, shifted by {shift}", *map(digits, lower)])
+        rows.append(["  proved to be at most", *(digits(end, upper=True) for end in upper)])
+    return ["RMSE", *scored_targets(model)], rows
+
+
+def worst_case_table(centre: str, attacks: Sequence[WorstCase]) -> Cells:
+    """Return the worst-case risk around the dataset named `centre`, with a row for each ball."""
     rows = [
         [
-            f"{ball.radius:g}",
+            f"{worst.ball.radius:g}",
             bracket(worst.lower, worst.upper, worst.status == "optimal"),
             "exact" if worst.status == "optimal" else worst.status,
             f"{len(np.unique(worst.origins[worst.distances > 0])):,}",
         ]
-        for ball, worst in attacks
+        for worst in attacks
     ]
-    whose = "" if all(worst.quantized for _, worst in attacks) else "base model's "
+    whose = "" if all(worst.quantized for worst in attacks) else "base model's "
     return ["radius", f"{whose}worst case around '{centre}'", "status", "samples moved"], rows
+
+
+def rmse_cells(scores: Scores, shown: list[int] | None = None) -> list[str]:
+    """Write the RMSE on each dataset: of the targets `shown`, or pooled if there are many."""
+    shown = shown or targets_with_errors([scores])
+    return [
+        " / ".join(number(errors[target]) for target in shown)
+        if len(errors) <= _ERRORS_SHOWN
+        else number(math.hypot(*errors) / math.sqrt(len(errors)))
+        for errors in scores.rmse.values()
+    ]
+
+
+def targets_with_errors(rows: list[Scores]) -> list[int]:
+    """Return the targets that some row misses, or else all. A constant one has only zeros."""
+    largest = np.max([errors for scores in rows for errors in scores.rmse.values()], axis=0)
+    return np.flatnonzero(largest > 0).tolist() or list(range(len(largest)))
+
+
+def rmse_remark(scores: Scores, shown: list[int] | None = None) -> str:
+    """Return the words for a title that say how `rmse_cells` treats several targets."""
+    count, shown = len(next(iter(scores.rmse.values()))), shown or targets_with_errors([scores])
+    if len(shown) < count <= _ERRORS_SHOWN:
+        return f" (target {shown[0] + 1}; the other's are 0)"
+    return "" if count == 1 else " (per target)" if count <= _ERRORS_SHOWN else " (targets pooled)"

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dro_transformer._support import (
     DEFAULT_MEMORY,
+    Budget,
     InputError,
-    Options,
     PathLike,
     Progress,
     ProgressCallback,
-    connect,
     probability,
     real_number,
     whole_number,
@@ -68,6 +68,7 @@ class Repeats:
     def to_dict(self) -> dict[str, Any]:
         """Return the means, the intervals and each seed's results as plain values."""
         first = self.comparisons[0]
+        runs = [[row.to_dict() for row in run.results] for run in self.comparisons]
         names = list(first.results[0].scores.risk)
         means = {name: self.risks(name).mean(axis=0) for name in names}
         differences = {name: self.differences(name) for name in names}
@@ -80,24 +81,25 @@ class Repeats:
                     "radius": radius,
                     **{f"{name}_risk": float(means[name][row]) for name in names},
                     **{f"{name}_difference": asdict(differences[name][row]) for name in names},
-                    "optimal": sum(
-                        run.results[row].solution.status == "optimal" for run in self.comparisons
-                    ),
+                    "optimal": sum(run[row]["status"] == "optimal" for run in runs),
                 }
                 for row, radius in enumerate(self.radii)
             ],
             "baselines": [
-                {"name": baseline, **{f"{n}_risk": self._mean(baseline, n) for n in names}}
+                {"name": baseline, **{f"{n}_risk": self._mean_risk(baseline, n) for n in names}}
                 for baseline in first.baselines
+                if all(baseline in run.baselines for run in self.comparisons)
             ],
             "chosen_radii": [run.chosen_radius for run in self.comparisons],
-            "runs": [[result.to_dict() for result in run.results] for run in self.comparisons],
+            "recommended": [run.recommended and run.recommended.name for run in self.comparisons],
+            "runs": runs,
         }
 
-    def _mean(self, baseline: str, name: str) -> float:
+    def _mean_risk(self, baseline: str, name: str) -> float:
         return float(np.mean([run.baselines[baseline].risk[name] for run in self.comparisons]))
 
     def _interval(self, values: Sequence[float]) -> Interval:
+        """Return Student's interval for the mean of paired differences, widened by the overlap."""
         from scipy.special import stdtrit
 
         count, mean = len(values), float(np.mean(values))
@@ -164,7 +166,7 @@ def compare_repeats(
     >>> dt.compare_repeats(make, [0, 1]).risks("test").shape
     (2, 4)
     """
-    options = Options(
+    budget = Budget(
         time_limit=time_limit,
         gap=gap,
         threads=threads,
@@ -175,14 +177,14 @@ def compare_repeats(
         progress=progress,
     )
     design = Design(effort, baseline, choose, validation, delta, start)
-    return repeats_with(make, seeds, design, options, overlap, confidence)
+    return repeats_with(make, seeds, design, budget, overlap, confidence)
 
 
 def repeats_with(
     make: Callable[[int], Task],
     seeds: Iterable[int],
     design: Design,
-    options: Options,
+    budget: Budget,
     overlap: float,
     confidence: float = 0.95,
     finished: dict[int, Comparison] | None = None,
@@ -191,46 +193,54 @@ def repeats_with(
     chosen = tuple(whole_number(seed, "seed", least=0) for seed in seeds)
     if len(chosen) < 2 or len(set(chosen)) < len(chosen):
         raise InputError(f"The seeds {chosen} give no interval. Give two or more different ones.")
-    if options.checkpoint is not None:
+    if budget.checkpoint is not None:
         raise InputError("A checkpoint holds one problem, not repeats. Leave out one of the two.")
     confidence, overlap = probability(confidence, "confidence"), real_number(overlap, "overlap")
     done = {} if finished is None else finished
 
     def report(inner: Progress | None = None) -> None:
-        if (progress := options.progress) is not None:
-            stage = f"repeat {len(done) + 1} of {len(chosen)}"
-            detail = "" if inner is None else f": {inner.stage}"
-            progress(Progress(stage + detail, len(done) / len(chosen)))
+        detail = "" if inner is None else f": {inner.stage}"
+        budget.report(f"repeat {len(done) + 1} of {len(chosen)}{detail}", len(done) / len(chosen))
 
     try:
-        if options.client is None:
+        if budget.client is None:
             for seed in chosen:
-                task, own = make(seed), options.stage(1 / (len(chosen) - len(done)))
-                done[seed] = _run(task, seed, design, replace(own, progress=report))
+                task, own = make(seed), budget.share(1 / (len(chosen) - len(done)))
+                done[seed] = _compare_task(task, seed, design, own.replace(progress=report))
         else:
-            with connect(options.client) as cluster:
-                from distributed import as_completed
-
-                # Each repeat has a thread of its own, and they run in rounds.
-                width, futures = sum(cluster.nthreads().values()), {}
-                remote = replace(options, threads=1, client=None, progress=None)
-                for place, seed in enumerate(chosen):
-                    own = remote.stage((place // width + 1) / math.ceil(len(chosen) / width))
-                    futures[cluster.submit(_run, make(seed), seed, design, own, pure=False)] = seed
-                for future in as_completed(futures, loop=cluster.loop):
-                    done[futures[future]] = future.result()
+            with budget.connected() as cluster:
+                for seed, future in _submitted(make, chosen, design, cluster).items():
+                    done[seed] = cluster.result(future, grace=math.inf)
                     report()
     except KeyboardInterrupt as interrupt:
         if not (done or isinstance(interrupt, Interrupted)):
             raise
         if not isinstance(interrupt, Interrupted):
-            interrupt = interrupted_after([row.solution for row in [*done.values()][-1].results])
+            latest = [*done.values()][-1]
+            interrupt = interrupted_after([row.solution for row in latest.rows if row.solution])
         interrupt.comparisons = done
         raise interrupt from None
     comparisons = tuple(done[seed] for seed in chosen)
     return Repeats(seeds=chosen, comparisons=comparisons, confidence=confidence, overlap=overlap)
 
 
-def _run(task: Task, seed: int, design: Design, options: Options) -> Comparison:
+def _submitted(
+    make: Callable[[int], Task], seeds: tuple[int, ...], design: Design, budget: Budget
+) -> dict[int, Any]:
+    """Start each seed's comparison on one thread of a cluster, and return the futures by seed.
+
+    They run in rounds of as many as there are threads, and each round has its share of the time.
+    """
+    width, futures = max(sum(budget.client.nthreads().values()), 1), {}
+    for place, seed in enumerate(seeds):
+        limit = budget.share((place // width + 1) / math.ceil(len(seeds) / width)).time_limit
+        limits = {name: getattr(budget, name) for name in ("gap", "memory_limit", "device")}
+        own = Budget(time_limit=limit, threads=1, **limits)
+        job = partial(_compare_task, make(seed), seed, design, own)
+        futures[seed] = budget.submit(job, cluster=True)
+    return futures
+
+
+def _compare_task(task: Task, seed: int, design: Design, budget: Budget) -> Comparison:
     design = design._replace(references=task.references)
-    return compare_with(task.problem, task.balls, task.test_sets, seed, design, options)
+    return compare_with(task.problem, task.balls, task.test_sets, seed, design, budget)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.resources import files
 from itertools import product
@@ -163,6 +163,8 @@ class Task:
 
 @dataclass(frozen=True, kw_only=True)
 class _Preset:
+    """A task's data and its default settings. `options` are arguments of its `Problem`."""
+
     data: Callable[..., Splits]  # from the two sample sizes and a generator
     dim: int = 2
     heads: int = 1
@@ -237,6 +239,11 @@ def make_task(
     if preset.designed is not None:
         action_set = _widened(preset.designed(), dim) + action_set
     grid = Grid(levels=preset.levels if levels is None else levels)
+    balls = preset.balls
+    if name == "wiener":  # its radius is in the units of the box, as the others' are
+        balls = (
+            replace(WassersteinBall.from_shift(train.x.shape[2] ** -0.5), radius=_WIENER_RADIUS),
+        )
     return Task(
         name=name,
         problem=Problem(
@@ -244,7 +251,7 @@ def make_task(
         ),
         test=test,
         shifted=shifted,
-        balls=preset.balls,
+        balls=balls,
         references=dict(preset.references),
     )
 
@@ -257,6 +264,7 @@ def _widened(actions: ActionSet, dim: int) -> ActionSet:
 
 
 def _size(value: int | None, name: str) -> int | None:
+    """Check a number of samples, if one is given."""
     if value is None:
         return None
     size = whole_number(value, name)
@@ -267,6 +275,7 @@ def _size(value: int | None, name: str) -> int | None:
 def _drawn(
     draw: Draw, default: int, samples: int | None, test_samples: int | None, rng: Generator
 ) -> Splits:
+    """Draw the training, test and shifted sets, each from its own random stream."""
     train, test, shifted = rng.spawn(3)
     size = test_samples or _TEST_SAMPLES
     return (
@@ -277,11 +286,13 @@ def _drawn(
 
 
 def _attention(samples: int | None, test_samples: int | None, rng: Generator) -> Splits:
+    """Draw sets whose targets are the inputs' self-attention with identity weights."""
     identity = ActionSet(Q=[np.eye(2)], K=[np.eye(2)], V=[np.eye(2)])
     return _drawn(partial(imitation, list(identity)), 35, samples, test_samples, rng)
 
 
 def _teacher(samples: int | None, test_samples: int | None, rng: Generator) -> Splits:
+    """Draw a random two-layer model, and sets whose targets are its outputs."""
     teacher = ActionSet.sample(2, dim=2, rng=rng)
     return _drawn(partial(imitation, list(teacher)), 200, samples, test_samples, rng)
 
@@ -289,6 +300,7 @@ def _teacher(samples: int | None, test_samples: int | None, rng: Generator) -> S
 def _wiener(
     samples: int | None, test_samples: int | None, rng: Generator, tokens: int = 16, inputs: int = 1
 ) -> Splits:
+    """Draw a Wiener plant's mixtures of its inputs, and then its sets."""
     largest = max(samples or 0, test_samples or _TEST_SAMPLES)
     require_memory(64 * largest * tokens * inputs, "The task's data", "Ask for less.")
     mixtures = rng.standard_normal((2, inputs)) if inputs > 1 else np.ones((2, 1))
@@ -297,6 +309,7 @@ def _wiener(
 
 
 def _sunspots(samples: int | None, test_samples: int | None, _: Generator) -> Splits:
+    """Cut the three eras of the sunspot series into windows of three years."""
     years, numbers = sunspots()
     train, test, shifted = (
         cut_windows(numbers[era], 3, times=years[era].astype(int), input_names=["sunspots"])
@@ -365,7 +378,6 @@ _PRESETS = {
         dim=4,
         heads=2,
         levels=61,
-        balls=(WassersteinBall(_WIENER_RADIUS, math.inf, order=2, support="continuous"),),
         options={"residual": True, "causal": True},
     ),
 }

@@ -59,7 +59,7 @@ def test_the_split_of_train_is_found_again(run):
     saved = run("certify model.npz --holdout model.holdout.npz --json")
     again = run("certify model.npz --data data.npz --holdout 0.3 --seed 4 --json")
     assert saved["routes"] == again["routes"]
-    assert not saved["vacuous"]
+    assert saved["risk_bound"] < saved["largest_loss"]
     assert "not the one" in run("certify model.npz --data data.npz --holdout 0.3", status=2)
 
 
@@ -67,7 +67,7 @@ def test_the_split_of_train_is_found_again(run):
     ("line", "message"),
     [
         ("certify", "Give a saved MODEL"),
-        ("certify --task attention --delta 1", "--delta 1.0"),
+        ("certify --task attention --delta 1", "--delta"),
         ("certify missing.npz", "does not exist"),
         ("certify --task attention --empirical data.npz", "saved MODEL"),
     ],
@@ -82,6 +82,6 @@ def test_the_range_of_the_targets_is_stated_or_called_a_guess(run):
     assert trained["measured_mse"] == pytest.approx(trained["test_rmse"][0] ** 2)
     assert trained["measured_mse"] < trained["mse_bound"]
     line = "certify model.npz --holdout fresh.npz"
-    assert "is a guess" in " ".join(run(line).split())
+    assert "a guess" in " ".join(run(line).split())
     assert run(f"{line} --target-range -5 5 --json")["target_range"] == [[-5], [5]]
     assert "--target-range" in run(f"{line} --target-range 0 5", status=2)

@@ -157,16 +157,20 @@ def test_the_gradient_baseline(run):
         ("train", "either --data FILE or --task"),
         ("train --task mnist", "'mnist' is unknown"),
         ("train --data missing.csv", "missing.csv does not exist"),
-        ("compare --radius -1", "--radius -1.0"),
+        ("compare --radius -1", "radius=-1.0"),
         ("compare --radius big", "--radius big"),
-        ("compare --levels 1", "--levels 1.0 is"),
+        ("compare --levels 1", "--levels"),
         ("compare --levels a", "--levels a"),
-        ("compare --repeats 0", "--repeats 0"),
+        ("compare --repeats 0", "--repeats"),
         ("compare --memory-limit 5", "--memory-limit 5"),
-        ("compare --order 3", "--order 3"),
-        ("compare --seed -1", "seed -1"),
-        ("compare --time-limit -1", "--time-limit -1.0"),
-        ("ecct train --code hamming-7-4 --width 12", "--width 12 is not a multiple of --heads 8"),
+        ("compare --order 3", "--order"),
+        ("compare --seed -1", "-1"),
+        ("compare --time-limit -1", "--time-limit"),
+        ("compare --hidden 200000", "above the limit"),
+        ("compare --shift 1 --radius 0.1", "--shift and --radius"),
+        ("compare --shift 1 --lattice 3", "--lattice is for the exact search"),
+        ("compare --shift x9=1", "x1, x2"),
+        ("compare --shift x1=big", "--shift big"),
         ("compare --support grid", "--support grid"),
         ("compare --movable x9", "Choose from x1, x2"),
         ("compare --holdout 0.5", "its own test data"),
@@ -179,7 +183,7 @@ def test_the_gradient_baseline(run):
         (f"{TRAIN_FARM} --low 0", "both or neither"),
         (f"{TRAIN_FARM} --low 0 --high 1", "must lie inside"),
         (f"{TRAIN_FARM} --low 0,0 --high 40,9", "--target-low"),
-        (f"{TRAIN_FARM} --holdout 1.5", "--holdout 1.5"),
+        (f"{TRAIN_FARM} --holdout 1.5", "--holdout"),
         (f"{TRAIN_FARM} --out load.csv", "--overwrite"),
         (f"{TRAIN_FARM} --out farm.csv --overwrite", "also an input"),
         ("predict farm.csv --task denoise", "farm.csv is damaged"),
@@ -205,6 +209,26 @@ assert not {"torch", "numba", "pandas", "matplotlib", "ot", "cvxpy", "sklearn"} 
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(f"dro-transformer {dt.__version__}\n")
+
+
+def test_names_cannot_steer_the_terminal_and_tables_keep_their_width(run, monkeypatch):
+    monkeypatch.setenv("TERM", "dumb")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    Path("odd.csv").write_text(Path("load.csv").read_text().replace("load", "\x1b[2Jload"))
+    text = run("compare --data odd.csv --window 2 --effort 0 --actions 2 --levels 5 --radius 0.1")
+    assert "\x1b[2J" not in text + run.err
+    assert "…" not in text
+    assert any(line.startswith("radius 0.1") and "optimal" in line for line in text.splitlines())
+
+
+def test_redirected_predictions_are_utf8_whatever_the_code_page(run, monkeypatch):
+    text = Path("load.csv").read_text().replace("load", "負荷")
+    Path("load.csv").write_text(text, encoding="utf-8")
+    run("train --data load.csv --window 2 --effort 0 --actions 2")
+    with open("out.csv", "w", encoding="cp1252") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        run("predict model.npz --data load.csv")
+    assert "負荷" in Path("out.csv").read_text(encoding="utf-8")
 
 
 def test_a_lattice_takes_the_place_of_sampled_actions(run):

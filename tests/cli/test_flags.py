@@ -1,4 +1,4 @@
-"""The commands speak of flags where the library speaks of arguments."""
+"""--help, and the flags that go with the library's messages."""
 
 import re
 
@@ -7,29 +7,18 @@ import typer
 
 import dro_transformer as dt
 from dro_transformer.cli.app import app
-from dro_transformer.cli.flags import in_flags
+from dro_transformer.studies import TASKS
 
 
-@pytest.mark.parametrize(
-    ("message", "shown"),
-    [
-        (
-            "time_limit=-1.5e-07 is wrong. Give gap=2.",
-            "--time-limit -1.5e-07 is wrong. Give --gap 2.",
-        ),
-        ("Name it with sequence_column=.", "Name it with --sequence-column."),
-        ("Give window=, or (stride=).", "Give --window, or (--stride)."),
-        ("Lower label_weight, or the gap.", "Lower --label-weight, or the gap."),
-        ("client='tcp://a' and low=[0.0, 1.0]", "--scheduler 'tcp://a' and --low 0.0,1.0"),
-        ("The model's range needs position=True", "The model's range needs --position"),
-        ("solver='lp' has no flag, nor has max_words.", None),
-        ("The column 'time_limit' holds 'a seed=3 b', of ['gap=1'].", None),
-        ("seed=3/a.csv, runs/seed=3, seed=3.csv and time_limit.csv are files.", None),
-    ],
-)
-def test_arguments_become_flags_and_the_users_text_stays(run, message, shown):
-    run("train", 2)
-    assert in_flags(message) == (shown or message)
+def test_a_message_stays_as_it_is_and_is_followed_by_its_flags(run):
+    message = run("train --data farm.csv --window 2 --sequence-column 'gap=1'", 2)
+    assert "'gap=1'" in message
+    assert "--gap" not in message
+    assert run("compare --time-limit -1", 2).endswith("(See --time-limit.)\n")
+
+
+def test_help_lists_every_task(run):
+    assert all(task in run("compare --help") for task in TASKS)
 
 
 def test_withheld_reasons_name_flags(run):

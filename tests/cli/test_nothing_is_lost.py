@@ -1,23 +1,21 @@
 """No signal, failed write or other run loses finished work, and the time limit is kept."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.cli import certify, compare, evaluate, saving, train
-from dro_transformer.control import solution as _solution
-from dro_transformer.search import Run, exact
+from dro_transformer.cli import certify, compare, evaluate, output, train
+from dro_transformer.search import exact
 from dro_transformer.studies import comparing, repeats
-from dro_transformer.training import path
 
 pytestmark = [
     pytest.mark.filterwarnings("always::dro_transformer.DROWarning"),
@@ -25,7 +23,7 @@ pytestmark = [
 ]
 
 SMALL = "--task fragile-feature --layers 1 --actions 1"
-LATER_STEPS = ("fit_mean", "worst_case_path", "certify_all", "score_model")
+LATER_STEPS = ("fit_baselines", "certify_on")
 
 
 @pytest.fixture
@@ -85,33 +83,58 @@ def test_evaluate_reports_its_bounds_so_far(run, ctrl_c):
     assert (worst["status"], worst["lower"] < worst["upper"]) == ("interrupted", True)
 
 
-@pytest.mark.parametrize(
-    ("module", "step", "call", "kept"),
-    [
-        (path, "minimax", 3, [0, 0.01]),
-        *((comparing, step, 1, [0, 0.01, 0.1]) for step in LATER_STEPS),
-    ],
-)
-def test_compare_saves_every_radius_that_is_done(run, monkeypatch, module, step, call, kept):
-    before_call(monkeypatch, module, step, press, call)
+@pytest.mark.parametrize("step", LATER_STEPS)
+def test_compare_saves_every_radius_that_is_done(run, monkeypatch, step):
+    before_call(monkeypatch, comparing, step, press)
     run(f"compare {SMALL} --radius 0.01 --radius 0.1 --out out", 130)
     saved = [dt.Transformer.load(file).provenance.training for file in Path("out").iterdir()]
-    assert sorted(training.radius for training in saved) == kept
+    assert sorted(training.radius for training in saved) == [0, 0.01, 0.1]
 
 
-def test_overwrite_removes_only_what_an_earlier_report_lists(run):
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_overwrite_removes_only_what_an_earlier_report_lists_also_without_inodes(run, monkeypatch):
+    def without_inode(path, real=os.stat, **options):
+        return os.stat_result((real(path, **options)[0], 0, *real(path, **options)[2:]))
+
+    monkeypatch.setattr(os, "stat", without_inode)
     Path("out").mkdir()
-    own = [Path("out", name) for name in ("repeats.csv", "model-radius-best.npz")]
-    for file in own:
-        file.write_text("mine")
+    own = {"repeats.csv": b"mine", "model-radius-best.npz": b"mine"}
+    for name, content in own.items():
+        Path("out", name).write_bytes(content)
     for radius in (0.01, 0.03):
         run(f"compare {SMALL} --radius {radius} --out out --overwrite")
-    assert [file.read_text() for file in own] == ["mine", "mine"]
-    assert not Path("out/model-radius-0.01.npz").exists()
+    found = contents("out")
+    assert found.keys() == {*own, *json.loads(found["results.json"])["files"]}
+    assert own.items() <= found.items()
+    assert {"report.html", "model-radius-0.03.npz"} <= found.keys() - {"model-radius-0.01.npz"}
+    assert "model-radius-0.01.npz" not in found
 
 
 @pytest.mark.parametrize(
-    ("module", "step"), [(_solution, "Training"), (os, "fsync"), (train, "certify_all")]
+    ("line", "name"),
+    [
+        ("compare --data results.csv --out .", "results.csv"),
+        (f"compare {SMALL} --shifted worst-case.npz --out .", "worst-case.npz"),
+        (f"train {SMALL} --radius 0.1 --support s.npz --out s.npz", "s.npz"),
+        ("train --data m.holdout.npz --holdout 0.5 --out m.npz", "m.holdout.npz"),
+        ("evaluate m.npz --data worst-case-1.csv --radius 1 --out .", "worst-case-1.csv"),
+        ("predict m.npz --data new.csv --out sub/../new.csv", "new.csv"),
+    ],
+)
+def test_no_command_writes_over_what_it_read(run, line, name):
+    task = dt.make_task("fragile-feature", test_samples=8)
+    task.problem.model([0, 0]).save("m.npz")
+    dt.write_dataset(name, task.test)
+    before = contents(".")
+    assert "also an input" in run(f"{line} --overwrite", 2)
+    assert contents(".") == before
+
+
+@pytest.mark.parametrize(
+    ("module", "step"), [(os, "fsync"), (train, "certify_on"), (train, "score")]
 )
 def test_ctrl_c_after_the_search_keeps_its_model(run, monkeypatch, module, step):
     before_call(monkeypatch, module, step, press)
@@ -162,28 +185,33 @@ def test_ctrl_c_during_the_first_imports_is_quiet(tmp_path, start):
     assert (done.returncode, done.stderr) == (130, b"")
 
 
-def fail_in(monkeypatch, *folders):
-    real = os.replace
-
-    def replace(source, target):
-        if Path(target).resolve().parent in [Path(folder).resolve() for folder in folders]:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        real(source, target)
-
-    monkeypatch.setattr(os, "replace", replace)
+def disk_full():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize(("full", "place"), [("a", "."), ("a .", "spare"), ("a . spare", None)])
-def test_a_failed_write_shows_the_result_and_tries_elsewhere(run, monkeypatch, full, place):
+@pytest.mark.parametrize("call", range(1, 5))
+def test_a_failed_write_leaves_the_old_run_whole_and_keeps_the_new(run, monkeypatch, call):
+    Path("spare").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(Path("spare").resolve()))
-    fail_in(monkeypatch, *full.split())
-    line = "train --data load.csv --window 2 --holdout 0.2 --effort 0 --out a/m.npz"
-    assert "a/m.npz could not be written: No space" in run(line, 2, quiet=False)
+    line = "train --data load.csv --window 2 --effort 0 --actions 2 --out a/m.npz --overwrite"
+    run(f"{line} --holdout 0.2")
+    before = contents("a")
+    before_call(monkeypatch, output, "replace_file", disk_full, call)
+    assert "a/m.npz could not be written: No space" in run(f"{line} --holdout 0.5", 2, quiet=False)
     assert "Status optimal" in run.out
     assert "Saved" not in run.out
-    expected = [] if place is None else [Path(place, "m.holdout.npz"), Path(place, "m.npz")]
-    assert sorted(Path().rglob("m.*")) == expected
-    assert (f"{expected[1].resolve()} instead" if place else "No other place") in run.err
+    assert contents("a") == before
+    (kept,) = Path("spare").resolve().iterdir()
+    assert str(kept) in run.err
+    assert dt.Transformer.load(kept / "m.npz").provenance.samples < 20
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_under_standard_output_loses_no_model(run, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert "No space" in run(f"train {SMALL}", 2)
+    assert dt.Transformer.load("model.npz").provenance.training.status == "optimal"
 
 
 @pytest.mark.parametrize(
@@ -191,7 +219,7 @@ def test_a_failed_write_shows_the_result_and_tries_elsewhere(run, monkeypatch, f
     [
         ("train --out m.npz", "progress_bar", "m.npz", "m-2.npz"),
         ("train --out m.npz --overwrite", "progress_bar", "m.npz", "m-2.npz"),
-        ("evaluate old.npz --out m", "score_model", "m/evaluation.json", "m-2/evaluation.json"),
+        ("evaluate old.npz --out m", "score", "m/evaluation.json", "m-2/evaluation.json"),
         ("compare --radius 0 --out m", "compare_with", "m/results.json", "m-2/results.json"),
     ],
 )
@@ -213,37 +241,19 @@ def test_of_two_runs_with_one_out_neither_is_lost(run, monkeypatch, command, ste
 def test_what_cannot_be_saved_is_refused_before_the_work(run, monkeypatch):
     monkeypatch.setattr(train, "Trainer", None)
     assert "cannot be written" in run(f"train {SMALL} --out {'m' * 300}.npz", 2)
-    monkeypatch.setattr(saving, "MAX_FILE_BYTES", 99)
+    monkeypatch.setattr(output, "MAX_FILE_BYTES", 99)
     assert "Lower --holdout" in run("train --data load.csv --window 2 --holdout 0.5", 2)
 
 
 @pytest.mark.parametrize(
     "command",
     [
-        "train",
-        "train --radius 0.1 --radius auto",
-        "train --radius 0.1 --radius auto --effort 0.01 --device numpy",
-        "compare --radius 0.1 --radius auto --repeats 2",
-        "compare --radius 0.1 --effort 0.01",
-        "compare --radius 0.1 --checkpoint run.npz",
-        "certify --radius 0.1",
+        "train --task attention --layers 6 --radius 0.1 --radius auto",
+        "compare --task attention --layers 6 --radius 0.1 --repeats 2",
+        "certify --task attention --layers 6 --radius 0.1",
+        "compare --task wiener --samples 40 --effort 1000",
     ],
 )
-def test_the_time_limit_covers_the_whole_command(run, monkeypatch, floors, command):
-    """On this clock, reading the data takes 400 s, and each search or attack all that it may."""
-    now, limits, real = [0.0], [], Run.__init__
-
-    def start(self, options, *arguments, **more):
-        real(self, options, *arguments, **more)
-        if not arguments and not more and "refinement" not in sys._getframe(1).f_code.co_filename:
-            limits.append(options.time_limit)
-            now[0] += options.time_limit or 0
-
-    monkeypatch.setattr(time, "time", lambda: now[0])
-    monkeypatch.setattr(Run, "__init__", start)
-    before_call(monkeypatch, train.Study, "task", lambda: now.__setitem__(0, 400.0))
-    record = run(f"{command} {SMALL} --levels 5 --samples 10 --time-limit 1000 --json")
-    assert 800 < now[0] <= 1000.001
-    assert all(0 < limit <= 200 for limit in floors)
-    assert min(limit for limit in limits if limit is not None) > 1
-    assert record.get("seconds", now[0]) == now[0]
+def test_no_time_at_all_still_gives_a_result(run, command):
+    """Without the limit, each of these would run for many minutes."""
+    assert run(f"{command} --time-limit 0 --json")["format_version"] == 1

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.search import Run
-from dro_transformer.training import refining
+from dro_transformer._support import Budget
 
 pytestmark = [
     pytest.mark.filterwarnings("always::dro_transformer.DROWarning"),
@@ -19,11 +18,9 @@ SEARCH = f"{LIMITS} --gap 1e-6 --memory-limit 64MB"
 
 @pytest.fixture
 def used(monkeypatch):
-    """Collect the options of every run that looks at its clock, as all searches and attacks do."""
-    monkeypatch.setattr(refining, "has_floor", lambda *_: False)  # a floor takes only a time limit
-    seen, real = [], Run.seconds_left.fget
-    spy = property(lambda run: seen.append(run.options) or real(run))
-    monkeypatch.setattr(Run, "seconds_left", spy)
+    """Collect the budget of every step that looks at its clock, as all searches and attacks do."""
+    seen, real = [], Budget.stop_reason
+    monkeypatch.setattr(Budget, "stop_reason", lambda budget: seen.append(budget) or real(budget))
     return seen
 
 

@@ -33,7 +33,7 @@ def test_the_coordinates_of_an_archive_are_matched_by_name(run):
     trained = run(f"train --data ab.npz {QUICK} --json")
     assert run("evaluate model.npz --data ba.npz --json")["risk"] == trained["train_risk"]
     assert run("predict model.npz --data ba.npz") == run("predict model.npz --data ab.npz")
-    run("predict model.npz --data other.npz")
+    run("predict model.npz --data other.npz", 2)
     assert "but the model's are ['a', 'b']" in run.err
 
 

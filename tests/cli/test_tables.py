@@ -25,7 +25,7 @@ def write_shops(path, days):
 
 def test_a_long_table_is_described_split_by_series_and_read_alike_later(run):
     write_shops("shops.csv", range(1, 19))
-    assert "--sequence-column 'unique_id'" in run(f"{TRAIN} --data shops.csv --window 2", 2)
+    assert "--sequence-column" in run(f"{TRAIN} --data shops.csv --window 2", 2)
     run(f"{TRAIN} --data shops.csv --window 2 --sequence-column unique_id --missing -999")
     assert "2 of the 16 windows touch a missing value" in " ".join(run.err.split())
     assert (
@@ -36,7 +36,7 @@ def test_a_long_table_is_described_split_by_series_and_read_alike_later(run):
     assert holdout.y.ravel().tolist() == [15, 16, 17, 18, 115, 116, 117, 118]
     write_shops("later.csv", range(1, 5))
     header, *rows = csv.reader(io.StringIO(run("predict model.npz --data later.csv")))
-    assert header == ["unique_id", "window_start", "step", "y"]
+    assert header == ["unique_id", "window_start", "step", "ds", "y"]
     assert [row[:2] for row in rows[::2]] == [
         ["oak", "2024-01-01"], ["oak", "2024-01-03"], ["elm", "2024-01-01"],
     ]  # fmt: skip

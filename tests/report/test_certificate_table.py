@@ -13,7 +13,8 @@ from dro_transformer.report.certificate import (
     certificate_terms,
     format_bound,
 )
-from dro_transformer.report.text import describe_outcome, risk_table
+from dro_transformer.report.tables import risk_table
+from dro_transformer.report.text import describe_outcome
 
 
 @pytest.mark.parametrize(
@@ -47,9 +48,10 @@ def problem_of(origin="fixed"):
 def test_the_headline_is_the_raw_error_and_a_vacuous_bound_shows_no_number():
     certificate = dt.certify(dt.solve(problem_of()), holdout=noise(2000, 1))
     headline, measured, quantile = certificate_summary(certificate)
-    assert f"<= {format_bound(certificate.mse_bound)} in the data's units" in headline
+    assert headline.startswith("Vacuous")  # on noise, no model beats the mean
+    assert format_bound(certificate.mse_bound) in headline
     assert "if all targets lie in [-1, 1]" in headline
-    for part in (f"{certificate.measured_mse:.4g}", f"{certificate.mean_mse:.4g}", "uninformative"):
+    for part in (f"{certificate.measured_mse:.4g}", f"{certificate.mean_mse:.4g}"):
         assert part in measured
     assert quantile.startswith("90% of new sequences")
     rows = {row[0]: row[2:] for row in certificate_table(certificate)[1]}
@@ -71,5 +73,5 @@ def test_one_model_has_one_bracket():
     comparison = dt.compare(problem_of(), [dt.WassersteinBall(0)])
     (result,) = comparison.results
     stopped = replace(result.solution, status="time_limit", lower_bound=-1.0)
-    table = risk_table(replace(comparison, results=(replace(result, solution=stopped),)))
+    table = risk_table(replace(comparison, rows=(replace(result, solution=stopped),)))
     assert table.rows[0][2] == table.rows[0][3] == f"{result.solution.value:.4f}"

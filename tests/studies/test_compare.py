@@ -8,6 +8,8 @@ from scipy import stats
 from sklearn.linear_model import LinearRegression
 
 import dro_transformer as dt
+from dro_transformer.robust import linear_model
+from dro_transformer.studies.baselines import BASELINES
 
 SMALL = partial(dt.make_task, "fragile-feature", layers=1, actions=1, test_samples=200)
 
@@ -86,6 +88,20 @@ def test_refined_rows_share_one_set_of_policies():
         assert after.solution.problem is refined.problem
         assert after.solution.model.provenance.actions == "chosen"
         assert after.solution.value <= before.solution.value + 1e-12
+
+
+def test_a_new_baseline_is_a_function_and_one_line(monkeypatch):
+    def copy(problem, *_):
+        return linear_model(problem, np.eye(4), np.zeros(4))
+
+    monkeypatch.setitem(BASELINES, "copy", copy)
+    task = dt.make_task("denoise", samples=12, test_samples=20)
+    table = dt.compare(task.problem, [dt.WassersteinBall.from_shift(0.1)], task.test, effort=0.01)
+    (row,) = (row for row in table.rows if row.name == "copy")
+    clean = np.sqrt(np.mean((task.test.x - task.test.y) ** 2))
+    # The worst move is along the error, so it adds its whole size.
+    assert (*row.worst.rmse_lower, *row.worst.rmse_upper) == pytest.approx([clean + 0.1] * 2)
+    assert table.validation_error(table.recommended) <= table.validation_error(row)
 
 
 def test_training_data_is_no_hold_out(task):

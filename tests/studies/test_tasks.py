@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.signal import lfilter
 
 import dro_transformer as dt
 
-DRAWN = ["fragile-feature", "attention", "denoise", "teacher", "filter"]
+DRAWN = ["fragile-feature", "attention", "denoise", "teacher", "filter", "wiener"]
 
 
 @pytest.mark.parametrize("name", DRAWN)
@@ -41,6 +42,15 @@ def test_outliers_come_only_with_the_shift():
     task = dt.make_task("denoise", test_samples=5000)
     assert np.mean(abs(task.test.x) == 1) < 0.01
     assert np.mean(abs(task.shifted.x) == 1) == pytest.approx(0.15, abs=0.01)
+
+
+def test_the_wiener_plant_measures_the_size_of_a_first_order_state():
+    test = dt.make_task("wiener", tokens=9).test
+    state = lfilter([0.5], [1, -0.7], test.x, axis=1)
+    assert np.std(test.y - abs(state) + 0.3) == pytest.approx(0.03, rel=0.05)
+    assert dt.make_task("wiener", inputs=6).problem.data.x.shape == (200, 16, 6)
+    with pytest.raises(dt.InputError, match="one shape"):
+        dt.make_task("denoise", tokens=9)
 
 
 def test_the_teacher_is_not_among_the_actions():
