@@ -28,6 +28,7 @@ class Columns(NamedTuple):
     inputs: list[int]
     targets: list[int]
     known: list[int]
+    parsed: dict[tuple[int, str], Floats]  # the numbers of inputs, by column and decimal mark
 
 
 def choose_columns(table: Table, targeted: bool) -> Columns:
@@ -51,15 +52,16 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
         name = POSITION if layout.position_column is None else layout.position_column
         remedy = "Name the one that orders the rows with position_column= ('' for none)."
         time = read_time(table, table.columns(name, remedy))
+    found: dict[tuple[int, str], Floats] = {}
     if cut:
         free = [column for column in free if column not in {*time.columns, *time.spare}]
         time, found = _judge_free_columns(table, free, owners, time, bool(inputs + targets))
-        inputs = inputs or sorted({*found, *targets, *known})
+        inputs = inputs or sorted({*(column for column, _ in found), *targets, *known})
         inputs += [column for column in known if column not in inputs]
     targets = targets or [column for column in inputs if not (targeted and column in known)]
     if targeted and (not targets or {*known} & {*targets}):
         raise InputError("a column that is known= in advance is no target. Name other targets=.")
-    return Columns(keys, labels, owners, time, inputs, targets, known)
+    return Columns(keys, labels, owners, time, inputs, targets, known, found)
 
 
 def _numbered(table: Table, letter: str, option: str) -> list[int]:
@@ -77,8 +79,8 @@ def _numbered(table: Table, letter: str, option: str) -> list[int]:
 
 def _judge_free_columns(
     table: Table, free: list[int], owners: Ints, time: Time, others_named: bool
-) -> tuple[Time, list[int]]:
-    """Return a series' time, and those of the `free` columns that hold measurements.
+) -> tuple[Time, dict[tuple[int, str], Floats]]:
+    """Return a series' time, and the numbers of the `free` columns that hold measurements.
 
     Without a time, the first counter is the time. Counters and constants are measurements only in
     a table that has no others, and no `others_named` by the user.
@@ -101,7 +103,7 @@ def _judge_free_columns(
         raise InputError(f"there is no column of values among {table.listing()}. {remedy}")
     if not layout.columns and (unused := table.listing([c for c in free if c not in chosen])):
         table.warn(f"the columns [{unused}] hold no measurements, and are left out. {remedy}")
-    return time, chosen
+    return time, {(c, decimal): numbers[c] for c in chosen if not layout.columns}
 
 
 def _content(name: str, numbers: Floats, owners: Ints) -> str:

@@ -219,10 +219,10 @@ def _as_trained(table: Table, trained: Trained) -> Layout:
 
 def _read_sequences(table: Table, columns: Columns, targeted: bool) -> tuple[Dataset, Inputs]:
     """Make a sample of the rows of each label."""
-    keys, labels, owners, time, inputs, targets, _ = columns
+    keys, labels, owners, time, inputs, targets, *_ = columns
     weight = [table.column(WEIGHT)] if targeted and table.has(WEIGHT) else []
     decimal = find_decimal_mark(table, inputs + targets + weight)
-    numbers = {c: parse_column(table, c, decimal) for c in inputs + targets + weight}
+    numbers = {c: parse_column(table, c, decimal) for c in dict.fromkeys(inputs + targets + weight)}
     for column in numbers:
         check_column(table, column, numbers[column], decimal, np.zeros(len(table), bool))
     order, lengths = sorted_rows(table, owners, time), np.bincount(owners)
@@ -253,7 +253,7 @@ def _read_windows(
     table: Table, columns: Columns, targeted: bool, dense: bool
 ) -> tuple[Dataset, Inputs]:
     """Cut each series into windows that cross no gap and touch no missing value."""
-    keys, labels, owners, time, inputs, targets, known = columns
+    keys, labels, owners, time, inputs, targets, known, _ = columns
     layout, window = table.layout, table.layout.window or 0
     horizon = window if layout.horizon is None else layout.horizon
     order, numbers = _read_steps(table, columns, targeted, horizon)
@@ -305,9 +305,12 @@ def _read_steps(
     Rows at the end of a series are future rows if they have no target or, when predicting, lack an
     input that is not known in advance. Only a prediction keeps some, for its known inputs.
     """
-    _, labels, owners, time, inputs, targets, known = columns
+    _, labels, owners, time, inputs, targets, known, parsed = columns
     decimal = find_decimal_mark(table, inputs + targets)
-    numbers = {column: parse_column(table, column, decimal) for column in inputs + targets}
+    numbers = {
+        c: parsed.pop((c, decimal)) if (c, decimal) in parsed else parse_column(table, c, decimal)
+        for c in dict.fromkeys(inputs + targets)
+    }
     order = sorted_rows(table, owners, time)
     empty = [np.isnan(numbers[column][order]) for column in targets if column not in known]
     seen = np.flatnonzero(~(np.all if targeted else np.any)(empty or [order < 0], axis=0))
@@ -366,7 +369,7 @@ def _dataset(
 
 def _describe(table: Table, columns: Columns, data: Dataset, targeted: bool) -> str:
     """Say in one line how a table was read."""
-    keys, labels, _, time, inputs, targets, known = columns
+    keys, labels, _, time, inputs, targets, known, _ = columns
     parts = ["rows in their order", "one series", f"inputs {table.listing(inputs)}"]
     if time.columns:
         first, last = table.joined(time.columns, np.lexsort(time.keys[::-1])[[0, -1]])

@@ -192,8 +192,9 @@ def _from_workbook(name: str, layout: Layout, content: bytes, expected: set[str]
 
 def _from_text(name: str, layout: Layout, content: bytes, expected: set[str]) -> Table:
     """Make a table of UTF-8 text, with the separator under which the header best fits the data."""
-    lines = len(content[:_HEAD_BYTES].splitlines())
-    heads: dict[str, list[Row]] = {mark: [] for mark in _SEPARATORS}
+    lines = len((top := content[:_HEAD_BYTES]).splitlines())
+    # A table of one column has no separator, and is read with the tab.
+    heads: dict[str, list[Row]] = {m: [] for m in _SEPARATORS if m in "\t " or m.encode() in top}
     for mark, head in heads.items():
         with suppress(InputError):
             head.extend(islice(_rows(content, mark, _HEAD_ROWS), min(max(lines, 50), _HEAD_ROWS)))

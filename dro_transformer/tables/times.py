@@ -444,6 +444,8 @@ def _is_stamp(table: Table, column: int, owners: Ints) -> bool:
 def _best_date(table: Table, dates: list[int]) -> list[int]:
     """Return the column of dates with a time's name, or else the finest, if that settles it."""
     named = [c for c in dates if time_role(table.names[c]) in ("date", "time", "maybe")] or dates
+    if not named[1:]:
+        return named
     sizes = [len(np.unique(table.hashes(column))) for column in named]
     best = [column for column, size in zip(named, sizes, strict=True) if size == max(sizes)]
     for rival in best[1:]:
