@@ -57,6 +57,17 @@ def test_a_pipeline_gets_its_columns_by_name():
     assert dt.worst_case(pipeline, swapped, ball).upper < 1e-20
 
 
+def test_a_linear_model_fitted_on_a_data_frame_gets_its_columns_by_name():
+    data, ball = named(0, tokens=1), dt.WassersteinBall.from_shift({"b": 0.1})
+    line = LinearRegression().fit(pd.DataFrame(data.x[:, 0], columns=["a", "b"]), data.y.ravel())
+    same, swapped = named(1, tokens=1), named(1, "ba", tokens=1)
+    assert dt.worst_case(line, swapped, ball).rmse_upper < 1e-5
+    bounds = [
+        dt.certify(line, holdout=one, target_range=(-1, 1)).mse_bound for one in (same, swapped)
+    ]
+    assert bounds[0] == bounds[1]
+
+
 def test_a_torch_module_with_weight_norm_runs_in_evaluation_mode_and_is_left_as_it_was():
     torch = pytest.importorskip("torch")
     with pytest.warns(FutureWarning):

@@ -23,7 +23,8 @@ def pinned(release):
         names["ecct.train"][2] = names["ecct.train"][2].replace(
             "learning_rate=0.005", "method=None, learning_rate=None"
         )
-    names["Transformer"] = names["WorstCase"] = None  # programs get these, and do not build them
+    for name in ("Transformer", "WorstCase", "Comparison", "Result"):
+        names[name] = None  # programs get these, and the manual never builds one
     for name in ("width", "heads", "residual", "causal", "scored_tokens"):
         names.pop(f"DPTransformerRegressor.{name}", None)  # still parameters, but not the class's
     return names, flags
