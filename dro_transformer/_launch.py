@@ -9,6 +9,7 @@ STARTED = time.time()
 
 
 def _is_the_command() -> bool:
+    """Tell whether this process is the command line, and not a program that imports the package."""
     if sys.argv[:1] == ["-m"]:  # Python is still looking for the module to run
         return sys.orig_argv[-len(sys.argv)] == __package__
     return any(os.path.basename(name).startswith("dro-transformer") for name in sys.argv[:1])

@@ -59,6 +59,7 @@ def least_upper_mean(mean: float, count: int, log_delta: float) -> float:
 
 
 def _log_lower(values: Floats, counts: Floats | Ints, log_delta: float, stakes: Floats) -> float:
+    """Return the log of the mean below which betting on the values grows a fortune 1/δ-fold."""
     from scipy import optimize, special
 
     seen = counts > 0

@@ -227,6 +227,7 @@ class Budget:
         return self._pool.submit(self._call, job)
 
     def _call(self, job: Callable[[], _T]) -> _T:
+        """Run a job, in which no kernel waits for the compiler past the deadline."""
         with compiling_for(self.seconds_left):
             return job()
 
@@ -356,6 +357,7 @@ def connect(target: Any) -> Iterator[Any]:
 
 
 def _wait_for_workers(client: Any) -> None:
+    """Refuse a cluster that has no worker within a few seconds."""
     try:
         client.wait_for_workers(1, timeout=_CONNECT_SECONDS)
     except TimeoutError:

@@ -72,6 +72,7 @@ _C = TypeVar("_C", bound=Choice)
 
 
 def seen_by(subject: Steered) -> Seen:
+    """Return the data that may have shaped something."""
     return subject._seen
 
 
@@ -80,7 +81,7 @@ def origin_of(choice: Choice) -> Origin:
 
 
 def marked(choice: _C, origin: Origin, seen: Seen = NOTHING) -> _C:
-    """Return a copy of this origin, which has seen that data as well."""
+    """Return a copy of a choice with this origin, and with `seen` added to the data behind it."""
     other = copy.copy(choice)
     vars(other).update(_origin=origin, _seen=choice._seen | seen)
     return other

@@ -93,9 +93,6 @@ def search(
             return early
     tried = [(policy, tree.value(policy)) for policy in hints or [(0,) * problem.layers]]
     incumbent = Incumbent(setting_of(problem).tolerance, above).offered(tried)
-    checkpoint = checkpoint or (
-        budget.checkpoint if isinstance(budget.checkpoint, Checkpoint) else None
-    )
     state = _Search(tree, budget, checkpoint, incumbent, lower_bound)
     state.resume(laws)
     status: Status = "interrupted"

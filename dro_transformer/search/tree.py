@@ -153,6 +153,10 @@ class Tree:
             + 12 * one.heads * tokens**2 * objective.setting.layer.position_bias
             for one in first
         )
+        # What a cell costs in time. NumPy also copies the weights for each pair that it moves.
+        self._cell_cost = max(self.cell_work, 1) * (
+            1 + (device == "numpy") * (self.action_bytes >> 11)
+        )
         self.factors = factors or (self._factors() if reduced else [None] * len(sets))
         self.widths = [len(one or whole) for one, whole in zip(self.factors, sets, strict=True)]
         policies = min(math.prod(self.widths), 2**200)
@@ -281,9 +285,7 @@ class Tree:
         # Half the memory is for blocks: one for each upper depth, and a lower one for each thread.
         room = self.memory_limit // (4 * (len(self.sets) if upper else 8))
         cell_bytes = 64 + 8 * self.objective.x[0].size
-        cells = min(
-            (_UPPER_CELLS if upper else _LOWER_CELLS) / max(self.cell_work, 1), room / cell_bytes
-        )
+        cells = min((_UPPER_CELLS if upper else _LOWER_CELLS) / self._cell_cost, room / cell_bytes)
         pairs = max(int(cells / len(self.objective)), 1)
         if self.widths[depth] > (most := self._actions_in_memory):
             pairs = min(pairs, most)
@@ -318,7 +320,8 @@ class Tree:
 
     def actions_at_once(self, nodes: int) -> int:
         """Return how many last actions to bound at once: a power of two, so that ranges recur."""
-        fitting = int(_LAST_CELLS / max(self.cell_work, 1) / nodes / (len(self.objective) + 8))
+        cells = _LAST_CELLS / (8 if self.device == "numpy" else 1)
+        fitting = int(cells / self._cell_cost / nodes / (len(self.objective) + 8))
         fitting = min(fitting, self._actions_in_memory, _ACTIONS_AT_ONCE)
         return 1 << max(fitting.bit_length() - 1, 0)
 

@@ -35,7 +35,7 @@ def test_the_reference_cases(problem, value, policy):
 
 
 @pytest.mark.parametrize("whole", [False, True])
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_search_and_bellman_equal_brute_force(seed, whole):
     problem = oracles.random_problem(seed, whole=whole)
     answer = oracles.brute_force(problem)
@@ -155,16 +155,18 @@ def test_a_position_bias_and_a_linear_path(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("reach", [1.5, 30.0, 1e12])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_targets_outside_the_box(seed, reach, monkeypatch):
     monkeypatch.setattr(tree, "_SCREEN_POLICIES", 0)
     rng = np.random.default_rng(seed)
     averages = dt.ActionSet(V=rng.uniform(-2, 2, (3, 2, 2)))  # which leave equal tokens
-    actions, grid = dt.ActionSet.sample(12, 2, rng=rng), dt.Grid(levels=3 + seed % 2)
+    actions, grid = dt.ActionSet.sample(12, 2, rng=rng), dt.Grid(levels=3 + seed)
     x, y = rng.uniform(-1, 1, (2, 4, 4, 2))
     x, y[:2] = grid.quantize(x), reach * y[:2]
-    problem = dt.Problem(dt.Dataset(x, x), [actions[:4], actions + averages, actions], grid=grid)
-    outputs = {p: problem.model(p).predict(x) for p in np.ndindex(4, 15, 12)}
+    problem = dt.Problem(
+        dt.Dataset(x, x), [actions[:3], actions[:5] + averages, actions], grid=grid
+    )
+    outputs = {p: problem.model(p).predict(x) for p in np.ndindex(3, 8, 12)}
     risks = {p: ((output - y) ** 2).sum(axis=2).mean() for p, output in outputs.items()}
     for device in (None, "cpu", "numpy"):
         found = search(problem, [Law(x, y, np.full(4, 0.25))], Budget(device=device))

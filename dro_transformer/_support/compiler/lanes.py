@@ -30,6 +30,7 @@ class _LanesType(types.Type):  # type: ignore[misc]
 
 
 def _vector(kind: _LanesType) -> Any:
+    """Return the LLVM type of some lanes."""
     return _FLOATS if kind.number == types.float32 else ir.VectorType(ir.DoubleType(), WIDTH)
 
 
@@ -45,6 +46,7 @@ def _kind(*kinds: Any) -> _LanesType:
 
 
 def _as_lanes(context: Any, builder: Any, value: Any, kind: Any, wanted: _LanesType) -> Any:
+    """Return lanes as they are, and a number copied into every lane."""
     if kind == wanted:
         return value
     number = context.cast(builder, value, kind, wanted.number)
@@ -64,14 +66,17 @@ def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _unary(emit: Callable[[Any, Any], Any]) -> Any:
+    """Make a numba function of one vector from a function that emits its LLVM code."""
     return extending.intrinsic(lambda _, a: (_kind(a)(a), _lowering(emit)))
 
 
 def _binary(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    """Make a numba function of two vectors from a function that emits its LLVM code."""
     return extending.intrinsic(lambda _, a, b: (_kind(a, b)(a, b), _lowering(emit)))
 
 
 def _define_operators(instruction: str, *operators: Any) -> None:
+    """Let Python's `operators` on lanes compile to one LLVM instruction."""
     apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=("contract",)))
     for symbol in operators:
         extending.overload(symbol)(
@@ -86,6 +91,8 @@ _define_operators("fdiv", operator.truediv, operator.itruediv)
 
 
 def _llvm(name: str) -> Callable[[Any, Any], Any]:
+    """Return a function that emits a call of the vector intrinsic ``llvm.name``."""
+
     def emit(builder: Any, a: Any) -> Any:
         signature = ir.FunctionType(a.type, [a.type])
         symbol = f"llvm.{name}.v{WIDTH}f{32 if a.type == _FLOATS else 64}"
@@ -95,11 +102,13 @@ def _llvm(name: str) -> Callable[[Any, Any], Any]:
 
 
 def _any_at_most(builder: Any, a: Any, b: Any) -> Any:
+    """Emit whether ``a <= b`` in any lane."""
     bits = builder.bitcast(builder.fcmp_ordered("<=", a, b), ir.IntType(WIDTH))
     return builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
 def _power_of_two(builder: Any, whole: Any) -> Any:
+    """Emit ``2 ** whole`` by writing the exponent bits of a float32."""
     biased = builder.add(builder.fptosi(whole, _INTEGERS), _INTEGERS([127] * WIDTH))
     return builder.bitcast(builder.shl(biased, _INTEGERS([23] * WIDTH)), _FLOATS)
 
@@ -115,6 +124,7 @@ minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<",
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Emit the address of ``table[row, column]`` as a pointer to lanes."""
     kind = signature.args[0]
     array = context.make_array(kind)(context, builder, values[0])
     pointer = cgutils.get_item_pointer(context, builder, kind, array, values[1:3])
@@ -122,6 +132,7 @@ def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 def _is_table(kind: Any) -> bool:
+    """Tell whether a numba type is a C-contiguous matrix of floats."""
     return kind.dtype in (types.float32, types.float64) and (kind.ndim, kind.layout) == (2, "C")
 
 

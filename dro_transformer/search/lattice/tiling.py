@@ -310,7 +310,7 @@ def tiling_of(objective: Objective, family: Family, factors: Factors | None) -> 
 
 
 def _by_row(V: Array) -> Array:
-    """Put the heads of stacked value matrices side by side."""
+    """Put the heads of stacked value matrices side by side, as (actions, dim, heads * dim)."""
     dim = V.shape[-1]
     return V.reshape(len(V), -1, dim, dim).swapaxes(1, 2).reshape(len(V), dim, -1)
 
