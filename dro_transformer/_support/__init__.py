@@ -75,7 +75,6 @@ from dro_transformer._support.files import (
     to_json,
     write_text,
 )
-from dro_transformer._support.options import Options, Run
 from dro_transformer._support.origin import (
     NOTHING,
     ORIGINS,

@@ -5,11 +5,6 @@ of the `tree.py`, or a `local_search.py`. The arithmetic is in `backends.py` and
 faster bounds for the last layers in `screening.py` and `lattice/`.
 """
 
-from dro_transformer._support import WORK_LIMIT, Run
 from dro_transformer.search.checkpoint import Checkpoint, restored, stored
 from dro_transformer.search.exact import Estimate, estimate, search
 from dro_transformer.search.walk import policies_below
-
-
-def results_in_time(jobs, run):  # type: ignore
-    return run.map(jobs, cluster=True)
