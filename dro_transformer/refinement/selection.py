@@ -243,7 +243,7 @@ class RobustSelection(Selection):
     def _bracketed_solution(self, stopped: Status | None) -> Solution:
         """Where no attack is exact, pick one model and bracket its worst case."""
         budget, transport, best = self._whole, budget_of(self._ball), self._finalists[0]
-        with catching_interrupt() as interruption:
+        with catching_interrupt() as interruption, budget.in_time():
             if stopped != "interrupted":
                 best = best if stopped else self._candidate_to_prove()
                 self._prove(best.attack)

@@ -186,13 +186,13 @@ def refine_on_grid(
         rounds = schedule.robust(selection, plain, first, ball)
 
     stopped: Status | None = "time_limit"
-    with catching_interrupt() as interruption, suppress(OutOfTime):
+    with catching_interrupt() as interruption, selection.budget.in_time():
         for stage, fraction, value in rounds:
             budget.report(stage, fraction, None, value)
         stopped = None
-    if interruption.happened:
-        if plain.value == math.inf:  # there is no model yet
-            raise KeyboardInterrupt
+    if interruption.happened and plain.value == math.inf:  # there is no model yet
+        raise KeyboardInterrupt
+    if interruption.happened or selection.value == math.inf:
         selection.stop_with(plain.rows)
     return selection.solution("interrupted" if interruption.happened else stopped)
 
