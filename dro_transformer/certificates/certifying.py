@@ -220,8 +220,8 @@ def _certify_transformer(
         errors = np.asarray(known.losses(holdout, "mse", True))
         fields |= _holdout_fields(known.on_holdout, errors, known.windows, delta)
     elif not known.unrecorded_error:
-        errors = known.losses(known.data, "mse", True)
-        measured = errors if known.data is None else known.data.weights @ errors
+        found = known.losses(known.data, "mse", True)
+        measured = found if known.data is None else known.data.weights @ found
         fields |= {"measured_mse": float(measured), "measured_on": "training"}
     return Certificate(
         delta=delta,

@@ -288,7 +288,11 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         causal = self.causal
         if causal is None:
             causal = data.windows and 0 < shown_targets(data) < data.x.shape[1]
-        given = {"causal": causal, "scored_tokens": self.scored_tokens, "scaling": self.scaling}
+        given: dict[str, Any] = {
+            "causal": causal,
+            "scored_tokens": self.scored_tokens,
+            "scaling": self.scaling,
+        }
         if not (options := self._options_for_search()):
             given["scaling"] = self.scaling or Scaling.fit(data, margin=_MARGIN)
             dim = token_dim(data.x.shape[2], data.y.shape[2], position=False)
