@@ -41,7 +41,7 @@ class TargetRange:
     A bound that rests on it may spend only `share` of its ``δ``. A `guessed` one was not stated.
 
     A linear path follows its inputs out of any range. So for such a model a stated range must hold
-    the predictions too, and a guessed one limits only the errors of `network`, by its width.
+    the predictions too, and a guessed one only limits the errors of `network`, to half its width.
     """
 
     low: Floats
@@ -95,8 +95,10 @@ class TargetRange:
         """Say how many targets contradict the assumption, if any do."""
         if self.network is not None:
             errors = abs(self.network.predict(data.x, quiet=True) - data.y)
-            count = np.count_nonzero((errors > self.high - self.low) & self.scored)
-            return f"{count:,} predictions are off by more than {self._widths}" if count else None
+            count = np.count_nonzero((errors > self._error_limits) & self.scored)
+            if not count:
+                return None
+            return f"{count:,} predictions are off by more than {self._describe_limits()}"
         slack = _SLACK * self.high - _SLACK * self.low
         outside = ((data.y < self.low - slack) | (data.y > self.high + slack)) & self.scored
         if not outside.any():
@@ -111,14 +113,18 @@ class TargetRange:
         """Word the assumption as a clause, which also says if predictions must be `clipped`."""
         clause = f"all targets lie in {describe_range(*self.ends)}"
         if self.network is not None:
-            clause = f"no prediction is off by more than {self._widths}"
+            clause = f"no prediction is off by more than {self._describe_limits()}"
         elif clipped:
             clause += " and the predictions are clipped to that range"
         return clause + " (a guess)" * self.guessed
 
     @property
-    def _widths(self) -> str:
-        return " x ".join(f"{width:.4g}" for width in self.high - self.low)
+    def _error_limits(self) -> Floats:
+        """The largest error in each coordinate that a guess allows a model with a linear path."""
+        return (self.high - self.low) / 2
+
+    def _describe_limits(self) -> str:
+        return " x ".join(f"{limit:.4g}" for limit in self._error_limits)
 
     @property
     def ends(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -131,6 +137,8 @@ class TargetRange:
 
     def largest_model_error(self, model: Transformer, quantized: bool) -> float:
         """Bound that error from the outputs that a model is proved, or assumed, to stay within."""
+        if self.network is not None:
+            return self._mean_square(self._error_limits)
         if model.linear is not None:
             return self.largest_error(self.low, self.high)
         low, high = map(setting_of(model).targets.from_box, output_box(model, quantized))

@@ -94,7 +94,7 @@ def certify(
         Numbers, or arrays of shape (dim,), between which every possible target lies. A bound on
         the mean squared error is true only if they do. By default a `Transformer`'s own range,
         with a margin if that was fitted to the data. With a linear path, the bounds are about
-        predictions clipped to this range; by default they assume that no error exceeds its width.
+        predictions clipped to this range; by default they assume that no error exceeds half of it.
     ball : WassersteinBall, optional
         The shifts of the true law to certify. By default the ball of training; radius 0 skips this
         route, which costs one attack. All but its radius must be fixed without the samples.
