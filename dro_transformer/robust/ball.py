@@ -24,7 +24,7 @@ SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Co
 Shift = float | tuple[float, ...] | tuple[tuple[str, float], ...]
 
 _LABEL_WEIGHTS = (1e-12, 1e12)  # beyond these, costs and their slopes leave the range of floats
-_UNBOUNDED = 1e100  # a radius that reaches every law, and whose square is still finite
+_UNBOUNDED = 1e100  # a radius whose ball holds every law, and whose square is still finite
 
 
 @dataclass(frozen=True)

@@ -79,9 +79,8 @@ def minimax(
     """
     attacks = attacks or Attacks(problem, ball)
     if budget_of(ball) == 0:
-        return search(
-            problem, [attacks.support.centre], budget, hints=hints, checkpoint=checkpoint
-        ), 0
+        laws = [attacks.support.centre]
+        return search(problem, laws, budget, hints=hints, checkpoint=checkpoint), 0
     loop = _Minimax(problem, ball, budget, hints, attacks, checkpoint)
     status: Status = "interrupted"
     with catching_interrupt(), budget.in_time() as stopped:
@@ -144,7 +143,8 @@ class _Minimax:
             work = _FIRST_WORK
             while True:
                 attack = self._attack(found.policy, budget, work)
-                beaten = attack.plan(self.max_cost).value > found.value + self.tolerance
+                tie = max(self.tolerance, 1e-12 * found.value)  # residuals may dwarf the box
+                beaten = attack.plan(self.max_cost).value > found.value + tie
                 left, work = attack.gap(self.max_cost), 2 * work
                 if not beaten and left == 0 and found.status == "optimal":
                     return "optimal"
@@ -201,7 +201,8 @@ class _Minimax:
             self._compute_floor()
         attack = self.attacks.made.get(policy)
         own = 0.0 if attack is None else attack.plan(self.max_cost).value
-        least, own = (at_most(low, value, 1e3 * self.tolerance) for low in (self._least, own))
+        round_off = max(1e3 * self.tolerance, 1e-9 * value)
+        least, own = (at_most(low, value, round_off) for low in (self._least, own))
         return Outcome(policy, value, least, status, own)
 
     def _compute_floor(self) -> None:

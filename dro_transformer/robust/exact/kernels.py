@@ -90,7 +90,7 @@ def _to_cell(own: float, level: float, top: float, half_cell: float) -> float:
 
     The model clips its inputs, so the first and the last cell extend beyond the box.
     """
-    return 0.0 if level == min(max(own, 0.0), top) else max(abs(level - own) - half_cell, 0.0)
+    return max(abs(level - own) - half_cell, 0.0) * (level != min(max(own, 0.0), top))
 
 
 @inlined
@@ -164,17 +164,16 @@ def _screen(
         member = alive[place]
         moved = loss = alignment = worst = 0.0
         for row in range(len(top)):
-            own, lowest, highest = x[member, row], boxes[0, 0, row], boxes[0, 1, row]
-            nearest = min(max(min(max(own, 0.0), top[row]), lowest), highest)
-            moved += (
-                input_weights[row] * _to_cell(own, nearest, top[row], cost_model.half_cell) ** 2
-            )
+            own = min(max(x[member, row], 0.0), top[row])  # which can only shorten the move
+            away = max(boxes[0, 0, row] - own, own - boxes[0, 1, row])
+            moved += input_weights[row] * max(away - cost_model.half_cell, 0.0) ** 2
             target, low, high = y[member, row], boxes[1, 0, row], boxes[1, 1, row]
             below, above, weight = target - low, high - target, target_weights[row]
             loss += weight * max(below, above) ** 2
-            least, most = _target_range(target, top[row])
-            alignment += weight * max(below * (most - target), above * (target - least))
-            worst += weight * max(high - least, most - low) ** 2
+            if cost_model.label_weight < np.inf:
+                least, most = _target_range(target, top[row])
+                alignment += weight * max(below * (most - target), above * (target - least))
+                worst += weight * max(high - least, most - low) ** 2
         sample = samples[member]
         if _may_exceed(
             moved, loss, alignment, worst, cost_model, pieces, starts[sample], starts[sample + 1]

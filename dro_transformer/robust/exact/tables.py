@@ -96,9 +96,16 @@ class Scenarios(Table):
         if setting.linear is not None:
             own, seen = unclipped(setting, data), unclipped(setting, self._given)
         self.costs = move_costs(setting, cost, own, seen)
+        self._last: tuple[Network, Floats] | None = None
 
     def losses(self, network: Network) -> Floats:
-        return self.setting.loss(network.outputs(self._places.x), self._places.y)
+        return self.setting.loss(self._outputs(network), self._places.y)
+
+    def _outputs(self, network: Network) -> Floats:
+        """Return a model's outputs at all places. Those of the last model are kept."""
+        if self._last is None or self._last[0] is not network:
+            self._last = network, network.outputs(self._places.x)
+        return self._last[1]
 
     def law(self, plan: Plan) -> Law:
         places = plan.points.atoms
@@ -114,7 +121,7 @@ class Scenarios(Table):
         self, network: Network, plan: Plan, upper: float, max_cost: float
     ) -> tuple[Floats, Floats]:
         """Attack each target's own error, against the targets as given. That is exact."""
-        errors = network.outputs(self._places.x) - self.setting.to_box(self._given, clip=False).y
+        errors = self._outputs(network) - self.setting.to_box(self._given, clip=False).y
         squares = self._mean_squares(errors).T[: self.setting.target_dim]
         worst = np.sqrt([self._attack_on(losses).upper(max_cost) for losses in squares])
         return worst, worst

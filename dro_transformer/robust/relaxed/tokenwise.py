@@ -139,9 +139,9 @@ class Subdomains:
         highest = np.zeros(len(floors))
         np.maximum.at(highest, samples, excess)
         rows = np.flatnonzero((excess > 0) & (excess >= _HIGHEST * highest[samples]))
-        worth = self._perturbations.centre.weights * highest
-        worth /= np.maximum(np.bincount(samples[rows], minlength=len(floors)), 1)
-        rows = rows[np.lexsort((-excess[rows], -worth[samples[rows]]))]
+        priority = self._perturbations.centre.weights * highest
+        priority /= np.maximum(np.bincount(samples[rows], minlength=len(floors)), 1)
+        rows = rows[np.lexsort((-excess[rows], -priority[samples[rows]]))]
         rows = rows[: min(count, max(_MOST_SUBDOMAINS - len(samples), 0))]
         near, far = subdomains[rows][:, [NEAR, FAR]].T ** self._perturbations.cost.order
         return rows, multiplier * (far - near) > excess[rows]
