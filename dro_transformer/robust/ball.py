@@ -173,12 +173,12 @@ def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem)
     It is 0 for the inputs that stay, and is not multiplied by the radius. A single size is for all
     the inputs that a model or a problem has as `movable`.
     """
-    names = (subject.data if isinstance(subject, Problem) else subject).input_names
+    own = (subject.data if isinstance(subject, Problem) else subject).input_names
     if isinstance(subject, Dataset):
         movable = np.ones(subject.x.shape[2], bool)
     else:
         movable = subject.movable[: setting_of(subject).input_dim]
-    names, given = list(names_or_numbers(names, "x", len(movable))), _as_given(ball.shift)
+    names, given = list(names_or_numbers(own, "x", len(movable))), _as_given(ball.shift)
     listed = ", ".join(map(repr, names))
     if isinstance(given, dict):
         if unknown := [name for name in given if name not in names]:
@@ -195,7 +195,7 @@ def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem)
             f"The shift moves {names[held[0]]!r}, which is not movable. Leave that input out of "
             "the shift, or make it movable."
         )
-    return sizes
+    return np.asarray(sizes, np.float64)
 
 
 def budget_of(ball: WassersteinBall) -> float:

@@ -356,8 +356,8 @@ class ColumnSearch:
             point = _mean(pulls / pulls.sum(axis=1, keepdims=True), unmoved)
         heaviest = unmoved[self._rows, now.shares.argmax(axis=1)]
         points = np.stack([now.point, flat.place(point), flat.place(heaviest)])
-        costs = [_costs(flat, now._replace(point=p), now.views, now.targets) for p in points]
-        now.point[:] = points[np.vecdot(costs, now.shares).argmin(axis=0), self._rows]
+        tried = [_costs(flat, now._replace(point=p), now.views, now.targets) for p in points]
+        now.point[:] = points[np.vecdot(tried, now.shares).argmin(axis=0), self._rows]
 
 
 def _costs(flat: FlatSamples, columns: Columns, views: Ints, targets: Floats) -> Floats:

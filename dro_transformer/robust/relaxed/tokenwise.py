@@ -9,7 +9,7 @@ tokens' attention shares.
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -322,7 +322,7 @@ class TokenwiseAttack(AscentAttack):
         elif owed >= max(_LEAST_CLIMB, start_work(self.perturbations)):
             climbs = self._climbs(found, owed, partial(self._starts_in, rows))
         halves, parts, jobs = subdomains.split(rows, by_length)
-        reports = budget.map([*climbs, *jobs], cluster=True)
+        reports: list[Any] = budget.map([*climbs, *jobs], cluster=True)
         points, bounded = reports[: len(climbs)], reports[len(climbs) :]
         self._bounding += sum(work for _, _, work in bounded) + 10 * len(subdomains.leaves.samples)
         self._gather(points)
