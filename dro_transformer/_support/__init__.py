@@ -30,8 +30,6 @@ from dro_transformer._support.budget import (
     ProgressCallback,
     catching_interrupt,
     compiling_for,
-    connect,
-    default_threads,
 )
 from dro_transformer._support.checks import (
     at_most,
@@ -55,7 +53,6 @@ from dro_transformer._support.errors import (
     InputError,
     LimitError,
     MissingExtraError,
-    above_limit,
     format_bytes,
     format_count,
     format_duration,
