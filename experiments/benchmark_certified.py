@@ -135,7 +135,7 @@ def main() -> None:
     def run(name: str, seed: int, effort: float = 1.0, robust: bool = True, make=None) -> dict:
         path = experiment.folder / f"{name}-{seed}-{effort}-{robust}.json"
         return kept(
-            path, trained, make or makers[name], seed, effort * (0.1 if tiny else 1), robust
+            path, trained, make or makers[name], seed, effort * (0.02 if tiny else 1), robust
         )
 
     medians, paired, sizes = [], [], []

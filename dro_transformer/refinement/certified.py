@@ -1,422 +1,231 @@
-"""Descent on the quadratic bound: proposals whose worst case can be proved tightly.
-
-The model is a linear path beside two layers whose heads mix tokens by a position bias alone. The
-objective is the bound of `robust.relaxed.quadratic` with one multiplier for each unit, shared by
-the tokens and the samples, and a log-determinant barrier. L-BFGS runs on the weights and the
-multipliers together. Nothing here is a proof: it ignores rounding and the clips, and on long
-sequences it treats each stretch of `SEGMENT` tokens as a sequence of its own.
-
-Inputs and targets are standardized, and arrays have the shape (tokens, coordinates, samples).
-"""
+"""Proposals of certified training: from a problem's units to those of the descent, and back."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
-from scipy.linalg import lapack
 
-from dro_transformer._support import Bools, Budget, Floats, InputError, Ints
-from dro_transformer.robust import diagonally_dominant, lbfgs, whitening
+from dro_transformer._support import Budget, Floats, InputError
+from dro_transformer.control import Problem, Solution
+from dro_transformer.layers import ActionSet
+from dro_transformer.model import Transformer, network_of, scored_entries, setting_of
+from dro_transformer.refinement.quadratic import (
+    SEGMENT,
+    CertifiedDescent,
+    MixingLayer,
+    Proposal,
+    Samples,
+)
+from dro_transformer.robust import WassersteinBall, input_units, with_linear_path
 
-SEGMENT = 32  # up to this many tokens, the linear path is any matrix and the heads see all tokens
-_LAGS = 12  # how far the linear path and each head see in longer sequences
-_HEADS, _UNITS, _WIDTH = 3, 4, 4
-_PATIENCE, _LEAST_PROGRESS = 60, 0.002  # steps, and the share of the objective that they must gain
-_BARRIER = 0.1  # relative to the objective. With a faint one L-BFGS stalls near a singular matrix.
-# On the squares of the layers' weights, relative to the objective: on the bound, and in `fit`.
-_DECAY, _FIRST_DECAY = 1e-4, 1e-2
-
-
-class MixingLayer(NamedTuple):
-    """The weights of ``W relu(A x + b) + Σ_h V_h P_h x``, with ``P_h`` the softmax of a bias."""
-
-    W: Floats
-    A: Floats
-    b: Floats
-    V: Floats
-    bias: Floats
-
-
-class Proposal(NamedTuple):
-    """A model in standardized units, whose prediction is ``B x + c`` plus the layers' output."""
-
-    layers: tuple[MixingLayer, ...]
-    B: Floats
-    c: Floats
+_MOST_TOKENS = 2**14  # in the samples that the descent sees
+_STARTS = 4
+# Steps of L-BFGS at effort 1. Each start takes the first three: on the risk, on the multipliers
+# alone, and on the bound. The best start takes the fourth, and the fifth is for more data.
+_FIT_STEPS, _MULTIPLIER_STEPS, _FIRST_STEPS, _STEPS, _REFIT_STEPS = 40, 20, 120, 500, 200
+# The shares of its departure from the linear model that a proposal may keep. A correction that
+# rests on a few episodes of a series often helps at half its size, where all of it harms.
+_SHRINKAGES = (1.0, 0.75, 0.5)
+_FILL = 0.99  # of the box, which the hidden tokens' interval bounds fill
 
 
-class _Trace(NamedTuple):
-    """What a layer computed: its input, its units before and after the activation, its heads."""
+class MixingProposer:
+    """Proposes two layers with fixed mixing beside a linear path, from a robust linear model.
 
-    tokens: Floats
-    arguments: Floats
-    units: Floats
-    mixed: Floats
-    output: Floats
-
-
-class _Mixing:
-    """A layer and its derivative, on sequences of `tokens` of which it puts out the `last` few."""
-
-    def __init__(self, weights: MixingLayer, tokens: int, last: int, causal: bool):
-        self.weights, self._last, reach = weights, last, weights.bias.shape[1] // 2
-        lags = np.subtract.outer(np.arange(tokens - last, tokens), np.arange(tokens))
-        self._seen = (lags <= reach) & (lags >= (0 if causal else -reach))
-        self._index = lags[self._seen] + reach
-        shares = np.zeros((len(weights.bias), last, tokens))
-        shares[:, self._seen] = np.exp(weights.bias.clip(-300, 300))[:, self._index]
-        self._shares = shares / shares.sum(axis=2, keepdims=True)
-
-    def forward(self, tokens: Floats, units: Floats | None = None) -> _Trace:
-        """Apply the layer. Given the moves of the `units`, map moves of the tokens instead."""
-        W, A, b, V, _ = self.weights
-        arguments = A @ tokens[-self._last :]
-        if units is None:
-            units = np.maximum(arguments + b[:, None], 0)
-        mixed = self._shares.reshape(-1, len(tokens)) @ tokens.reshape(len(tokens), -1)
-        mixed = mixed.reshape(len(V), self._last, *tokens.shape[1:])
-        return _Trace(tokens, arguments, units, mixed, W @ units + (V[:, None] @ mixed).sum(axis=0))
-
-    def backward(
-        self, trace: _Trace, d_output: Floats, d_arguments: Floats | None = None
-    ) -> tuple[Floats, Floats]:
-        """Return the derivatives in the flattened weights and in the tokens.
-
-        For a trace of moves, give the derivative in the moves of the units' arguments.
-        """
-        W, A, b, V, bias = self.weights
-        count, d_b = len(trace.tokens), np.zeros_like(b)
-        if d_arguments is None:
-            d_arguments = (W.T @ d_output) * (trace.units > 0)
-            d_b = d_arguments.sum(axis=(0, 2))
-        d_mixed = (V.mT[:, None] @ d_output).reshape(len(V), self._last, -1)
-        d_scores = self._shares * (d_mixed @ trace.tokens.reshape(count, -1).T)
-        d_scores -= self._shares * d_scores.sum(axis=2, keepdims=True)
-        d_bias = [np.bincount(self._index, d[self._seen], bias.shape[1]) for d in d_scores]
-        d_tokens = self._shares.reshape(-1, count).T @ d_mixed.reshape(len(V) * self._last, -1)
-        d_tokens = d_tokens.reshape(trace.tokens.shape)
-        d_tokens[-self._last :] += A.T @ d_arguments
-        d_W, d_A = d_output @ trace.units.mT, d_arguments @ trace.tokens[-self._last :].mT
-        d_V = (d_output @ trace.mixed.mT).sum(axis=1)
-        d_weights = _flatten([d_W.sum(axis=0), d_A.sum(axis=0), d_b, d_V, np.array(d_bias)])
-        return d_weights, d_tokens
-
-
-class Samples(NamedTuple):
-    """Standardized training data, with the samples' weights."""
-
-    x: Floats
-    y: Floats
-    weights: Floats
-
-
-@dataclass(frozen=True, eq=False)
-class CertifiedDescent:
-    """The objective and its descent. A point holds the weights, then the multipliers' logarithms.
-
-    `units` is how far the whole budget moves one reading of each input, and is 0 for all of them in
-    the empirical problem. `scored` marks the targets that count, with shape (tokens, target_dim).
-    `reference` sets the scale of the objective, and `samples` the whitening of the linear path.
+    The descent sees standardized inputs, and targets that are standardized by one factor in the
+    box, so that it minimizes the problem's own loss. `effort` scales its number of steps.
     """
 
-    samples: Samples
-    units: Floats
-    scored: Bools
-    causal: bool
-    reference: float
-    width = _WIDTH  # of the tokens between the two layers
+    def __init__(self, linear: Solution, ball: WassersteinBall, effort: float):
+        self._linear, self._effort, problem = linear, effort, linear.problem
+        setting = self._setting = setting_of(problem)
+        data, scored = problem.data, scored_entries(setting)
+        weights = data.weights
+        if len(data) > (most := max(_MOST_TOKENS // setting.tokens, 32)):
+            rows = np.searchsorted(np.cumsum(weights), (np.arange(most) + 0.5) / most)
+            data, weights = data[rows.clip(max=len(data) - 1)], np.full(most, 1 / most)
+        x = self._tokens = setting.inputs.to_box(data.x, quiet=True)
+        x = x[..., : setting.input_dim]
+        self._mean = x.mean(axis=(0, 1))
+        self._spread = np.where(np.ptp(x, axis=(0, 1)) > 0, x.std(axis=(0, 1)), 1.0)
+        # The layers learn what the linear model leaves, so that sets the scale of the targets.
+        self._size = math.sqrt(linear.value * scored.any(axis=1).sum() / scored.sum())
+        self._level = data.y.mean(axis=(0, 1))
+        y = (data.y - self._level) / (self._size * setting.targets.scale)
+        x, y = (
+            np.ascontiguousarray(a.transpose(1, 2, 0)) for a in ((x - self._mean) / self._spread, y)
+        )
+        units = input_units(ball, problem) / (setting.inputs.scale * self._spread)
+        units *= ball.radius * math.sqrt(setting.tokens)
+        self._descent = CertifiedDescent(
+            Samples(x, y, weights), units, scored, setting.causal, float(scored.sum())
+        )
 
-    def random_layers(self, rng: Generator) -> tuple[MixingLayer, ...]:
-        """Return layers that add little to the linear path."""
-        (tokens, outputs), inputs = self.scored.shape, len(self.units)
-        reach = tokens - 1 if tokens <= SEGMENT else _LAGS
-        lags, parts = abs(np.arange(-reach, reach + 1)), []
-        for fan_in, fan_out, size in ((inputs, _WIDTH, 1.0), (_WIDTH, outputs, 0.03)):
-            # The first head starts near the identity, and the others as filters of random length.
-            decays = np.append(3.0, np.exp(rng.uniform(-2.5, 0, _HEADS - 1)))
-            parts.append(
-                MixingLayer(
-                    size * rng.normal(size=(fan_out, _UNITS)) / _UNITS,
-                    rng.normal(size=(_UNITS, fan_in)) / np.sqrt(fan_in),
-                    0.3 * rng.normal(size=_UNITS),
-                    size * rng.normal(size=(_HEADS, fan_out, fan_in)) / np.sqrt(fan_in),
-                    -np.outer(decays, lags).clip(max=8),
-                )
+    def propose(self, rng: Generator, budget: Budget) -> list[Problem]:
+        """Descend a little from several random starts, and then further from the best.
+
+        Return that model, and its shrunken versions, for validation to choose from.
+        """
+        descent, starts = self._descent, []
+        B, c = self._standardized_path(self._linear.model)
+        count = _STARTS if self._setting.tokens <= 2 * SEGMENT else _STARTS // 2
+        for done in range(count):
+            point = descent.point(Proposal(descent.random_layers(rng), B, c))
+            turn = budget.share(1 / (count - done + 2))
+            point = descent.fit(point, self._steps(_FIT_STEPS), turn.share(0.3))
+            starts.append(self._descend(point, _FIRST_STEPS, turn))
+        point, _ = min(starts, key=lambda start: start[1])
+        return self._shrunken(descent.descend(point, self._steps(_STEPS), budget)[0])
+
+    def refit(self, model: Transformer, budget: Budget) -> Problem:
+        """Descend further from a model that `propose` made, maybe on other data.
+
+        The descent undoes any shrinkage, so return the version that predicts most like the start.
+        """
+        point = self._descent.point(self._proposal(model))
+        x = self._setting.inputs.from_box(self._tokens)
+        before = network_of(model, False).predict(x, quiet=True)
+
+        def change(problem: Problem) -> float:
+            after = network_of(problem.model([0, 0]), False).predict(x, quiet=True)
+            return float(
+                (
+                    ((after - before) / self._setting.targets.scale)[:, self._descent.scored] ** 2
+                ).sum()
             )
-        return tuple(parts)
 
-    def point(self, model: Proposal) -> Floats:
-        """Return the point of a model, whose multipliers are still to be found."""
-        parts = [*model.layers[0], *model.layers[1]]
-        if [part.shape for part in parts] != self._shapes[:10]:
-            raise InputError("The start has other layers than certified training makes.")
-        path = self._path.parameters(model.B), self._path.offsets(model.c)
-        return _flatten([*parts, *path, np.zeros(self._shapes[12])])
+        return min(self._shrunken(self._descend(point, _REFIT_STEPS, budget)[0]), key=change)
 
-    def proposal(self, point: Floats) -> Proposal:
-        parts = self._split(point)
-        layers = MixingLayer(*parts[:5]), MixingLayer(*parts[5:10])
-        c = np.broadcast_to(parts[11], self.scored.shape).ravel()
-        return Proposal(layers, self._path.matrix(parts[10]), c)
+    def _shrunken(self, point: Floats) -> list[Problem]:
+        """Return a point's model, moved toward the linear model by each of the `_SHRINKAGES`."""
+        descent = self._descent
+        (first, second), B, c = model = descent.proposal(point)
+        linear = Proposal(model.layers, *self._standardized_path(self._linear.model))
+        _, B0, c0 = descent.proposal(descent.point(linear))  # as far as the path can express it
+        problems = []
+        for kept in _SHRINKAGES:
+            layers = first, _with_outputs(second, np.full(len(second.W), kept))
+            problems.append(
+                self._problem(Proposal(layers, B0 + kept * (B - B0), c0 + kept * (c - c0)))
+            )
+        return problems
 
-    def fit(self, point: Floats, steps: int, budget: Budget) -> Floats:
-        """Descend on the empirical risk."""
-        return _descend(lambda at: self.objective(at, robust=False), point, steps, budget)[0]
+    def _steps(self, steps: int) -> int:
+        return math.ceil(self._effort * steps)
 
-    def with_multipliers(self, point: Floats, steps: int, budget: Budget) -> Floats:
-        """Keep the weights, and find multipliers that suit them."""
-        if not self.units.any():
-            return point
-        A, C, *_ = self._moves(self.proposal(point))
-        multipliers = np.log(diagonally_dominant(A, C, self._groups) + 1e-9)
-        weights = point[: -len(multipliers)]
+    def _descend(self, point: Floats, steps: int, budget: Budget) -> tuple[Floats, float]:
+        """Find multipliers for a point, and descend on the bound."""
+        point = self._descent.with_multipliers(point, _MULTIPLIER_STEPS, budget)
+        return self._descent.descend(point, self._steps(steps), budget)
 
-        def objective(at: Floats) -> tuple[float, Floats]:
-            value, gradient = self.objective(np.append(weights, at))
-            return value, gradient[len(weights) :]
-
-        return np.append(weights, _descend(objective, multipliers, steps, budget)[0])
-
-    def descend(self, point: Floats, steps: int, budget: Budget) -> tuple[Floats, float]:
-        """Descend on the bound, from a point whose multipliers are feasible."""
-        return _descend(self.objective, point, steps, budget)
-
-    def objective(self, point: Floats, robust: bool = True) -> tuple[float, Floats]:
-        """Return the logarithm of the bound, or if not `robust` of the risk, and its gradient."""
-        (x, y, weights), model = self.samples, self.proposal(point)
-        first, second = self._layers(model, len(x))
-        hidden = first.forward(x)
-        last = second.forward(hidden.output)
-        y, x = y[-self._outputs :], x.reshape(-1, len(weights))
-        root, rows = self.scored[-len(y) :, :, None] * np.sqrt(weights), y[..., 0].size
-        linear = (model.B[-rows:] @ x + model.c[-rows:, None]).reshape(y.shape)
-        residuals = (linear + last.output - y) * root
-        value, d_residuals = float(np.vdot(residuals, residuals)), 2 * residuals
-        gradient, d_B, d_c = (
-            np.zeros_like(point),
-            np.zeros_like(model.B),
-            np.zeros(self.scored.shape),
+    def _path_units(self) -> tuple[Floats, Floats, Floats, Floats]:
+        """Return the user's value of 0, and of a step of 1, for flattened inputs and targets."""
+        inputs, targets, tokens = self._setting.inputs, self._setting.targets, self._setting.tokens
+        parts = inputs.from_box(self._mean), self._spread * inputs.scale
+        x_zero, x_step, y_zero, y_step = (
+            np.tile(part, tokens) for part in (*parts, self._level, self._size * targets.scale)
         )
-        if robust and self.units.any():
-            value += self._add_excess(point, model, residuals, (gradient, d_B, d_residuals))
-        if value == np.inf:
-            return value, gradient
-        d_output = d_residuals * root
-        d_second, d_hidden = second.backward(last, d_output)
-        d_first, _ = first.backward(hidden, d_hidden)
-        d_B[-rows:] += d_output.reshape(rows, -1) @ x.T
-        d_c[-len(y) :] = d_output.sum(axis=2)
-        path = self._path.gradient(d_B), self._path.offset_gradient(d_c)
-        d_weights = _flatten([d_first, d_second, *path])
-        gradient[: len(d_weights)] += d_weights
-        decayed = point[: len(d_first) + len(d_second)]
-        decay = (_DECAY if robust else _FIRST_DECAY) * self.reference * self._decays
-        gradient[: len(decayed)] += 2 * decay * decayed
-        value += float(decayed**2 @ decay)
-        return math.log(value), gradient / value
+        return x_zero, x_step, y_zero, y_step
 
-    def _add_excess(
-        self, point: Floats, model: Proposal, residuals: Floats, sums: Sequence[Floats]
-    ) -> float:
-        """Return what the bound and its barrier add to the risk, and add their derivatives.
+    def _standardized_path(self, model: Transformer) -> tuple[Floats, Floats]:
+        """Return a model's linear path in the descent's units."""
+        assert model.linear is not None
+        (B, c), (x_zero, x_step, y_zero, y_step) = model.linear, self._path_units()
+        return B * x_step / y_step[:, None], (c + B @ x_zero - y_zero) / y_step
 
-        `sums` holds the derivatives in the point, in ``B`` and in the residuals.
+    def _problem(self, proposal: Proposal) -> Problem:
+        """Return the problem whose one policy is this model, with its tokens scaled into the box.
+
+        The hidden tokens are scaled so that no input reaches their clip. Each layer gets one more
+        unit, which is constant and carries the offsets.
         """
-        gradient, d_B, d_residuals = sums
-        A, C, layers, traces = self._moves(model)
-        logs = self._split(point)[12]
-        multipliers = np.exp(logs.clip(-100, 100))[self._groups]
-        moved = C.shape[1] - len(A)
-        T, scale = multipliers[moved:], multipliers * np.where(self._groups, 2, 1)
-        M = -C.T @ C  # only its lower triangle is read, and A lies in that
-        M[moved:] -= T[:, None] * A
-        M.flat[:: len(M) + 1] += scale
-        factor, failed = lapack.dpotrf(M.T, overwrite_a=True)
-        if failed:
-            return np.inf
-        barrier = _BARRIER * self.reference / len(M)
-        value = barrier * (np.log(scale).sum() - 2 * np.log(factor.diagonal()).sum())
-        root = lapack.dtrtri(factor, overwrite_c=True)[0]
-        inverse = root @ root.T
-        response = inverse @ C.T  # takes a residual to the most harmful move
-        amplification, moments = C @ response, np.zeros((len(C), len(C)))
-        scored = self.scored[-len(traces[1].output) :]
-        for end in range(len(residuals), len(scored) - 1, -len(scored)):
-            own = residuals[stretch := slice(end - len(scored), end)][scored]
-            moments += own @ own.T
-            d_residuals[stretch][scored] += 2 * amplification @ own
-        transport = float(self.units.max()) ** 2
-        value += multipliers[0] * transport + np.vdot(moments, amplification)
-
-        Z = response @ moments @ response.T + barrier * inverse  # minus the derivative in M
-        d_multipliers = barrier - Z.diagonal() * scale
-        d_multipliers[moved:] += 2 * T * np.vecdot(Z[moved:], A)
-        d_multipliers[0] += multipliers[0] * transport
-        gradient[-len(logs) :] += np.bincount(self._groups, d_multipliers, len(logs))
-        d_C = np.zeros_like(traces[1].output)
-        d_C[scored] = 2 * (moments @ response.T + C @ Z)
-        d_A = (2 * T[:, None] * Z[moved:]).reshape(-1, _UNITS, len(M))
-        d_second, d_hidden = layers[1].backward(traces[1], d_C, d_A[-len(d_C) :])
-        d_first, _ = layers[0].backward(traces[0], d_hidden, d_A[: -len(d_C)])
-        gradient[: len(d_first) + len(d_second)] += np.append(d_first, d_second)
-        d_gain, delta = d_C.reshape(-1, len(M)), self._basis[0].reshape(-1, len(M))
-        d_B[-len(d_gain) :, -len(delta) :] += d_gain @ delta.T
-        return float(value)
-
-    def _moves(self, model: Proposal) -> tuple[Floats, Floats, list[_Mixing], list[_Trace]]:
-        """Return the maps from ``ξ`` to the moves of the units' arguments and of the outputs."""
-        delta, *units = self._basis
-        layers = self._layers(model, len(delta))
-        hidden = layers[0].forward(delta, units[0])
-        last = layers[1].forward(hidden.output, units[1])
-        size = delta.shape[2]
-        moves, C = delta.reshape(-1, size), last.output.reshape(-1, size)
-        C = C + model.B[-len(C) :, -len(moves) :] @ moves
-        A = np.concatenate([hidden.arguments, last.arguments]).reshape(-1, size)
-        return A, C[self.scored[-len(last.output) :].ravel()], layers, [hidden, last]
-
-    def _layers(self, model: Proposal, tokens: int) -> list[_Mixing]:
-        """Return the two layers on this many tokens. The second starts at a scored one."""
-        parts = zip(model.layers, (tokens, min(self._outputs, tokens)), strict=True)
-        return [_Mixing(layer, tokens, last, self.causal) for layer, last in parts]
-
-    @cached_property
-    def _outputs(self) -> int:
-        """The number of tokens from the first scored one to the end."""
-        return len(self.scored) - int(self.scored.any(axis=1).argmax())
-
-    @cached_property
-    def _counts(self) -> list[tuple[int, int]]:
-        """The tokens, and the entries on each, of the three parts of ``ξ``."""
-        tokens = min(len(self.scored), SEGMENT)
-        moved = int(np.count_nonzero(self.units))
-        return [(tokens, moved), (tokens, _UNITS), (min(self._outputs, tokens), _UNITS)]
-
-    @cached_property
-    def _basis(self) -> list[Floats]:
-        """The moves of the inputs and of each layer's units, for each entry of ``ξ``."""
-        ends = np.cumsum([tokens * entries for tokens, entries in self._counts])
-        rows = np.split(np.eye(ends[-1]), ends[:-1])
-        delta, *units = (r.reshape(*n, -1) for r, n in zip(rows, self._counts, strict=True))
-        return [np.diag(self.units / self.units.max())[:, self.units > 0] @ delta, *units]
-
-    @cached_property
-    def _groups(self) -> Ints:
-        """The multiplier of each entry of ``ξ``: 0 is ``λ``, and the tokens share the others."""
-        (tokens, moved), _, (last, _) = self._counts
-        first, second = 1 + np.arange(2 * _UNITS).reshape(2, -1)
-        return np.concatenate(
-            [np.zeros(tokens * moved, int), np.tile(first, tokens), np.tile(second, last)]
+        setting, (first, second) = self._setting, proposal.layers
+        own, inputs, targets = setting.dim, setting.input_dim, setting.target_dim
+        width = max(own, hidden := len(first.W))
+        middle = np.pad((setting.grid.low + setting.grid.high) / 2, (0, width - own))
+        half = np.pad(
+            (setting.grid.high - setting.grid.low) / 2, (0, width - own), constant_values=1
         )
+        first, offset = _with_inputs(first, 1 / self._spread, -self._mean / self._spread)
+        centre, radius = _interval(first, middle[:inputs], half[:inputs])
+        step = np.maximum(radius, 1e-12) / (_FILL * half[:hidden])  # of the hidden coordinates
+        zero = centre + offset - middle[:hidden] * step
+        second, last_offset = _with_inputs(second, step, zero)
+        actions = [
+            _action(first, 1 / step, (offset - zero) / step, middle),
+            _action(second, np.full(targets, self._size), middle[:targets], middle),
+        ]
+        x_zero, x_step, y_zero, y_step = self._path_units()
+        B = proposal.B * y_step[:, None] / x_step
+        c = (proposal.c + np.tile(last_offset, setting.tokens)) * y_step + y_zero - B @ x_zero
+        # Move the correction's mean into the path, so that it has the most room in the box.
+        model = with_linear_path(self._linear.problem, actions, B, c).model([0, 0])
+        layer, tokens = setting_of(model, False).layer, self._inputs_of(model)
+        mean = layer.unclipped(layer(tokens, model.weights[0]), model.weights[1])
+        mean = (
+            mean[:, self._descent.scored.any(axis=1), :targets].mean(axis=(0, 1)) - middle[:targets]
+        )
+        actions[1] = _action(second, np.full(targets, self._size), middle[:targets] - mean, middle)
+        c += np.tile(mean * setting.targets.scale, setting.tokens)
+        return with_linear_path(self._linear.problem, actions, B, c)
 
-    @cached_property
-    def _path(self) -> "_FreePath | _BandedPath":
-        kind = _FreePath if len(self.scored) <= SEGMENT else _BandedPath
-        return kind(self)
+    def _inputs_of(self, model: Transformer) -> Floats:
+        """Return the descent's samples as tokens of a model."""
+        x = self._setting.inputs.from_box(self._tokens)
+        return setting_of(model).inputs.to_box(x, quiet=True)
 
-    @cached_property
-    def _shapes(self) -> list[tuple[int, ...]]:
-        (tokens, outputs), inputs = self.scored.shape, len(self.units)
-        lags = 2 * (tokens - 1 if tokens <= SEGMENT else _LAGS) + 1
-        shapes: list[tuple[int, ...]] = []
-        for fan_in, fan_out in ((inputs, _WIDTH), (_WIDTH, outputs)):
-            shapes += [(fan_out, _UNITS), (_UNITS, fan_in), (_UNITS,)]
-            shapes += [(_HEADS, fan_out, fan_in), (_HEADS, lags)]
-        return [*shapes, *self._path.shapes, (1 + 2 * _UNITS,)]
-
-    @cached_property
-    def _decays(self) -> Floats:
-        """1 for each weight of the layers, and 0 for their position biases."""
-        return _flatten([np.full(s, i % 5 != 4, float) for i, s in enumerate(self._shapes[:10])])
-
-    @cached_property
-    def _ends(self) -> list[int]:
-        return [0, *np.cumsum([np.prod(shape) for shape in self._shapes]).tolist()]
-
-    def _split(self, point: Floats) -> list[Floats]:
-        parts = zip(self._ends, self._ends[1:], self._shapes, strict=False)
-        return [point[start:end].reshape(shape) for start, end, shape in parts]
-
-
-def _descend(
-    objective: Callable[[Floats], tuple[float, Floats]], point: Floats, steps: int, budget: Budget
-) -> tuple[Floats, float]:
-    """Take up to `steps` of L-BFGS, and return the last point and its value.
-
-    It stops early at the deadline, and when the value has stalled.
-    """
-    values = []
-    for reached in islice(lbfgs(objective, point), steps + 1):
-        values.append(reached[1])
-        stalled = len(values) > _PATIENCE and values[-_PATIENCE] - values[-1] < _LEAST_PROGRESS
-        if stalled or budget.seconds_left <= 0:
-            break
-    return reached
-
-
-class _FreePath:
-    """A linear path with any matrix, block triangular if causal, in whitened coordinates."""
-
-    def __init__(self, descent: CertifiedDescent):
-        (tokens, inputs, count), outputs = descent.samples.x.shape, descent.scored.shape[1]
-        seen = np.tri(tokens, k=0 if descent.causal else tokens)
-        self._allowed = np.kron(seen, np.ones((outputs, inputs))) * descent.scored.reshape(-1, 1)
-        x = descent.samples.x.reshape(-1, count).T * np.sqrt(descent.samples.weights)[:, None]
-        self._whiten = whitening(x, np.tile(descent.units + 0.05, tokens), descent.scored.sum())
-        self.shapes = [self._allowed.shape, (tokens, outputs)]
-
-    def matrix(self, parameters: Floats) -> Floats:
-        return np.asarray((parameters * self._allowed) @ self._whiten)
-
-    def gradient(self, d_matrix: Floats) -> Floats:
-        return np.asarray((d_matrix @ self._whiten.T) * self._allowed)
-
-    def parameters(self, matrix: Floats) -> Floats:
-        return np.asarray(np.linalg.solve(self._whiten.T, matrix.T).T)
-
-    def offsets(self, c: Floats) -> Floats:
-        return c
-
-    def offset_gradient(self, d_c: Floats) -> Floats:
-        return d_c
+    def _proposal(self, model: Transformer) -> Proposal:
+        """Undo `_problem`, for a model that may have another scaling."""
+        setting, theirs = self._setting, setting_of(model)
+        biased = all(one.position_bias is not None and one.heads > 1 for one in model.weights)
+        if model.linear is None or len(model.weights) != 2 or not biased:
+            raise InputError("The start is not a model of certified training.")
+        hidden, targets = self._descent.width, setting.target_dim
+        layers = [
+            MixingLayer(
+                W[:rows, :-1], A[:-1, :columns], b[:-1], V[:, :rows, :columns], one.position_bias
+            )
+            for one, rows, columns in zip(
+                model.weights, (hidden, targets), (setting.input_dim, hidden), strict=True
+            )
+            for W, A, b, _, _, V in [one]
+        ]
+        x_zero, x_step = (part[: setting.input_dim] for part in self._path_units()[:2])
+        zero = theirs.grid.low[: len(x_zero)] + (x_zero - theirs.inputs.low) / theirs.inputs.scale
+        first, offset = _with_inputs(layers[0], x_step / theirs.inputs.scale, zero)
+        tokens = list(network_of(model, False).flow(self._inputs_of(model)))[1][..., :hidden]
+        step = np.maximum(tokens.std(axis=(0, 1)), 1e-6)
+        second, offset = _with_inputs(layers[1], step, offset + model.weights[0].W[:hidden, -1])
+        scale = theirs.targets.scale / (self._size * setting.targets.scale)
+        offset = (offset + model.weights[1].W[:targets, -1] - theirs.targets.middle) * scale
+        B, c = self._standardized_path(model)
+        layers = [_with_outputs(first, 1 / step), _with_outputs(second, scale)]
+        return Proposal(tuple(layers), B, c + np.tile(offset, setting.tokens))
 
 
-class _BandedPath:
-    """A linear path that is one short filter along the sequence, which keeps the proof banded."""
-
-    def __init__(self, descent: CertifiedDescent):
-        (tokens, outputs), inputs = descent.scored.shape, len(descent.units)
-        lags = np.subtract.outer(np.arange(tokens), np.arange(tokens))[:, None, :, None]
-        index = ((lags + _LAGS) * outputs + np.arange(outputs)[:, None, None]) * inputs
-        seen = (lags <= _LAGS) & (lags >= (0 if descent.causal else -_LAGS))
-        seen = seen & descent.scored[:, :, None, None] & np.ones(inputs, bool)
-        self._seen = seen.reshape(tokens * outputs, -1)
-        self._index, self._scored = (index + np.arange(inputs))[seen], descent.scored
-        self.shapes = [((2 * _LAGS + 1) * outputs * inputs,), (outputs,)]
-
-    def matrix(self, parameters: Floats) -> Floats:
-        matrix = np.zeros(self._seen.shape)
-        matrix[self._seen] = parameters[self._index]
-        return matrix
-
-    def gradient(self, d_matrix: Floats) -> Floats:
-        return np.asarray(np.bincount(self._index, d_matrix[self._seen], self.shapes[0][0]), float)
-
-    def parameters(self, matrix: Floats) -> Floats:
-        return self.gradient(matrix) / np.maximum(self.gradient(np.ones_like(matrix)), 1)
-
-    def offsets(self, c: Floats) -> Floats:
-        sums = (c.reshape(self._scored.shape) * self._scored).sum(axis=0)
-        return np.asarray(sums / np.maximum(self._scored.sum(axis=0), 1))
-
-    def offset_gradient(self, d_c: Floats) -> Floats:
-        return np.asarray(d_c.sum(axis=0))
+def _with_inputs(layer: MixingLayer, step: Floats, zero: Floats) -> tuple[MixingLayer, Floats]:
+    """Rewrite a layer of ``z = step * t + zero`` as a layer of ``t``, and a constant to add."""
+    W, A, b, V, bias = layer
+    return MixingLayer(W, A * step, b + A @ zero, V * step, bias), V.sum(axis=0) @ zero
 
 
-def _flatten(arrays: Sequence[Floats]) -> Floats:
-    return np.concatenate([array.ravel() for array in arrays])
+def _with_outputs(layer: MixingLayer, factor: Floats) -> MixingLayer:
+    """Multiply each coordinate of a layer's output by its factor."""
+    return layer._replace(W=layer.W * factor[:, None], V=layer.V * factor[:, None])
+
+
+def _interval(layer: MixingLayer, middle: Floats, half: Floats) -> tuple[Floats, Floats]:
+    """Return the middle and half the width of a box that holds a layer's outputs on a box."""
+    W, A, b, V, _ = layer
+    least, most = np.maximum(A @ middle + b + np.outer([-1, 1], abs(A) @ half), 0)
+    centre = W @ (least + most) / 2 + V.sum(axis=0) @ middle
+    return centre, abs(W) @ (most - least) / 2 + abs(V).sum(axis=0) @ half
+
+
+def _action(layer: MixingLayer, factor: Floats, offset: Floats, middle: Floats) -> ActionSet:
+    """Return the action ``factor * layer + offset``. Its further coordinates are at `middle`."""
+    W, A, b, V, bias = _with_outputs(layer, factor)
+    rows, columns = len(middle) - len(W), len(middle) - A.shape[1]
+    W = np.column_stack([np.pad(W, ((0, rows), (0, 0))), np.append(offset, middle[len(W) :])])
+    A, V = np.pad(A, ((0, 1), (0, columns))), np.pad(V, ((0, 0), (0, rows), (0, columns)))
+    return ActionSet([W], [A], [np.append(b, 1.0)], V=[V], position_bias=[bias.clip(-300, 300)])

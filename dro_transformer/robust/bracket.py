@@ -36,8 +36,10 @@ from dro_transformer.robust.ball import (
 )
 from dro_transformer.robust.envelopes import Attack, Plan
 from dro_transformer.robust.exact.tables import Table, solve_transport
+from dro_transformer.robust.lbfgs import one_blas_thread
 from dro_transformer.robust.linear import from_scikit_learn
 from dro_transformer.robust.relaxed.raw import (
+    MAX_NUMBERS,
     Multipliers,
     RawAdversary,
     has_quadratic_bound,
@@ -243,7 +245,7 @@ def worst_cases(
     rest = dict(enumerate(balls))
     with catching_interrupt() as interruption:
         for index, ball in enumerate(balls):
-            if isinstance(model, Transformer) and _suits_quadratic_bound(model, ball):
+            if isinstance(model, Transformer) and _suits_quadratic_bound(model, data, ball):
                 share = budget.share(0.5 / (len(balls) - index))
                 adversary = RawAdversary(model, data, ball, share, quantized)
                 found[index] = _by_quadratic_bound(adversary, budget)
@@ -293,7 +295,8 @@ def dual_upper_bounds(
     centre = kind_of(ball).centred(setting.to_box(data, clip=False), setting)
     first, copy_of = distinct_rows(np.stack([centre.x, centre.y], axis=1))
     if kind_of(ball).listed and setting.linear is not None:  # its distances are of raw samples
-        first = copy_of = np.arange(len(data))
+        first = np.arange(len(data))
+        copy_of = first.astype(copy_of.dtype)
     distinct = Dataset(data.x[first], data.y[first], np.bincount(copy_of, data.weights))
     attack = support_around(distinct, setting, ball).attack(network)
     work = WORK_LIMIT / (10 if quantized else 100) if budget.time_limit is None else math.inf
@@ -357,11 +360,15 @@ def _by_envelopes(
     return results, interruption.happened
 
 
-def _suits_quadratic_bound(model: Transformer, ball: WassersteinBall) -> bool:
+def _suits_quadratic_bound(model: Transformer, data: Dataset, ball: WassersteinBall) -> bool:
     """Whether to run `RawAdversary`: for any shift, and wherever its bound covers a raw ball."""
-    return ball.shift is not None or (ball.support == "continuous" and has_quadratic_bound(model))
+    units = sum(weights.b.size + model.width for weights in model.weights) + 2 * model.width
+    fits = model.linear is not None or units * data.x[..., 0].size <= MAX_NUMBERS
+    covered = ball.support == "continuous" and fits and has_quadratic_bound(model)
+    return covered or ball.shift is not None
 
 
+@one_blas_thread()
 def _by_quadratic_bound(adversary: RawAdversary, budget: Budget) -> WorstCase:
     """Bracket the worst case of the loss and of each target, by the bound and its attack."""
     data, ball, setting = adversary.data, adversary.ball, adversary.setting

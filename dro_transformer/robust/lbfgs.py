@@ -6,6 +6,7 @@ objectives here are infinite wherever a matrix is not positive definite, so this
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -20,14 +21,24 @@ _ARMIJO = 1e-4
 _LARGE_BLOCK = 2**25 - 2**16  # bytes
 
 
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Set up a descent on small matrices, where more threads are slower and round differently."""
+    import scipy.linalg  # noqa: F401  (it loads a BLAS of its own, which the limit must find)
+    from threadpoolctl import threadpool_limits
+
+    # After freeing one large block, glibc keeps freed memory instead of unmapping it. Otherwise
+    # page faults on the objective's temporary arrays take a third of the time.
+    np.empty(_LARGE_BLOCK, np.uint8)
+    with threadpool_limits(1, "blas"):
+        yield
+
+
 def lbfgs(objective: Objective, point: Floats) -> Iterator[tuple[Floats, float]]:
     """Yield the start and then ever lower points, each with its value, until no step descends.
 
     No step changes a coordinate by more than 1, so the coordinates should be of that size.
     """
-    # After freeing one large block, glibc keeps freed memory instead of unmapping it. Otherwise
-    # page faults on the objective's temporary arrays take a third of the time.
-    np.empty(_LARGE_BLOCK, np.uint8)
     value, gradient = objective(point)
     yield point, value
     history: deque[tuple[Floats, Floats, float]] = deque(maxlen=_MEMORY)

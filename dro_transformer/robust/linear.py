@@ -20,6 +20,7 @@ from dro_transformer.model import (
 )
 from dro_transformer.robust.affine import TOLERANCE, fit_affine
 from dro_transformer.robust.ball import WassersteinBall, ball_record
+from dro_transformer.robust.lbfgs import one_blas_thread
 from dro_transformer.robust.relaxed.raw import RawAdversary, input_units, is_quadratic
 
 FINE_LEVELS = MAX_LEVELS - 1  # odd, so that the middle of the box is a level
@@ -83,6 +84,7 @@ def robust_linear(
     return best_linear(_problem_without_layers(data, **options), ball, budget)
 
 
+@one_blas_thread()
 def best_linear(
     problem: Problem, ball: WassersteinBall, budget: Budget, note: str = ""
 ) -> Solution:
@@ -188,7 +190,7 @@ def from_scikit_learn(estimator: Any, data: Dataset) -> Transformer | None:
         return None
     if hasattr(last, "classes_") or any(type(step).__name__ not in _AFFINE_STEPS for step in steps):
         return None
-    predict, shape = as_predictor(estimator), data.x.shape[1:]
+    predict, shape = as_predictor(estimator, data.input_names), data.x.shape[1:]
 
     def flat(x: Floats) -> Floats:
         return predict(x.reshape(-1, *shape)).reshape(len(x), -1)

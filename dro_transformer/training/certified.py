@@ -31,6 +31,7 @@ from dro_transformer.robust import (
     ball_record,
     best_linear,
     is_linear,
+    one_blas_thread,
 )
 
 _VALIDATION_SHARE = 0.2
@@ -40,6 +41,7 @@ _LEAST_GAIN = 0.05  # of the linear model's validation error
 _NO_BALL = WassersteinBall(0.0, math.inf, 2, "continuous")
 
 
+@one_blas_thread()
 def train_certified(
     problem: Problem,
     ball: WassersteinBall | None,

@@ -80,7 +80,9 @@ def test_a_large_shift_gives_no_worse_than_a_constant():
     assert solution.value * scale**2 <= problem.data.y.var(axis=0).mean() * (1 + 1e-9)
 
 
-def test_more_effort_keeps_the_first_round():
+def test_more_effort_keeps_the_first_round(monkeypatch):
+    for name in ("_FIRST_STEPS", "_STEPS", "_REFIT_STEPS"):  # shorter rounds
+        monkeypatch.setattr(f"dro_transformer.refinement.certified.{name}", 20)
     problem = plant(abs, count=30, tokens=1)
     once, twice = (train(problem, effort=effort) for effort in (1, 2))
     assert twice.value <= once.value

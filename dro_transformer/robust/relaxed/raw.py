@@ -19,11 +19,13 @@ from dro_transformer.layers import clip_to, image, linearize
 from dro_transformer.model import Transformer, network_of, scored_entries, setting_of
 from dro_transformer.robust.affine import affine_worst_case
 from dro_transformer.robust.ball import WassersteinBall, shift_sizes
+from dro_transformer.robust.lbfgs import one_blas_thread
 from dro_transformer.robust.relaxed.increments import Increments, obstacle
 from dro_transformer.robust.relaxed.quadratic import Centres, QuadraticBound
 
 MAX_NUMBERS = 2**26  # samples times variables, which the proof keeps
 _ATTACK_STEPS = 24
+_ATTACK_PATIENCE, _ATTACK_PROGRESS = 4, 1e-3  # steps, and the share of the risk that they must add
 _FAR = 1e30  # a distance in the box from which on the bound is not computed
 _ROUND_OFF = 1e-10  # relative, for the forward pass and the sums
 
@@ -115,6 +117,7 @@ class RawAdversary:
         network = network_of(model, quantized)
         self.network, self.data, self.ball, self._budget = network, data, ball, budget
         setting = self.setting = network.setting
+        setting.loss.require_quadratic("The quadratic bound")
         steps = input_units(ball, model) / setting.inputs.scale
         self.box_radius = (
             ball.radius * float(steps.max()) if steps.any() else 0.0
@@ -263,12 +266,14 @@ class RawAdversary:
         best = moves = spending(start)
         if self.network.constant or not self.transport:
             return best  # the bound's own moves attain it
-        highest = -math.inf
+        values = [-math.inf] * _ATTACK_PATIENCE  # the highest after each step
         for step in range(_ATTACK_STEPS):
             losses, gradient = self._gradient(moves, self._entries(target))
-            if (value := weights @ losses) > highest:
-                best, highest = moves, value
-            if self._budget.seconds_left <= 0:
+            if (value := weights @ losses) > values[-1]:
+                best = moves
+            values.append(max(value, values[-1]))
+            stalled = values[-1] <= (1 + _ATTACK_PROGRESS) * values[-1 - _ATTACK_PATIENCE]
+            if stalled or self._budget.seconds_left <= 0:
                 break
             moves = spending(moves + spending(gradient) * 4 / (1 + step))
         return best
@@ -310,6 +315,7 @@ class DualBounds(NamedTuple):
     ceiling: Callable[[float], float]
 
 
+@one_blas_thread()
 def dual_bounds(
     model: Transformer, ball: WassersteinBall, guide: Dataset | None, data: Dataset, budget: Budget
 ) -> DualBounds:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dro_transformer._support import Budget
-from dro_transformer.refinement.certified import CertifiedDescent, Proposal, Samples
+from dro_transformer.refinement.quadratic import CertifiedDescent, Proposal, Samples
 
 
 @pytest.mark.parametrize(
