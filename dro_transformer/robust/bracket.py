@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
     WORK_LIMIT,
+    Array,
     Budget,
     Floats,
     InputError,
@@ -293,10 +294,11 @@ def dual_upper_bounds(
     network, multipliers = network_of(model, quantized), np.asarray(gammas, np.float64)
     setting = network.setting
     centre = kind_of(ball).centred(setting.to_box(data, clip=False), setting)
+    first: Array
+    copy_of: Array
     first, copy_of = distinct_rows(np.stack([centre.x, centre.y], axis=1))
     if kind_of(ball).listed and setting.linear is not None:  # its distances are of raw samples
-        first = np.arange(len(data))
-        copy_of = first.astype(copy_of.dtype)
+        first = copy_of = np.arange(len(data))
     distinct = Dataset(data.x[first], data.y[first], np.bincount(copy_of, data.weights))
     attack = support_around(distinct, setting, ball).attack(network)
     work = WORK_LIMIT / (10 if quantized else 100) if budget.time_limit is None else math.inf
@@ -324,6 +326,13 @@ def _checked(
         raise InputError(
             f"The base model has no grid, but the ball has support={gridded[0].support!r}. "
             "Give support='continuous'."
+        )
+    if model.linear is not None and any(
+        is_quadratic(ball) and ball.radius > 1e20 for ball in balls
+    ):
+        raise InputError(
+            "A linear path is unbounded, so its worst case at so large a radius is too. Give a "
+            "radius of at most 1e20."
         )
     return network_of(model, bool(quantized)), by_names(data, model.input_names, model.target_names)
 
@@ -420,7 +429,9 @@ def _better_of(quadratic: WorstCase, other: WorstCase) -> WorstCase:
     own_ball = quadratic.ball.shift is None
     harmful = other if own_ball and other.lower >= quadratic.lower * (1 - 1e-12) else quadratic
     upper = min(quadratic.upper, other.upper)
-    status = other.status if own_ball or other.status != "optimal" else "bracketed"
+    status = (
+        other.status if own_ball or other.status not in ("optimal", "gap_reached") else "bracketed"
+    )
     curve = harmful.curve.copy()
     curve[2] = np.minimum(curve[2], upper)
     return replace(

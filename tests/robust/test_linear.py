@@ -116,3 +116,20 @@ def test_a_model_that_is_not_affine_is_refused(estimator):
 def test_another_ball_is_refused():
     with pytest.raises(dt.InputError, match="order 2"):
         dt.robust_linear(samples(0), dt.WassersteinBall(0.1))
+
+
+@pytest.mark.parametrize("offset", [1e7, 1.7e9])
+@pytest.mark.parametrize("seed", range(3))
+def test_readings_far_from_zero_keep_true_bounds(seed, offset):
+    z, noise = np.random.default_rng(seed).normal(size=(2, 30, 1, 1))
+    ball = dt.WassersteinBall.from_shift(0.01)
+    near, far = (dt.Dataset(z + zero, z + 0.01 * noise) for zero in (0, offset))
+    worst = dt.worst_case(dt.robust_linear(far, ball).model, far, ball)
+    assert worst.lower <= worst.upper == pytest.approx(dt.robust_linear(near, ball).value, rel=0.01)
+
+
+def test_an_infinite_radius_is_refused():
+    data, ball = samples(0), dt.WassersteinBall(0.1, math.inf, 2, "continuous")
+    model = dt.robust_linear(data, ball).model
+    with pytest.raises(dt.InputError, match="unbounded"):
+        dt.worst_case(model, data, dt.WassersteinBall(math.inf, math.inf, 2, "continuous"))

@@ -180,3 +180,18 @@ def test_attention_that_reads_tokens_gets_another_bound():
     assert worst.lower <= worst.upper == pytest.approx(same.upper)
     with pytest.raises(dt.InputError, match="attention depends on the tokens"):
         dual_bounds(model, ball, data, data, Budget())
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_targets_move_although_no_input_can(order):
+    data = dt.Dataset([[[0.0]]], [[[0.0]]])
+    model = dt.Problem(data, dt.ActionSet(V=[[[1.0]]]), 1, movable=[False]).model([0])
+    worst = dt.worst_case(model, data, dt.WassersteinBall(0.5, 1.0, order, "continuous"))
+    assert worst.upper == pytest.approx(0.25 if order == 2 else 0.5)
+
+
+def test_a_shift_is_refused_where_tokens_change_position():
+    data = dt.Dataset([[[0.5], [-0.5]]], [[[-0.5], [0.5]]])
+    model = dt.Problem(data, dt.ActionSet(V=[[[1.0]]]), 1, position_weight=0).model([0])
+    with pytest.raises(dt.InputError, match="matched by position"):
+        dt.worst_case(model, data, replace(dt.WassersteinBall.from_shift(1), radius=0))

@@ -54,7 +54,7 @@ class Multipliers:
     residuals, slopes, theta : ndarray, shapes (samples, scored entries) and (samples, units)
         ``r``, ``s`` and ``θ``.
     rounding : float
-        The most that the grid can add to the root of a loss.
+        The most that the grid and round-off can add to the root of a loss.
     """
 
     A: Any = field(repr=False)
@@ -118,10 +118,14 @@ class RawAdversary:
         self.network, self.data, self.ball, self._budget = network, data, ball, budget
         setting = self.setting = network.setting
         setting.loss.require_quadratic("The quadratic bound")
+        if not setting.matched or setting.resolution % setting.tokens:
+            raise InputError(
+                "A shift needs tokens of equal mass that are matched by position. Leave out the "
+                "model's position_weight and resolution, or give a ball with a radius."
+            )
         steps = input_units(ball, model) / setting.inputs.scale
-        self.box_radius = (
-            ball.radius * float(steps.max()) if steps.any() else 0.0
-        )  # of the least ball that holds this one
+        self._box_unit = 1.0 if ball.shift is None else float(steps.max())
+        self.box_radius = ball.radius * self._box_unit  # of the least ball in the box that holds it
         self._steps = steps / (steps.max() or 1.0)
         self.unit = self._steps * setting.inputs.scale
         self.transport = setting.tokens * min(self._root_mean_square(), _FAR) ** 2
@@ -166,8 +170,16 @@ class RawAdversary:
         return np.asarray(self._scored & own)
 
     def rounding(self, target: int | None = None) -> float:
-        """The most that the grid adds to the root of a loss."""
-        return float(np.linalg.norm(self.increments.rounding[self._entries(target).any(axis=0)]))
+        """The most that the grid, and round-off in sums of large readings, add to a loss's root."""
+        setting, sizes = self.setting, abs(self.data.y).max(axis=0)
+        if setting.linear is not None:
+            (B, c), x = setting.linear, abs(self.data.x).max(axis=0).ravel()
+            sizes = sizes + ((np.count_nonzero(B, axis=1) + 2) * (abs(B) @ x + abs(c))).reshape(
+                sizes.shape
+            )
+        round_off = 4 * np.finfo(float).eps * sizes.max(axis=0) / setting.targets.scale
+        errors = self.increments.rounding + round_off
+        return float(np.linalg.norm(errors[self._entries(target).any(axis=0)]))
 
     def prove(self, target: int | None = None) -> Proof:
         """Return the quadratic bound, in the units of the box. It is infinite if not `covered`."""
@@ -257,11 +269,12 @@ class RawAdversary:
 
         def spending(moves: Floats) -> Floats:
             """Scale moves so that they spend the whole budget."""
-            moves = moves / (abs(moves).max() or 1.0)
+            moves = moves * (weights > 0)[:, None, None]
+            moves /= abs(moves).max() or 1.0
             spent = weights @ (moves**2).sum(axis=(1, 2))
             return moves * math.sqrt(self.transport / spent) if spent else 0 * moves
 
-        if start is None or not start.any():
+        if start is None or not start[weights > 0].any():
             start = moving * np.random.default_rng(0).normal(size=self.data.x.shape)
         best = moves = spending(start)
         if self.network.constant or not self.transport:
@@ -300,7 +313,7 @@ class RawAdversary:
     def distances(self, moves: Floats) -> Floats:
         """Return how far each sample moved, in the units of the ball's radius."""
         lengths = np.sqrt((moves**2).sum(axis=(1, 2)) / self.setting.tokens)
-        return np.asarray(lengths * (self.ball.radius / self.box_radius if self.box_radius else 0))
+        return np.asarray(lengths / self._box_unit)
 
 
 class DualBounds(NamedTuple):
