@@ -11,7 +11,7 @@ from dro_transformer._support import Bools, Floats, Ints, PathLike, atomic_write
 from dro_transformer.data import Dataset, arrangement_of
 from dro_transformer.model import Transformer, network_of, setting_of
 from dro_transformer.report.text import scored_targets
-from dro_transformer.robust import WorstCase, kind_of, shift_sizes, worst_case_path
+from dro_transformer.robust import WorstCase, is_linear, kind_of, shift_sizes, worst_case_path
 from dro_transformer.studies import Comparison, Repeats, Result, worst_rmse
 from dro_transformer.tables import names_or_numbers
 
@@ -54,7 +54,12 @@ _SAMPLES_DRAWN, _COORDINATES_DRAWN, _LABEL_LENGTH = 4, 3, 24
 _STEPS_DRAWN = 100
 _MULTIPLES = (0.0, 0.5, 1.0, 2.0)  # of the shift
 _PAGE_PANEL = (5.4, 3.0)  # inches, which a phone can still show
-_LEGEND_BELOW: dict[str, Any] = {"loc": "outside lower center", "ncols": 2, "frameon": False}
+_LEGEND_BELOW: dict[str, Any] = {
+    "loc": "outside lower center",
+    "ncols": 2,
+    "frameon": False,
+    "fontsize": "small",
+}
 
 
 def literal(text: str) -> str:
@@ -71,9 +76,9 @@ def plot_forecasts(comparison: Comparison) -> "Figure":
     targets = np.flatnonzero(problem.scored)[:_COORDINATES_DRAWN]
     figure, axes = new_figure(len(targets), panel=_PAGE_PANEL)
     curves = {"truth": data.y[rows]}
-    for row in _leading_rows(comparison):
+    for row in reversed(_leading_rows(comparison)):  # the recommended one is drawn on top
         if row.model is not None:
-            curves[row.name] = network_of(row.model).predict(data.x[rows], quiet=True)
+            curves[_label(row)] = network_of(row.model).predict(data.x[rows], quiet=True)
     # A window is labelled with the time of its first input, which names that step of its series.
     times = {} if data.starts is None else dict(zip(data.starts, data.labels or (), strict=False))
     for ax, target, name in zip(axes, targets, scored_targets(problem), strict=False):
@@ -87,6 +92,11 @@ def plot_forecasts(comparison: Comparison) -> "Figure":
             ax.set_xlabel("")
     figure.legend(*axes[0].get_legend_handles_labels(), **_LEGEND_BELOW)
     return figure
+
+
+def _label(row: Result) -> str:
+    """Return a row's name, and say if its training returned a linear model."""
+    return row.name + " (linear)" * bool(row.solution and is_linear(row.solution.model))
 
 
 def _stretch(data: Dataset, tokens: Ints) -> tuple[Ints, Ints]:
@@ -137,7 +147,7 @@ def plot_shift(comparison: Comparison) -> "Figure":
     rows = [(row, row.model) for row in comparison.rows if row.model and row.name != "mean"]
     for row, model in rows:
         bounds = np.array([worst_rmse(w, model)[1] for w in worst_case_path(model, data, balls)])
-        style = {"linestyle": "-" if row.solution else "--", "markersize": 4, "label": row.name}
+        style = {"linestyle": "-" if row.solution else "--", "markersize": 4, "label": _label(row)}
         for ax, curve in zip(axes, bounds.T, strict=False):
             ax.plot(np.multiply(_MULTIPLES, sizes[moved[0]]), curve, **style)
     first = literal(names_or_numbers(problem.input_names, "x", len(sizes))[moved[0]])

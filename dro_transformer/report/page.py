@@ -132,7 +132,7 @@ def write_report(
         parts += _attack_and_flow(folder, comparison)
     parts += [*_certificate(folder, _featured(comparison)), *_settings(record)]
     title = "Which model to use" if comparison.shift else "Robust against empirical"
-    write_text(folder / "report.html", page(f"{title}: {name}", parts))
+    write_text(folder / "report.html", page(f"{title}: {Path(name).name}", parts))
     record["files"] = sorted({"results.json", *(path.name for path in earlier_results(folder))})
     write_text(folder / "results.json", to_json(record) + "\n")
 

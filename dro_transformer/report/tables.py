@@ -129,7 +129,8 @@ def recommendation(comparison: Comparison) -> list[str]:
         )
     if "test" not in comparison.test_sets or best.certificate is None:
         return [choice]
-    return [choice, *certificate_summary(best.certificate)[:1]]
+    pooled = "All targets pooled, each in its own units. " * (len(best.scores.rmse["test"]) > 1)
+    return [choice, pooled + certificate_summary(best.certificate)[0]]
 
 
 def _fell_back(row: Result) -> bool:
