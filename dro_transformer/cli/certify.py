@@ -172,7 +172,8 @@ def _saved(
     if given := given_options(options):
         raise InputError(f"{path} is trained already. Leave out {flag(given[0])}.")
     model = Transformer.load(path)
-    data, dense = None, model.linear is not None
+    training = model.provenance.training
+    data, dense = None, training is not None and training.shift is not None  # as train read it
     holdout = None if source.test is None else table.read(source.test, model)
     if source.task is not None or source.holdout is not None:
         # The task or the split is made again, as train made it from the same options.

@@ -27,21 +27,13 @@ from dro_transformer._support import (
 from dro_transformer.cli.console import note, print_json, print_text, seconds_taken
 from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset, Scaling, arrangement_of, shown_targets
+from dro_transformer.data import Dataset, Scaling, arrangement_of, plain, shown_targets
 from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall
 from dro_transformer.search import estimate as estimate_search
 from dro_transformer.studies import TASKS, stamp, unit_shift
-from dro_transformer.tables import (
-    Inputs,
-    Layout,
-    Reading,
-    Trained,
-    names_or_numbers,
-    plain,
-    read_source,
-)
+from dro_transformer.tables import Inputs, Layout, Reading, Trained, names_or_numbers, read_source
 from dro_transformer.training import default_problem
 
 TASK_HELP = f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."

@@ -1,5 +1,6 @@
 """From the options of `train` and `compare` to a problem, its test data and its balls."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -114,7 +115,8 @@ class Study:
     @property
     def _of_search(self) -> list[str]:
         """The given options that ask for the exact search."""
-        return [*self.model.of_search, *self.adversary.of_search, *self.search.of_search]
+        given = [*self.model.of_search, *self.adversary.of_search, *self.search.of_search]
+        return given + ["radius"] * (math.inf in self.radii)  # only the box bounds such a ball
 
     def task(self, seed: int) -> Task:
         """Return the problem, the test sets and the balls of one seed."""

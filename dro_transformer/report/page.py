@@ -166,6 +166,8 @@ def _answer(folder: Path, comparison: Comparison) -> Iterator[str]:
     centre = "test" if "test" in comparison.test_sets else "training"
     text = f"The best Transformer and the best baseline, on the last of the {centre} data."
     yield _saved_figure(folder / "forecasts", figures.plot_forecasts(comparison), text)
+    if len(comparison.results) == 1:  # there is no radius but 0
+        return
     yield element("h2", "Error against the size of the shift")
     text = f"No shift of that size gives a model a larger error on the {centre} samples."
     yield _saved_figure(folder / "shift", figures.plot_shift(comparison), text)

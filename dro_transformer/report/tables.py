@@ -60,7 +60,8 @@ class TextTable:
             for row in (self.columns, *self.rows)
         )
         begin = rf"\begin{{tabular}}{{l{'r' * (len(self.columns) - 1)}}}"
-        lines = [f"% {self.title}", begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+        comment = " ".join(["%", *self.title.split()])  # a name in it may hold a line break
+        lines = [comment, begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
         return "\n".join([*lines, r"\end{tabular}", ""])
 
 

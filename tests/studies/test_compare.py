@@ -144,8 +144,9 @@ def test_resplits_widen_the_intervals(repeats):
     assert after.high - after.low == pytest.approx((before.high - before.low) * math.sqrt(8 / 3))
 
 
-def test_repeats_on_a_cluster_give_the_same_numbers(repeats):
+def test_repeats_on_a_cluster_give_the_same_numbers_and_end_if_its_workers_do(repeats, monkeypatch):
     distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr("dro_transformer._support.budget._LOST_SECONDS", 0.2)
     options = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(
@@ -154,6 +155,13 @@ def test_repeats_on_a_cluster_give_the_same_numbers(repeats):
         distributed.Client(cluster) as client,
     ):
         remote = dt.compare_repeats(SMALL, range(2), client=client)
+
+        def lose_workers(seed):
+            client.retire_workers(list(client.nthreads()))
+            return SMALL(seed)
+
+        with pytest.raises(dt.InputError, match="workers"):
+            dt.compare_repeats(lose_workers, range(2), client=client)
     assert remote.risks("shifted").tolist() == repeats.risks("shifted")[:2].tolist()
 
 
