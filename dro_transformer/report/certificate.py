@@ -156,8 +156,9 @@ def _headline(certificate: Certificate) -> str:
 def _describe_shifts(ball: WassersteinBall) -> str:
     """Say which shifts of the true law the routes under shift cover."""
     if ball.shift is not None:
+        times = "" if ball.radius == 1 else f"{ball.radius:g} times "
         return (
-            f"A shift moves the inputs of the true law by up to {ball.radius:g} times "
+            f"A shift moves the inputs of the true law by up to {times}"
             f"{ball_record(ball)['shift']} in their own units, in root mean square."
         )
     shifts = (

@@ -170,8 +170,8 @@ def describe_intervals(model: Transformer, coverage: float) -> str:
         f"held {100 * coverage:.10g}% of the targets of {count:,} held-out windows: that is "
         "measured, not proved"
         if calibration.windows
-        else f"hold each new target with probability {coverage:g}, if it comes from the law of the "
-        f"{count:,} held-out samples"
+        else f"hold each new target with probability {coverage:g} or more, if it comes from the "
+        f"law of the {count:,} held-out samples"
     )
     if shift is None:
         return f"The intervals {promise}. They allow for no shift."

@@ -231,12 +231,13 @@ class _Run:
                 **fit_baselines(self.problem, self.shift or self.path[0], budget.share(0.3)),
                 **(design.references or {}),
             }
+            rows = self._rows(solutions, others, chosen)
             if design.baseline:
-                limit, progress = budget.share(1 / 3).time_limit, budget.progress
-                others["Adam"] = train_by_gradient(
+                limit, progress = budget.share(0.7).time_limit, budget.progress
+                adam = train_by_gradient(
                     self.problem, rng=adam_rng, time_limit=limit, progress=progress
                 )
-            rows = self._rows(solutions, others, chosen)
+                rows.append(self._row("Adam", adam))
         comparison = Comparison(
             problem=self.problem if self.shift else solutions[0].problem,
             rows=tuple(replace(row, validation_rmse=errors.get(row.name)) for row in rows),
@@ -313,7 +314,8 @@ class _Run:
     ) -> list[Result]:
         """Return the rows of the solutions, with all that is proved of them, and of the others."""
         problem, path, empirical, rows = self.problem, self.path, solutions[0], []
-        attacks = worst_cases(empirical.model, problem.data, path, self.budget.share(0.4))
+        budget = self.budget.share(0.1 if self.shift else 0.4)  # a shift's rows need the rest
+        attacks = worst_cases(empirical.model, problem.data, path, budget)
         for place, (ball, attack) in enumerate(zip(path, attacks, strict=True)):
             floor = transformer_floor(problem, ball, self.budget, 1 / (len(path) - place))
             solution = solutions[place]
