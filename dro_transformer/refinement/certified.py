@@ -7,7 +7,7 @@ from numpy.random import Generator
 
 from dro_transformer._support import Budget, Floats, InputError
 from dro_transformer.control import Problem, Solution
-from dro_transformer.layers import ActionSet
+from dro_transformer.layers import ActionSet, Weights
 from dro_transformer.model import Transformer, network_of, scored_entries, setting_of
 from dro_transformer.refinement.quadratic import (
     SEGMENT,
@@ -181,15 +181,8 @@ class MixingProposer:
         if model.linear is None or len(model.weights) != 2 or not biased:
             raise InputError("The start is not a model of certified training.")
         hidden, targets = self._descent.width, setting.target_dim
-        layers = [
-            MixingLayer(
-                W[:rows, :-1], A[:-1, :columns], b[:-1], V[:, :rows, :columns], one.position_bias
-            )
-            for one, rows, columns in zip(
-                model.weights, (hidden, targets), (setting.input_dim, hidden), strict=True
-            )
-            for W, A, b, _, _, V in [one]
-        ]
+        shapes = (hidden, setting.input_dim), (targets, hidden)
+        layers = [_mixing_layer(w, *shape) for w, shape in zip(model.weights, shapes, strict=True)]
         x_zero, x_step = (part[: setting.input_dim] for part in self._path_units()[:2])
         zero = theirs.grid.low[: len(x_zero)] + (x_zero - theirs.inputs.low) / theirs.inputs.scale
         first, offset = _with_inputs(layers[0], x_step / theirs.inputs.scale, zero)
@@ -201,6 +194,13 @@ class MixingProposer:
         B, c = self._standardized_path(model)
         layers = [_with_outputs(first, 1 / step), _with_outputs(second, scale)]
         return Proposal(tuple(layers), B, c + np.tile(offset, setting.tokens))
+
+
+def _mixing_layer(weights: Weights, rows: int, columns: int) -> MixingLayer:
+    """Undo `_action` for a layer of this shape, without its constant unit."""
+    (W, A, b, _, _, V), bias = weights, weights.position_bias
+    assert bias is not None
+    return MixingLayer(W[:rows, :-1], A[:-1, :columns], b[:-1], V[:, :rows, :columns], bias)
 
 
 def _with_inputs(layer: MixingLayer, step: Floats, zero: Floats) -> tuple[MixingLayer, Floats]:

@@ -94,8 +94,7 @@ def fit_affine(
         return AffineFit(B, y_mean, size**2)
     peak = abs(inputs).max(axis=0)
     spread = peak * np.linalg.norm(inputs / peak, axis=0)
-    # The triangular factor has the second moments of the samples, in fewer rows.
-    rows = np.linalg.qr(np.hstack([inputs / spread, targets / size]), mode="r")
+    rows = _triangular(np.hstack([inputs / spread, targets / size]))
     count = len(spread)
     moments = _Moments(
         rows[:, :count], rows[:, count:], units[varying] / spread, allowed[:, varying]
@@ -112,7 +111,7 @@ def whitening(x: Floats, units: Floats, outputs: int) -> Floats:
     and a block triangular ``Z`` gives a block triangular ``B``.
     """
     noise = np.diag(units / np.sqrt(min(outputs, len(units))) + _RIDGE)
-    upper = np.linalg.qr(np.vstack([x, noise]), mode="r")
+    upper = _triangular(np.vstack([x, noise]))
     return np.asarray(solve_triangular(upper, np.eye(len(units))).T)
 
 
@@ -195,6 +194,11 @@ def _least_squares_error(x: Floats, y: Floats, allowed: Bools, units: Floats) ->
     """
     noise = np.diag(units * np.sqrt(_JITTER / len(units)))
     law = np.block([[x, y], [noise, np.zeros((len(units), y.shape[1]))]])
-    rotated = np.linalg.qr(law, mode="r")[:, x.shape[1] :]
+    rotated = _triangular(law)[:, x.shape[1] :]
     unexplained = np.arange(len(rotated))[:, None] >= allowed.sum(axis=1)
     return float((rotated[unexplained] ** 2).sum())
+
+
+def _triangular(rows: Floats) -> Floats:
+    """Return the factor ``R`` of a QR decomposition, which has the rows' second moments."""
+    return np.asarray(np.linalg.qr(rows, mode="r"))

@@ -282,7 +282,7 @@ class RawAdversary:
         values = [-math.inf] * _ATTACK_PATIENCE  # the highest after each step
         for step in range(_ATTACK_STEPS):
             losses, gradient = self._gradient(moves, self._entries(target))
-            if (value := weights @ losses) > values[-1]:
+            if (value := float(weights @ losses)) > values[-1]:
                 best = moves
             values.append(max(value, values[-1]))
             stalled = values[-1] <= (1 + _ATTACK_PROGRESS) * values[-1 - _ATTACK_PATIENCE]
