@@ -26,10 +26,11 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
+  - choosing.md
   - How to:
       - own-data.md
-      - choosing.md
-      - filter.md
+      - shifts.md
+      - models.md
       - robust.md
       - floor.md
       - certificates.md
@@ -41,21 +42,22 @@ nav:
       - reference.md
       - glossary.md
       - limits.md
+      - formats.md
       - architecture.md
   - Theory:
       - theory/control.md
       - theory/robust.md
+      - theory/quadratic.md
       - theory/tokenwise.md
       - theory/floor.md
       - theory/guarantees.md
       - theory/ecct.md
   - Results:
       - results/index.md
+      - results/certified.md
+      - results/comparison.md
       - results/search.md
       - results/robust.md
-      - results/long-sequences.md
-      - results/floor.md
-      - results/comparison.md
       - results/certificates.md
       - results/fit.md
       - results/ecct.md

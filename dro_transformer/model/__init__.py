@@ -18,7 +18,14 @@ from dro_transformer.model.network import (
     scored_entries,
     squared_errors,
 )
-from dro_transformer.model.setting import HasSetting, Setting, Units, setting_of, token_dim
+from dro_transformer.model.setting import (
+    MAX_WIDTH,
+    HasSetting,
+    Setting,
+    Units,
+    setting_of,
+    token_dim,
+)
 from dro_transformer.model.transformer import (
     Transformer,
     having_seen,

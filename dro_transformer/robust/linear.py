@@ -157,7 +157,7 @@ def with_linear_path(
         movable=setting.movable[: setting.input_dim],
         causal=setting.causal,
         scored_tokens=problem.scored_tokens,
-        width=width,
+        width=width if width > own else None,
         linear=(B, c),
     )
 

@@ -23,7 +23,7 @@ from dro_transformer._support import (
 )
 from dro_transformer.control import Interrupted, Outcome, Problem, Solution, make_solution
 from dro_transformer.data import Dataset, split
-from dro_transformer.model import Status, Transformer, having_seen, with_provenance
+from dro_transformer.model import MAX_WIDTH, Status, Transformer, having_seen, with_provenance
 from dro_transformer.refinement import MixingProposer
 from dro_transformer.robust import (
     RawAdversary,
@@ -69,6 +69,8 @@ def train_certified(
             note = "it was the start"
         elif not effort:
             note = "the effort is 0"
+        elif linear.problem.width > MAX_WIDTH:
+            note = f"a Transformer takes at most {MAX_WIDTH} columns"
         elif start is None and validation is None and len(problem.data) < _LEAST_SAMPLES:
             note = f"fewer than {_LEAST_SAMPLES} samples cannot show that a Transformer is better"
         else:
