@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from dro_transformer._support import Progress, ProgressCallback, to_json
+from dro_transformer.data import printable as printable_line
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
 Verbose = Annotated[
@@ -30,12 +31,11 @@ INTERRUPTED = 130  # the exit status after Ctrl-C
 _WRAPPER = TextWrapper(100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 _SECONDS_BETWEEN_LINES = 10.0
 _HUGE = 10_000  # columns and lines
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) != "\n"}
 
 
 def printable(text: str) -> str:
     """Spell out the control characters in a user's names, which a terminal would obey."""
-    return text.translate(_CONTROLS)
+    return "\n".join(map(printable_line, text.split("\n")))
 
 
 def print_json(result: dict[str, Any]) -> None:

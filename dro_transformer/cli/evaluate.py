@@ -103,7 +103,8 @@ def evaluate(
     scenarios = adversary.scenario_file
     if under_shift := adversary.shift is not None or model.linear is not None:
         usual = WassersteinBall.from_shift(1.0)
-    balls = adversary.balls(usual, radii, model, scenarios and table.read(scenarios, model))
+    listed = None if scenarios is None else table.read(scenarios, model)
+    balls = adversary.balls(usual, radii, model, listed)
     under_shift &= not adversary.of_search
     inputs = file, data, scenarios
     destination = None if out is None else Destination(out, overwrite, inputs, _result_files)
@@ -129,8 +130,8 @@ def evaluate(
     def write(folder: Path) -> None:
         for worst in attacks:
             _write_law(folder / f"worst-case-{worst.ball.radius:.15g}", model, centre, worst)
-        listed = {"files": sorted({_RESULTS, *(path.name for path in folder.glob("*"))})}
-        write_text(folder / _RESULTS, to_json(record | listed) + "\n")
+        files = {"files": sorted({_RESULTS, *(path.name for path in folder.glob("*"))})}
+        write_text(folder / _RESULTS, to_json(record | files) + "\n")
 
     with nullcontext() if destination is None else destination.saved(write):
         if json:

@@ -134,6 +134,7 @@ def require_shape(data: Dataset, source: object, model: Transformer) -> None:
 
 
 def require_one_source(task: str | None, data: Path | None) -> None:
+    """Refuse anything but exactly one of --task and --data."""
     if (task is None) == (data is None):
         raise InputError(f"Give either --data FILE or --task NAME. The tasks are {TASK_HELP}")
 
@@ -301,14 +302,17 @@ class ModelOptions:
 
     @property
     def _heads(self) -> int:
+        """The heads of attention, by default 1."""
         return 1 if self.heads is None else self.heads
 
     @property
     def _depth(self) -> int | None:
+        """The layers that were given or, for a lattice, by default 1."""
         return 1 if self.layers is None and self.lattice is not None else self.layers
 
     @property
     def _levels(self) -> list[float] | None:
+        """The numbers of --levels, if it was given."""
         return None if self.levels is None else _numbers(self.levels, "--levels").tolist()
 
 
@@ -337,6 +341,7 @@ class BallOptions:
 
     @property
     def scenario_file(self) -> Path | None:
+        """The data file that --support names, if it names one."""
         if self.support is None or self.support in SUPPORTS:
             return None
         if not (file := Path(str(self.support))).exists():
@@ -368,10 +373,10 @@ class BallOptions:
         if usual.shift is not None and not self.of_search:
             usual = unit_shift(subject)
         else:
-            given = {name: getattr(self, name) for name in given_options(self)}
-            usual = replace(
-                usual, shift=None, **given | ({"support": scenarios} if scenarios else {})
-            )
+            given: dict[str, Any] = {name: getattr(self, name) for name in given_options(self)}
+            if scenarios is not None:
+                given["support"] = scenarios
+            usual = replace(usual, shift=None, **given)
         return [replace(usual, radius=radius) for radius in dict.fromkeys(radii)]
 
 
@@ -381,6 +386,7 @@ def given_options(group: object) -> list[str]:
 
 
 def flag(name: str) -> str:
+    """Return the flag of an option, as ``--time-limit`` for ``time_limit``."""
     return f"--{name.replace('_', '-')}"
 
 
@@ -401,6 +407,7 @@ def _parse_shift(text: str, subject: Problem | Transformer) -> float | list[floa
 
 
 def radius_option(text: str, default: str) -> Any:
+    """Return the option --radius, with a help text and the default to show."""
     return _ball(text, "--radius", metavar="RADIUS", show_default=default)
 
 
@@ -506,6 +513,7 @@ class SearchOptions:
         return names + ["effort"] * (self.effort == 0)
 
     def budget(self, progress: ProgressCallback | None = None) -> Budget:
+        """Return the command's budget with these options."""
         names = ("gap", "checkpoint", "device")
         return command_budget(
             self.time_limit,
@@ -517,6 +525,7 @@ class SearchOptions:
         )
 
     def print_estimate(self, problem: Problem, description: str, json: bool) -> None:
+        """Print the size of the search and its estimated time, for --dry-run."""
         estimate = estimate_search(problem, threads=self.threads)
         if json:
             print_json(stamp("estimate") | asdict(estimate))

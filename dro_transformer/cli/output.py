@@ -38,6 +38,7 @@ Write = Callable[[Path], object]
 
 
 def _alone(path: Path) -> list[Path]:
+    """Return the files of a result that is a single file."""
     return [path]
 
 
@@ -91,6 +92,7 @@ class Destination:
             raise fault or InputError(f"Another run has written {self._path}. Saved {place}.")
 
     def save(self, write: Write) -> None:
+        """Save a result, or raise an `InputError` that says what became of it."""
         with self.saved(write):
             pass
 
@@ -112,14 +114,17 @@ class ModelFiles:
             require_memory(size, "The hold-out's file", remedy, limit=MAX_FILE_BYTES)
 
     def at(self, path: Path) -> list[Path]:
+        """Return the files for a model at `path`, the model's own first."""
         return [path] if self.holdout is None else [path, path.with_suffix(".holdout.npz")]
 
     def write(self, model: Transformer, path: Path) -> None:
+        """Write the model, and the hold-out set if there is one."""
         model.save(path)
         if self.holdout is not None:
             write_dataset(self.at(path)[1], self.holdout)
 
     def describe(self, path: Path) -> str:
+        """Name the files for a message."""
         return ", and the hold-out as ".join(map(str, self.at(path)))
 
 

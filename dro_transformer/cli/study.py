@@ -180,7 +180,8 @@ class Study:
         kind = usual[0] if self.under_shift else replace(usual[0], shift=None)
         radii = self.radii or [ball.radius for ball in usual if self.adversary.shift is None]
         file = self.adversary.scenario_file
-        return tuple(self.adversary.balls(kind, radii, problem, file and self.table.read(file)))
+        scenarios = None if file is None else self.table.read(file)
+        return tuple(self.adversary.balls(kind, radii, problem, scenarios))
 
 
 def _dropped(repeat: int) -> float:

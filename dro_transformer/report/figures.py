@@ -111,9 +111,10 @@ def _stretch(data: Dataset, tokens: Ints) -> tuple[Ints, Ints]:
         return rows, np.arange(len(rows))[:, None] * (span + (span > 1)) + tokens
     series = np.array(data.series or [""] * len(data))
     chosen: list[int] = []
-    for row in sorted(np.flatnonzero(series == series[-1]), key=lambda row: -data.starts[row]):  # type: ignore[index]
+    own = np.flatnonzero(series == series[-1])
+    for row in own[np.argsort(-data.starts[own])]:
         if len(chosen) < most and (not chosen or data.starts[row] + span <= data.starts[chosen[0]]):
-            chosen.insert(0, row)
+            chosen.insert(0, int(row))
     horizon = arrangement_of(data).horizon
     first = data.starts[chosen] + (length if horizon is None else horizon)
     return np.array(chosen), first[:, None] + tokens

@@ -67,6 +67,7 @@ def page(title: str, parts: Iterable[str]) -> str:
 
 
 def element(tag: str, text: str) -> str:
+    """Return text inside one HTML tag."""
     return f"<{tag}>{escape(text)}</{tag}>"
 
 

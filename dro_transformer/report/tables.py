@@ -210,6 +210,7 @@ def repeats_table(repeats: Repeats) -> TextTable:
 
 
 def detail_tables(comparison: Comparison) -> list[TextTable]:
+    """Return the risks in the box, and the errors with their certificates."""
     return [risk_table(comparison), error_table(comparison)]
 
 
@@ -264,4 +265,5 @@ def _mean_square(errors: tuple[float, ...]) -> float:
 
 
 def _plus_minus(interval: Interval) -> str:
+    """Write an interval as its mean and half its width."""
     return f"{interval.mean:+.4f} +- {interval.high - interval.mean:.4f}"

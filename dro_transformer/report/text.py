@@ -58,6 +58,7 @@ def floor_cells(floor: Floor | None, solution: Solution) -> list[str]:
 
 
 def describe_floor_class(floor: Floor) -> str:
+    """Say which functions a floor holds for."""
     return (
         "No weights, depth or width bring the worst case below the floor: it holds for "
         f"{floor.description}."
@@ -65,6 +66,7 @@ def describe_floor_class(floor: Floor) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, in the plural if need be."""
     return f"{format_count(count)} {noun}{'' if count == 1 else 's'}"
 
 
@@ -77,6 +79,7 @@ def describe_data(data: Dataset) -> str:
 
 
 def describe_problem(name: str, problem: Problem, test_sets: dict[str, Dataset]) -> str:
+    """Say what is trained on, and how large the test sets are."""
     tests = ", ".join(f"{len(data):,} {name}" for name, data in test_sets.items())
     return f"{name}: training on {describe_data(problem.data)}{f'; {tests}' if tests else ''}."
 

@@ -366,7 +366,7 @@ class _Run:
             scores=scores,
             worst=worst,
             certificate=certificate,
-            solution=solution and model and replace(solution, model=model),
+            solution=replace(solution, model=model) if solution and model else None,
         )
 
     def _name(self, ball: WassersteinBall) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -93,7 +94,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the row as plain values."""
-        record = {"name": self.name, "linear": self.model and is_linear(self.model)}
+        record: dict[str, Any] = {"name": self.name, "linear": self.model and is_linear(self.model)}
         record |= self.scores.to_dict() | rmse_record(self.worst, self.model)
         record |= {"validation_rmse": self.validation_rmse}
         if self.solution and self.empirical_worst:
@@ -179,12 +180,14 @@ def score(
     model: Transformer | Predictor, datasets: Mapping[str, Dataset], setting: Setting | None = None
 ) -> Scores:
     """Measure a model's errors. With a `setting`, the risk is that of its outputs on that grid."""
-    network = network_of(model) if isinstance(model, Transformer) else None
-    own = setting or (network and network.setting)
-    assert own is not None
+    if isinstance(model, Transformer):
+        own, predict = setting or setting_of(model), partial(network_of(model).predict, quiet=True)
+    else:
+        assert setting is not None
+        own, predict = setting, partial(model)
     risk, rmse = {}, {}
     for name, data in datasets.items():
-        outputs = network.predict(data.x, quiet=True) if network else model(data.x)  # type: ignore[operator]
+        outputs = predict(data.x)
         pairs = (own.to_box(Dataset(data.x, y), quiet=True) for y in (outputs, data.y))
         risk[name] = float(data.weights @ own.loss(*(own.layer.settle(law.y) for law in pairs)))
         errors = (outputs - data.y)[..., own.scored[: own.target_dim]]
@@ -216,6 +219,7 @@ def stamp(kind: str) -> dict[str, Any]:
 
 
 def problem_record(problem: Problem) -> dict[str, Any]:
+    """Return a problem's sizes and setting as plain values."""
     return {
         "samples": len(problem.data),
         "layers": problem.layers,
@@ -226,11 +230,13 @@ def problem_record(problem: Problem) -> dict[str, Any]:
 
 
 def solution_record(solution: Solution) -> dict[str, Any]:
+    """Return a solution's policy, bounds and effort as plain values."""
     names = ("radius", "policy", "status", "lower_bound", "own_lower_bound", "value")
     return {name: getattr(solution, name) for name in (*names, "attacked", "seconds")}
 
 
 def floor_record(floor: Floor | None, solution: Solution) -> dict[str, Any]:
+    """Return a floor, and a solution's ratio to it, as plain values."""
     return {
         "floor": floor and floor.value,
         "floor_ratio": floor_ratio(floor, solution),
@@ -247,6 +253,7 @@ def certificate_record(certificate: Certificate) -> dict[str, Any]:
 
 
 def worst_case_record(worst: WorstCase) -> dict[str, Any]:
+    """Return the bounds on a worst-case risk as plain values."""
     return {"lower": worst.lower, "upper": worst.upper, "status": worst.status}
 
 

@@ -96,6 +96,7 @@ class Repeats:
         }
 
     def _mean_risk(self, baseline: str, name: str) -> float:
+        """Return a baseline's risk on the dataset `name`, averaged over the seeds."""
         return float(np.mean([run.baselines[baseline].risk[name] for run in self.comparisons]))
 
     def _interval(self, values: Sequence[float]) -> Interval:
@@ -242,5 +243,6 @@ def _submitted(
 
 
 def _compare_task(task: Task, seed: int, design: Design, budget: Budget) -> Comparison:
+    """Run one seed's comparison, with its task's balls, test sets and references."""
     design = design._replace(references=task.references)
     return compare_with(task.problem, task.balls, task.test_sets, seed, design, budget)
