@@ -11,7 +11,7 @@ from dro_transformer._support import Array, Bools, Floats, InputError, per_coord
 from dro_transformer.certificates.confidence import Evidence
 from dro_transformer.certificates.constants import largest_model_loss, output_box
 from dro_transformer.certificates.paper import ball_obstacle, is_raw
-from dro_transformer.data import Dataset, by_names
+from dro_transformer.data import Dataset, are_same, by_names
 from dro_transformer.layers import distinct_count, family_of
 from dro_transformer.model import (
     Network,
@@ -28,7 +28,7 @@ from dro_transformer.model import (
     trained_on,
 )
 from dro_transformer.robust import SUPPORTS, WassersteinBall, ground_cost, kind_of, shift_sizes
-from dro_transformer.training import are_same, training_ball
+from dro_transformer.training import training_ball
 
 _SLACK = 1e-6  # of the range, as for the model's own: float32 data may pass an end by rounding
 _MARGIN, _GROWTH, _REST = 0.1, 3.0, 0.2  # of a fitted range; `of_model` says how

@@ -30,7 +30,7 @@ from dro_transformer.certificates.certificate import Certificate, Route
 from dro_transformer.certificates.confidence import Evidence, block_bootstrap
 from dro_transformer.certificates.routes import Prover
 from dro_transformer.control import Solution
-from dro_transformer.data import Dataset, by_names
+from dro_transformer.data import Dataset, by_names, check_is_new
 from dro_transformer.model import (
     Predictor,
     Transformer,
@@ -44,7 +44,6 @@ from dro_transformer.model import (
     trained_on,
 )
 from dro_transformer.robust import WassersteinBall, largest_moves
-from dro_transformer.training import check_is_new
 
 _LEAST_DELTA = 1e-300  # so that no share of it underflows
 _LEAST_ERROR = 1e-150  # squares of smaller errors underflow, and a bound on them would read 0

@@ -1,25 +1,22 @@
 """Datasets, their scaling into the box, windows of a series, and splits without leaks."""
 
 from dro_transformer.data.dataset import (
-    STRETCH,
     Arrangement,
     Dataset,
     arranged,
     arrangement_of,
     by_names,
     column_indices,
-    lone,
-    needs_all_digits,
     plain,
     printable,
-    run_prints,
     sequences,
 )
 from dro_transformer.data.scaling import Scaling
 from dro_transformer.data.splitting import (
+    are_same,
+    check_is_new,
     copy_groups,
     distinct_count,
-    distinctive,
     fold_rows,
     split,
     without_latest,

@@ -40,5 +40,13 @@ from dro_transformer.layers.grid import (
     with_dim,
 )
 from dro_transformer.layers.jacobian import Trace, backward, forward, linearize, summed_backward
-from dro_transformer.layers.layer import ACTIVATIONS, KERNELS, TORCH, Form, Layer, round_off
-from dro_transformer.layers.weights import Weights, weight_shapes
+from dro_transformer.layers.layer import (
+    ACTIVATIONS,
+    KERNELS,
+    TORCH,
+    Form,
+    Layer,
+    Weights,
+    round_off,
+    weight_shapes,
+)

@@ -32,8 +32,7 @@ from dro_transformer._support import (
 )
 from dro_transformer.layers import families
 from dro_transformer.layers.grid import MAX_MAGNITUDE
-from dro_transformer.layers.layer import ACTIVATIONS
-from dro_transformer.layers.weights import Weights, weight_shapes
+from dro_transformer.layers.layer import ACTIVATIONS, Weights, weight_shapes
 
 MAX_ACTIONS = 2**62
 MAX_HEADS = 64

@@ -18,8 +18,7 @@ from dro_transformer.layers.families import (
     bias_length,
 )
 from dro_transformer.layers.grid import Grid
-from dro_transformer.layers.layer import Form, Layer
-from dro_transformer.layers.weights import Weights, weight_shapes
+from dro_transformer.layers.layer import Form, Layer, Weights, weight_shapes
 
 _IMAGE = Form("the bound on a layer's range", {"residual", "causal", "position_bias"})
 _LIPSCHITZ = Form("the Lipschitz constant", {"residual", "causal", "position_bias"})

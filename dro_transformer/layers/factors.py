@@ -27,8 +27,7 @@ from dro_transformer.layers.families import (
     Sampled,
     entry_count,
 )
-from dro_transformer.layers.layer import Layer
-from dro_transformer.layers.weights import score_matrices
+from dro_transformer.layers.layer import Layer, score_matrices
 
 MAX_UNITS = 2**16
 _MAX_KEYS = 2**23  # numbers that name the functions of a list

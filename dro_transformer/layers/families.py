@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dro_transformer._support import Array, Floats, Ints, read_only
-from dro_transformer.layers.weights import Weights, weight_shapes
+from dro_transformer.layers.layer import Weights, weight_shapes
 
 Widths = tuple[int, int, int]  # dim, hidden, key_dim
 

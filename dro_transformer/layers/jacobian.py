@@ -11,8 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Floats
-from dro_transformer.layers.layer import Form, Layer
-from dro_transformer.layers.weights import Weights
+from dro_transformer.layers.layer import Form, Layer, Weights
 
 Pullback = Callable[[Floats], Floats]  # from a gradient in the outputs to that in the inputs
 

@@ -1,7 +1,7 @@
 """Reading users' tables and ``.npz`` files into datasets, and writing datasets and predictions.
 
-`sources` finds the cells, `numbers` and `times` parse them, `columns` decides what each column is,
-and `reading` makes the samples.
+`sources` finds the cells, `table` holds them and parses their numbers, `times` their dates.
+`columns` decides what each column is, and `reading` makes the samples.
 """
 
 from dro_transformer.tables.reading import Inputs, Reading, Trained, read_dataset, read_source

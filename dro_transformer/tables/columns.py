@@ -9,8 +9,15 @@ import numpy as np
 
 from dro_transformer._support import Array, Floats, InputError, Ints, require_memory
 from dro_transformer.data import plain
-from dro_transformer.tables.numbers import find_decimal_mark, parse_column
-from dro_transformer.tables.table import POSITION, SEQUENCE, WEIGHT, Table, unguarded
+from dro_transformer.tables.table import (
+    POSITION,
+    SEQUENCE,
+    WEIGHT,
+    Table,
+    find_decimal_mark,
+    parse_column,
+    unguarded,
+)
 from dro_transformer.tables.times import Time, count_ties, find_time, read_time, unordered_time
 
 _IDENTIFIER = r"(?i:(.*[_ .])?id|series|sequence|site|station|store|symbol|ticker)|.*[a-z]I[dD]"

@@ -34,7 +34,6 @@ from dro_transformer.data import (
     windows_at,
 )
 from dro_transformer.tables.columns import Columns, choose_columns
-from dro_transformer.tables.numbers import check_column, find_decimal_mark, parse_column
 from dro_transformer.tables.sources import MAX_TABLE_BYTES, read_table
 from dro_transformer.tables.table import (
     POSITION,
@@ -44,7 +43,10 @@ from dro_transformer.tables.table import (
     Layout,
     Names,
     Table,
+    check_column,
+    find_decimal_mark,
     listed,
+    parse_column,
 )
 from dro_transformer.tables.times import find_gaps, forecast_times, season_length, sorted_rows
 

@@ -21,8 +21,7 @@ import numpy as np
 
 from dro_transformer._support import InputError, LimitError, MissingExtraError, decode_text, warn
 from dro_transformer.data import plain
-from dro_transformer.tables.numbers import ABSENT, is_number
-from dro_transformer.tables.table import STORED, Layout, Table, unguarded
+from dro_transformer.tables.table import ABSENT, STORED, Layout, Table, is_number, unguarded
 from dro_transformer.tables.times import clock_text, time_role
 
 MAX_TABLE_BYTES = 2**28

@@ -7,8 +7,7 @@ import numpy as np
 
 from dro_transformer._support import Array, Bools, Floats, InputError, Ints
 from dro_transformer.data import plain, windows_at
-from dro_transformer.tables.numbers import find_decimal_mark, is_number, parse_column
-from dro_transformer.tables.table import Table
+from dro_transformer.tables.table import Table, find_decimal_mark, is_number, parse_column
 
 _DAY = 86_400
 _UNEVEN = 1.5  # months and years differ in length by less

@@ -12,16 +12,9 @@ from typing import Any
 import numpy as np
 
 from dro_transformer._support import Floats, LimitError, PathLike, atomic_write, instance_of
-from dro_transformer.data import Dataset, arrangement_of
+from dro_transformer.data import Dataset, arrangement_of, plain
 from dro_transformer.tables.reading import TEXTS, Inputs, is_archive
-from dro_transformer.tables.table import (
-    POSITION,
-    SEQUENCE,
-    WEIGHT,
-    guarded,
-    names_or_numbers,
-    plain,
-)
+from dro_transformer.tables.table import POSITION, SEQUENCE, WEIGHT, guarded, names_or_numbers
 
 
 def write_dataset(path: PathLike, data: Dataset) -> None:

@@ -3,7 +3,6 @@
 from dro_transformer.training.certified import train_certified
 from dro_transformer.training.gradient import train_by_gradient
 from dro_transformer.training.intervals import calibrate, predict_interval
-from dro_transformer.training.overlap import are_same, check_is_new
 from dro_transformer.training.refining import refine
 from dro_transformer.training.solving import (
     RadiusChoice,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import Floats, InputError, instance_of, probability, read_only
-from dro_transformer.data import Dataset, by_names, copy_groups
+from dro_transformer.data import Dataset, by_names, check_is_new, copy_groups
 from dro_transformer.model import (
     Calibration,
     Transformer,
@@ -22,7 +22,6 @@ from dro_transformer.model import (
     trained_on,
 )
 from dro_transformer.robust import WassersteinBall, ground_cost, largest_moves, shift_sizes
-from dro_transformer.training.overlap import check_is_new
 from dro_transformer.training.solving import training_ball
 
 

@@ -18,8 +18,7 @@ from dro_transformer._support import Floats, Ints, Singles
 from dro_transformer._support.compiler import WIDTH, helper, inlined, inner, kernel
 from dro_transformer.layers.compiled.kernels import ExactLayers, activate, new_table, score_offset
 from dro_transformer.layers.grid import TIE_NUDGE, from_levels
-from dro_transformer.layers.layer import TANH, Form, Layer
-from dro_transformer.layers.weights import Weights
+from dro_transformer.layers.layer import TANH, Form, Layer, Weights
 
 TABLE = Form("the screening table", {"residual", "causal"}, {"relu", "tanh"})
 

@@ -14,8 +14,7 @@ import numpy as np
 from dro_transformer._support import Floats, Ints, Levels, Singles
 from dro_transformer._support.compiler import WIDTH, Lanes, inlined, inner, lanes, load, store
 from dro_transformer.layers.grid import TIE_NUDGE
-from dro_transformer.layers.layer import KERNELS, TANH, Layer
-from dro_transformer.layers.weights import Weights, score_matrices
+from dro_transformer.layers.layer import KERNELS, TANH, Layer, Weights, score_matrices
 
 COLUMNS = 15 * WIDTH  # of a table: small enough for the fastest cache, and not a power of two
 

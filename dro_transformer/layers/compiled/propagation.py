@@ -22,8 +22,7 @@ from dro_transformer.layers.compiled.duals import (
 from dro_transformer.layers.compiled.kernels import ExactLayers, pack_exact, score_offset
 from dro_transformer.layers.families import stacked
 from dro_transformer.layers.grid import TIE_NUDGE
-from dro_transformer.layers.layer import RELU, TANH, Form, Layer
-from dro_transformer.layers.weights import Weights
+from dro_transformer.layers.layer import RELU, TANH, Form, Layer, Weights
 
 PROPAGATION = Form("bound propagation", {"residual", "causal", "position_bias"}, {"relu", "tanh"})
 
