@@ -112,7 +112,10 @@ class Budget:
     def __reduce__(self) -> tuple[Any, ...]:
         """Travel to a cluster's worker with the deadline, and without client and callback."""
         names = "time_limit", "gap", "threads", "memory_limit", "device", "checkpoint"
-        return _arrived, ({name: getattr(self, name) for name in names}, time.time() - self.seconds)
+        return _unpickled_budget, (
+            {name: getattr(self, name) for name in names},
+            time.time() - self.seconds,
+        )
 
     def __copy__(self) -> "Budget":
         other = object.__new__(Budget)
@@ -280,7 +283,7 @@ def compiling_for(seconds: float) -> Iterator[None]:
         COMPILER_DEADLINE.reset(token)
 
 
-def _arrived(options: dict[str, Any], started: float) -> Budget:
+def _unpickled_budget(options: dict[str, Any], started: float) -> Budget:
     """Rebuild a pickled budget, which began at `started` on the clock of `time.time`."""
     return Budget(**options, started=time.monotonic() - (time.time() - started))
 

@@ -111,17 +111,17 @@ def write_text(path: PathLike, text: str) -> None:
 
 def to_json(value: Any, *, indent: int | None = 2) -> str:
     """Write strict JSON. Infinity becomes ``"inf"``, which `float` reads back; NaN is an error."""
-    return json.dumps(_plain(value), indent=indent, allow_nan=False)
+    return json.dumps(_json_ready(value), indent=indent, allow_nan=False)
 
 
-def _plain(value: Any) -> Any:
+def _json_ready(value: Any) -> Any:
     """Turn arrays into lists and infinities into strings, at any depth."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_json_ready(item) for item in value]
     if isinstance(value, float) and math.isinf(value):
         return str(value)
     return value
@@ -152,7 +152,7 @@ def read_arrays(path: PathLike | io.BytesIO) -> dict[str, Array]:
 
 
 def _declared_bytes(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int:
-    """Return what NumPy would allocate for a member, which it does before reading the data."""
+    """Return the size that a member's header declares, which NumPy allocates before reading it."""
     npy = np.lib.format
     with archive.open(member) as stream:
         major, _ = npy.read_magic(stream)

@@ -124,6 +124,7 @@ class TargetRange:
         return (self.high - self.low) / 2
 
     def _describe_limits(self) -> str:
+        """Write `_error_limits` for a message."""
         return " x ".join(f"{limit:.4g}" for limit in self._error_limits)
 
     @property
@@ -329,7 +330,7 @@ class Hypotheses:
 
     @property
     def no_shift_samples(self) -> str | None:
-        """The hold-out set serves the routes under shift, or else the training samples may."""
+        """Why neither a hold-out set nor the training samples can serve the routes under shift."""
         if self.needs_quadratic_bound:  # its multipliers are tuned on the training samples
             return self.no_holdout
         return self.no_holdout and self._no_shift_on_training
@@ -342,6 +343,7 @@ class Hypotheses:
 
     @property
     def _no_shift_on_training(self) -> str | None:
+        """Why the training samples cannot serve the routes under shift, if they cannot."""
         if self.unfixed_class:
             return self.unfixed_class
         if self.data is None:
@@ -400,8 +402,8 @@ class Hypotheses:
     def on_training(self) -> Evidence:
         """The training samples. If only their mean losses are known, none of them may repeat."""
         provenance, vouched = self.model.provenance, self.assume_independent
-        prints = trained_on(provenance)
-        distinct = len(np.unique(prints.samples if prints.exact is None else prints.exact))
+        seen = trained_on(provenance)
+        distinct = len(np.unique(seen.samples if seen.exact is None else seen.exact))
         if self.data is None and not vouched and distinct < provenance.samples:
             raise Withheld(f"Some training samples are equal, and may be copies. {_GIVE_DATA}")
         layer, families = setting_of(self.model).layer, map(family_of, provenance.action_sets)

@@ -136,7 +136,10 @@ class Certificate:
 
         A law that gives `largest_mse` the chance ``1 - δ^(1/n)`` could have made those samples.
         """
-        if not (routes := _open(self.routes, "mse", True)) or not 0 < self.largest_mse < math.inf:
+        if (
+            not (routes := _open_routes(self.routes, "mse", True))
+            or not 0 < self.largest_mse < math.inf
+        ):
             return None
         terms = min(routes, key=lambda route: route.bound or 0.0).terms
         share, samples = terms["empirical_mse"] / self.largest_mse, int(terms["samples"])
@@ -250,11 +253,11 @@ def best_bound(
     routes: dict[str, Route], quantity: Quantity, quantized: bool, ceiling: float
 ) -> float:
     """Return the least of the routes' upper bounds on a quantity, and at most `ceiling`."""
-    bounds = (route.bound for route in _open(routes, quantity, quantized))
+    bounds = (route.bound for route in _open_routes(routes, quantity, quantized))
     return min([ceiling, *(bound for bound in bounds if bound is not None)])
 
 
-def _open(routes: dict[str, Route], quantity: Quantity, quantized: bool) -> list[Route]:
+def _open_routes(routes: dict[str, Route], quantity: Quantity, quantized: bool) -> list[Route]:
     """Return the routes to a quantity that are not withheld."""
     return [
         route

@@ -15,27 +15,27 @@ Proved = tuple[float, dict[str, float]]  # a bound, and the terms that it is mad
 _RESAMPLES, _LEAST_BLOCKS = 2000, 4
 
 
-def upper_limit(mean: float, largest: float, evidence: float) -> float:
-    """Return ``largest · kl⁺(mean / largest, evidence)``, for a loss in ``[0, largest]``.
+def upper_limit(mean: float, largest: float, divergence: float) -> float:
+    """Return ``largest · kl⁺(mean / largest, divergence)``, for a loss in ``[0, largest]``.
 
-    With ``evidence = ln(1/δ) / n``, the true mean is above this with probability at most ``δ``.
+    With ``divergence = ln(1/δ) / n``, the true mean is above this with probability at most ``δ``.
     """
-    return largest * _limit(mean / largest, 1.0, evidence)
+    return largest * _kl_inverse(mean / largest, 1.0, divergence)
 
 
-def lower_limit(mean: float, largest: float, evidence: float) -> float:
-    """Return ``largest · kl⁻(mean / largest, evidence)``, the counterpart of `upper_limit`."""
-    return largest * _limit(mean / largest, 0.0, evidence)
+def lower_limit(mean: float, largest: float, divergence: float) -> float:
+    """Return ``largest · kl⁻(mean / largest, divergence)``, the counterpart of `upper_limit`."""
+    return largest * _kl_inverse(mean / largest, 0.0, divergence)
 
 
-def _limit(mean: float, end: float, evidence: float) -> float:
-    """Return where, between `mean` and `end`, the divergence from `mean` reaches `evidence`.
+def _kl_inverse(mean: float, end: float, divergence: float) -> float:
+    """Return the ``q`` between `mean` and `end` at which ``kl(mean, q)`` equals `divergence`.
 
     Bisection keeps a bracket, so the answer is on the safe side, which a root finder's need not be.
     """
     inside = mean = min(max(mean, 0.0), 1.0)
     while (middle := (inside + end) / 2) not in (inside, end):
-        if rel_entr(mean, middle) + rel_entr(1 - mean, 1 - middle) <= evidence:
+        if rel_entr(mean, middle) + rel_entr(1 - mean, 1 - middle) <= divergence:
             inside = middle
         else:
             end = middle
@@ -92,7 +92,8 @@ def block_bootstrap(errors: Floats, windows: Dataset, delta: float) -> tuple[flo
     """Estimate an interval of level ``1 - delta`` for the mean error on windows of a series.
 
     This is the circular block bootstrap, with the percentile interval. A block has ``√n`` windows,
-    or as many as overlap one window if that is more. With too few windows for that there is none.
+    or as many as overlap one window if that is more, but at most a quarter of them: the interval is
+    then too narrow. With fewer than 8 windows there is none.
     """
     count, tokens, stride = len(windows), windows.x.shape[1], 1.0
     if windows.starts is not None and count > 1:

@@ -14,8 +14,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dro_transformer._support import Floats, Ints, Levels, format_count, instance_of, require_memory
-from dro_transformer.control.problem import Policy, Problem, empirical_law
-from dro_transformer.control.solution import Outcome, Solution, make_solution
+from dro_transformer.control.problem import (
+    Outcome,
+    Policy,
+    Problem,
+    Solution,
+    empirical_law,
+    make_solution,
+)
 from dro_transformer.layers import from_levels, to_levels, weights_at
 from dro_transformer.model import setting_of
 

@@ -16,7 +16,6 @@ from dro_transformer.data.splitting import (
     are_same,
     check_is_new,
     copy_groups,
-    distinct_count,
     fold_rows,
     split,
     without_latest,

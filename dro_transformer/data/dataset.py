@@ -101,7 +101,7 @@ class Dataset:
         series: Iterable[object] | None = None,
         starts: ArrayLike | None = None,
     ):
-        inputs, targets = sequences(x, "x"), _locked(y, "y")
+        inputs, targets = sequences(x, "x"), _read_only_floats(y, "y")
         targets = sequences(targets[:, None, None] if targets.ndim == 1 else targets, "y")
         if one_target := targets.shape[:2] == (len(inputs), 1) and inputs.shape[1] > 1:
             targets = read_only(targets.repeat(inputs.shape[1], axis=1))
@@ -114,11 +114,13 @@ class Dataset:
             "x": inputs,
             "y": targets,
             "weights": normalized_weights(weights, "weights", len(inputs)),
-            "labels": _names(labels, "labels", len(inputs)),
-            "input_names": _names(input_names, "input_names", inputs.shape[2], printable),
-            "target_names": _names(target_names, "target_names", targets.shape[2], printable),
+            "labels": _checked_names(labels, "labels", len(inputs)),
+            "input_names": _checked_names(input_names, "input_names", inputs.shape[2], printable),
+            "target_names": _checked_names(
+                target_names, "target_names", targets.shape[2], printable
+            ),
             "windows": bool(windows) or series is not None or starts is not None,
-            "series": _names(series, "series", len(inputs)),
+            "series": _checked_names(series, "series", len(inputs)),
             "starts": None if starts is None else _checked_starts(starts, len(inputs)),
             "one_target": one_target,
             "_arrangement": Arrangement(),
@@ -251,7 +253,7 @@ def plain(name: str) -> str:
 
 def sequences(value: ArrayLike, name: str) -> Floats:
     """Return `value` as a checked array of shape (samples, tokens, dim)."""
-    array = _locked(value, name)
+    array = _read_only_floats(value, name)
     if array.shape[:1] == (0,):
         raise InputError(f"{name} has no samples. Give at least one.")
     if array.ndim != 3 or array.size == 0:
@@ -262,7 +264,7 @@ def sequences(value: ArrayLike, name: str) -> Floats:
     return array
 
 
-def _locked(value: ArrayLike, name: str) -> Floats:
+def _read_only_floats(value: ArrayLike, name: str) -> Floats:
     """Return a finite, read-only array of float64: `value` itself if it is one, else a copy."""
     if type(value) is np.ndarray and value.dtype == np.float64:
         flags = value.flags
@@ -283,7 +285,7 @@ def _checked_starts(starts: ArrayLike, count: int) -> Ints:
     return read_only(steps.astype(np.int64))
 
 
-def _names(
+def _checked_names(
     values: Iterable[object] | None, name: str, count: int, as_text: Callable[[Any], str] = str
 ) -> tuple[str, ...] | None:
     """Return `values` as text, checking that there are `count` of them."""
@@ -310,17 +312,19 @@ def _sample_hashes(x: Floats, y: Floats) -> tuple[Fingerprints, Fingerprints]:
         rounded, exact = map(np.concatenate, zip(*parts, strict=True))
         return rounded, exact
     values = np.concatenate([x, y], axis=2)
-    rows = _singles(values)
+    rows = _as_float32(values)
     digests = b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in rows)
     words = (values.reshape(len(values), -1).astype("<f8", order="C") + 0.0).view("<u8")
-    places = _mixed(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
-    return np.frombuffer(digests, dtype="<u8"), _mixed(_mixed(_mixed(words) + places)).sum(axis=1)
+    places = _scrambled(np.arange(1, words.shape[1] + 1, dtype=np.uint64))
+    return np.frombuffer(digests, dtype="<u8"), _scrambled(
+        _scrambled(_scrambled(words) + places)
+    ).sum(axis=1)
 
 
 def needs_all_digits(x: Floats, y: Floats) -> bool:
-    """Return whether float32 blurs these samples, as it does values far from 0 for their spread."""
+    """Return whether float32 cannot tell these samples apart, as when they are far from 0."""
     values = np.concatenate([x, y], axis=2)
-    spread, blur = np.ptp(values, axis=(0, 1)), abs(_singles(values) - values).max(axis=(0, 1))
+    spread, blur = np.ptp(values, axis=(0, 1)), abs(_as_float32(values) - values).max(axis=(0, 1))
     return bool(np.any((blur > 1e-5 * spread) & ((spread > 0) | ~spread.any())))
 
 
@@ -330,37 +334,42 @@ def _stretch_hashes(windows: Floats, starts: Ints | None) -> Fingerprints:
     Runs that are nearly flat, or that the series itself repeats as a schedule does, are left out:
     new data could have them too.
     """
-    steps = _singles(_joined(windows, starts)).view("<u4").astype(np.uint64)
+    steps = _as_float32(_series_of_windows(windows, starts)).view("<u4").astype(np.uint64)
     if len(steps) < STRETCH:
         return np.empty(0, np.uint64)
-    prints = np.zeros(len(steps), np.uint64)
+    hashes = np.zeros(len(steps), np.uint64)
     for column in steps.T:
-        prints = _mixed(prints + column)
-    fresh = np.ones(len(prints), bool)  # whether a step differs from those just before it
+        hashes = _scrambled(hashes + column)
+    fresh = np.ones(len(hashes), bool)  # whether a step differs from those just before it
     for lag in range(1, _VARIED):
-        fresh[lag:] &= prints[lag:] != prints[:-lag]
+        fresh[lag:] &= hashes[lag:] != hashes[:-lag]
     counts = np.append(0, np.cumsum(fresh))
-    return lone(run_prints(prints, STRETCH)[counts[STRETCH:] - counts[:-STRETCH] >= _VARIED])
+    return occurring_once(
+        run_hashes(hashes, STRETCH)[counts[STRETCH:] - counts[:-STRETCH] >= _VARIED]
+    )
 
 
-def lone(prints: Fingerprints) -> Fingerprints:
+def occurring_once(hashes: Fingerprints) -> Fingerprints:
     """Return the hashes that occur only once."""
-    values, counts = np.unique(prints, return_counts=True)
+    values, counts = np.unique(hashes, return_counts=True)
     return np.asarray(values[counts == 1])
 
 
-def run_prints(prints: Fingerprints, length: int) -> Fingerprints:
+def run_hashes(hashes: Fingerprints, length: int) -> Fingerprints:
     """Return one hash for each run of `length` consecutive hashes, in log2(length) passes."""
     covered = 1
     while covered < length:
         step = min(covered, length - covered)
-        prints = _mixed(prints[:-step]) + prints[step:]
+        hashes = _scrambled(hashes[:-step]) + hashes[step:]
         covered += step
-    return prints
+    return hashes
 
 
-def _joined(windows: Floats, starts: Ints | None) -> Floats:
-    """Return the series that `windows` were cut from, with each step once if they overlap."""
+def _series_of_windows(windows: Floats, starts: Ints | None) -> Floats:
+    """Return the series that `windows` were cut from, with each step once if they overlap.
+
+    Without `starts`, the stride is taken to be the least at which their values overlap.
+    """
     _, length, dim = windows.shape
     if starts is not None:
         _, first = np.unique(starts[:, None] + np.arange(length), return_index=True)
@@ -371,13 +380,13 @@ def _joined(windows: Floats, starts: Ints | None) -> Floats:
     return np.concatenate([windows[0], windows[1:, -stride:].reshape(-1, dim)])
 
 
-def _singles(values: Floats) -> Singles:
+def _as_float32(values: Floats) -> Singles:
     """Round to float32, so that a sample is still known after a trip through such a file."""
     with np.errstate(over="ignore"):
         return np.asarray(values.astype("<f4") + np.float32(0))  # no -0.0
 
 
-def _mixed(prints: Fingerprints) -> Fingerprints:
+def _scrambled(hashes: Fingerprints) -> Fingerprints:
     """Scramble the bits of each word, by a multiplication and an xor-shift."""
-    spread = prints * _MIXER
+    spread = hashes * _MIXER
     return np.asarray(spread ^ (spread >> np.uint64(29)))

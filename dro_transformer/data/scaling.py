@@ -17,10 +17,10 @@ from dro_transformer._support import (
 )
 from dro_transformer.data.dataset import Dataset
 
-# Up to so many distinct values, which lie this many times the range of the rest away, are wild.
-_WILD_VALUES, _WILD_DISTANCE = 3, 50
+# Outliers are up to so many distinct values, this many times the range of the rest away from it.
+_OUTLIERS, _OUTLIER_DISTANCE = 3, 50
 _LEAST_REST = 8  # distinct values, below which a range says little
-_HAIR = 1e-6  # of a constant target: wider than float32's rounding
+_CONSTANT_MARGIN = 1e-6  # of a constant target: wider than float32's rounding
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -87,22 +87,22 @@ class Scaling(Choice):
         """
         instance_of(data, "data", Dataset)
         margin = real_number(margin, "margin")
-        _refuse_wild_values(data.x, "x", data.input_names)
-        _refuse_wild_values(data.y, "y", data.target_names)
-        low, high = _range(data.x, margin, 1.0)
-        target_low, target_high = _range(data.y, margin, _HAIR)
+        _refuse_outliers(data.x, "x", data.input_names)
+        _refuse_outliers(data.y, "y", data.target_names)
+        low, high = _widened_range(data.x, margin, 1.0)
+        target_low, target_high = _widened_range(data.y, margin, _CONSTANT_MARGIN)
         scaling = cls(low, high, target_low=target_low, target_high=target_high)
         return marked(scaling, "chosen", seen_by(data))
 
 
-def _range(values: Floats, margin: float, flat: float) -> tuple[Floats, Floats]:
+def _widened_range(values: Floats, margin: float, flat: float) -> tuple[Floats, Floats]:
     """Return each coordinate's widened range. A constant is widened by `flat` times its size."""
     low, high = values.min(axis=(0, 1)), values.max(axis=(0, 1))
     room = np.where(high > low, margin * (high - low), flat * np.maximum(abs(low), 1.0))
     return low - room, high + room
 
 
-def _refuse_wild_values(values: Floats, side: str, names: tuple[str, ...] | None) -> None:
+def _refuse_outliers(values: Floats, side: str, names: tuple[str, ...] | None) -> None:
     """Refuse a coordinate whose range is nearly all due to a few far values."""
     samples, tokens, dim = values.shape
     rare = max(tokens, samples * tokens // 50)  # overlapping windows hold a step `tokens` times
@@ -111,15 +111,15 @@ def _refuse_wild_values(values: Floats, side: str, names: tuple[str, ...] | None
         if len(levels := np.unique(column)) <= _LEAST_REST:
             continue
         by_distance = levels[np.argsort(abs(levels - np.median(levels)))]
-        for count in range(1, min(_WILD_VALUES, len(levels) - _LEAST_REST) + 1):
-            wild, rest = by_distance[-count], by_distance[:-count]
+        for count in range(1, min(_OUTLIERS, len(levels) - _LEAST_REST) + 1):
+            value, rest = by_distance[-count], by_distance[:-count]
             low, high = rest.min(), rest.max()
-            far = max(low - wild, wild - high) / _WILD_DISTANCE > high - low
+            far = max(low - value, value - high) / _OUTLIER_DISTANCE > high - low
             if far and np.count_nonzero((column < low) | (column > high)) <= rare:
                 name = repr(names[index]) if names else f"{side}[..., {index}]"
                 raise InputError(
-                    f"{name} holds {wild:.10g} (sample {np.argwhere(column == wild)[0, 0]}), while "
-                    f"nearly all its values lie from {low:g} to {high:g}, and would share one "
-                    f"level of the grid. Correct it, read the table with missing={wild:.10g}, or "
-                    "give the range yourself."
+                    f"{name} holds {value:.10g} (sample {np.argwhere(column == value)[0, 0]}), "
+                    f"while nearly all its values lie from {low:g} to {high:g}, and would share "
+                    f"one level of the grid. Correct it, read the table with missing={value:.10g}, "
+                    "or give the range yourself."
                 )

@@ -27,9 +27,9 @@ from dro_transformer._support import (
 from dro_transformer.data.dataset import (
     STRETCH,
     Dataset,
-    lone,
     needs_all_digits,
-    run_prints,
+    occurring_once,
+    run_hashes,
     series_rows,
 )
 from dro_transformer.data.windows import window_starts
@@ -51,7 +51,7 @@ def split(data: Dataset, share: float, rng: Generator) -> tuple[Dataset, Dataset
         groups = copy_groups(data)
         order = rng.permutation(int(groups.max()) + 1)
         aside = np.flatnonzero(order[groups] < max(1, round(share * len(order))))
-    if not len(kept := _apart_from(data, aside)):
+    if not len(kept := _rows_apart_from(data, aside)):
         raise InputError(
             f"Setting {share:.0%} of the {count:,} samples aside leaves none to train on. Give "
             "more data, or a smaller holdout=."
@@ -85,7 +85,7 @@ def fold_rows(data: Dataset, folds: int, rng: Generator) -> Iterator[tuple[Ints,
             turn += len(own)
         parts = [np.flatnonzero(fold_of == fold) for fold in range(folds)]
     for held in parts:
-        if not len(kept := np.intersect1d(rows, _apart_from(data, held))):
+        if not len(kept := np.intersect1d(rows, _rows_apart_from(data, held))):
             raise InputError(
                 f"With folds={folds}, the {len(rows):,} windows overlap so that one fold leaves "
                 "none to train on. Give more data or validation data, or a larger stride=."
@@ -121,26 +121,21 @@ def copy_groups(data: Dataset) -> Ints:
     if float(factor) ** (1 - len(first)) < _CHANCE**2:
         copies = np.argsort(kinds, kind="stable").reshape(-1, factor)
         leaders[copies] = copies[:, :1]
-    varied = _log_chance(data.x) + _log_chance(data.y) < math.log(_CHANCE / len(data))
+    varied = _log_repeat_chance(data.x) + _log_repeat_chance(data.y) < math.log(_CHANCE / len(data))
     varied |= varied[first[counts > 1]].mean() > 0.5  # among copies, a plain sample is one too
     leaders = np.where(varied, first[kinds], leaders)
     return np.unique(leaders, return_inverse=True)[1]
 
 
-def distinct_count(data: Dataset) -> int:
-    """Return the number of samples that have weight, counting all copies of one as one."""
-    return len(np.unique(copy_groups(data)[data.weights > 0]))
-
-
-def distinctive(data: Dataset, tries: int) -> Bools:
+def _too_varied_to_recur(data: Dataset, tries: int) -> Bools:
     """Return which samples are so varied that none of `tries` independent draws should equal it."""
-    inputs, targets = _log_chance(data.x), _log_chance(data.y)
+    inputs, targets = _log_repeat_chance(data.x), _log_repeat_chance(data.y)
     # A target may follow from its input, unless it is a later window.
     chance = inputs + targets if data.windows else np.minimum(inputs, targets)
     return np.asarray(chance < math.log(_CHANCE / tries))
 
 
-def _log_chance(values: Floats) -> Floats:
+def _log_repeat_chance(values: Floats) -> Floats:
     """Estimate the log of the chance that a new draw repeats each sequence.
 
     A change of ``k`` rounding steps is given one chance in ``k + 1``. Changes are from token to
@@ -163,7 +158,7 @@ def _rounding_step(values: Floats) -> float:
     return step if np.all(abs(gaps / step - np.round(gaps / step)) < 1e-3) else finest
 
 
-def _apart_from(data: Dataset, held: Ints) -> Ints:
+def _rows_apart_from(data: Dataset, held: Ints) -> Ints:
     """Return the rows that share no target step with the rows `held`."""
     if not data.windows:
         return np.setdiff1d(np.arange(len(data)), held)
@@ -176,12 +171,10 @@ def _apart_from(data: Dataset, held: Ints) -> Ints:
     return np.flatnonzero(before == np.searchsorted(taken, starts + length))
 
 
-_LUCK = 1e-6  # below which a pattern is not put down to luck
-_LUCK_IF_SUSPECT = 1e-2  # the same, where there is another sign of copying
-_TRAINED, _STEERED = (
-    "the model was trained on",
-    "steered a choice of actions, scaling, scenarios, start or radius",
-)
+_SIGNIFICANCE = 1e-6  # below which a pattern is not put down to luck
+_SIGNIFICANCE_IF_SUSPECT = 1e-2  # the same, where there is another sign of copying
+_TRAINED = "the model was trained on"
+_STEERED = "steered a choice of actions, scaling, scenarios, start or radius"
 
 
 def check_is_new(
@@ -194,8 +187,8 @@ def check_is_new(
     """
     caveats = []
     for role, seen in ((_TRAINED, trained), (_STEERED, steered)):
-        prints, known = _comparable(holdout, seen)
-        if not (count := np.count_nonzero(np.isin(prints, known))):
+        hashes, known = _comparable_hashes(holdout, seen)
+        if not (count := np.count_nonzero(np.isin(hashes, known))):
             continue
         shared = f"{count:,} of the {len(holdout):,} hold-out samples equal samples that {role}"
         if seen.exact is None and needs_all_digits(holdout.x, holdout.y):
@@ -203,7 +196,7 @@ def check_is_new(
                 f"{shared}, in the seven digits that its file records. That is too few to tell "
                 "these samples apart; copies would void the bounds."
             )
-        elif _holds_copies(holdout, prints, known, vouched):
+        elif _holds_copies(holdout, hashes, known, vouched):
             raise InputError(
                 f"{shared}, so this is no hold-out set. Give samples that training never saw. If "
                 "these are fresh draws from a few possible values, give more of them, and say so "
@@ -229,11 +222,11 @@ def check_is_new(
 
 def are_same(data: Dataset, seen: Seen) -> bool:
     """Return whether a dataset holds just the samples that were seen, in any order."""
-    own, known = _comparable(data, seen)
+    own, known = _comparable_hashes(data, seen)
     return np.array_equal(np.sort(own), np.sort(known))
 
 
-def _comparable(data: Dataset, seen: Seen) -> tuple[Fingerprints, Fingerprints]:
+def _comparable_hashes(data: Dataset, seen: Seen) -> tuple[Fingerprints, Fingerprints]:
     """Return both sets' hashes: of float32 values, or of all digits where float32 blurs them."""
     own = seen_by(data)
     if own.exact is not None and seen.exact is not None and needs_all_digits(data.x, data.y):
@@ -242,52 +235,55 @@ def _comparable(data: Dataset, seen: Seen) -> tuple[Fingerprints, Fingerprints]:
 
 
 def _holds_copies(
-    holdout: Dataset, prints: Fingerprints, seen: Fingerprints, vouched: bool
+    holdout: Dataset, hashes: Fingerprints, seen: Fingerprints, vouched: bool
 ) -> bool:
     """Return whether the samples that two sets share cannot have come twice by chance."""
-    if np.array_equal(np.sort(prints), np.sort(seen)) and (len(seen) == 1 or np.ptp(seen) > 0):
+    if np.array_equal(np.sort(hashes), np.sort(seen)) and (len(seen) == 1 or np.ptp(seen) > 0):
         return True
-    varied = distinctive(holdout, len(prints) * len(seen))
-    repeats = _equal_pairs(prints) + _equal_pairs(seen)
+    varied = _too_varied_to_recur(holdout, len(hashes) * len(seen))
+    repeats = _equal_pairs(hashes) + _equal_pairs(seen)
     # Where only plain samples repeat, as in a flat spell, a single varied one is a copy.
-    own, others = prints[varied], seen[~np.isin(seen, prints[~varied])]
+    own, others = hashes[varied], seen[~np.isin(seen, hashes[~varied])]
     if np.isin(own, others).any() and not _equal_pairs(own) + _equal_pairs(others):
         return True
     # Copied rows that were split at random repeat within each set just as they do across them.
-    if not (vouched or holdout.windows) and (np.isin(own, seen).any() or _multiplied(prints, seen)):
+    if not (vouched or holdout.windows) and (
+        np.isin(own, seen).any() or _counts_share_a_factor(hashes, seen)
+    ):
         return True
-    collision = (repeats + 1) / (math.comb(len(prints), 2) + math.comb(len(seen), 2) + 2)
-    length = math.ceil(math.log(_LUCK / (len(prints) * len(seen))) / math.log(collision))
+    collision = (repeats + 1) / (math.comb(len(hashes), 2) + math.comb(len(seen), 2) + 2)
+    length = math.ceil(math.log(_SIGNIFICANCE / (len(hashes) * len(seen))) / math.log(collision))
     if not holdout.windows:
-        return _too_many_shared(prints, seen, prints) or _share_a_run(prints, seen, length)
+        return _too_many_shared(hashes, seen, hashes) or _share_a_run(hashes, seen, length)
     # One blip in a dry spell makes many equal windows, each of which tells of its neighbours.
     overlap = 2 * holdout.x.shape[1]
-    return _too_many_shared(prints, seen, prints[varied]) or _share_a_run(
-        _changes(prints), _changes(seen), length * overlap
+    return _too_many_shared(hashes, seen, hashes[varied]) or _share_a_run(
+        _without_repeats(hashes), _without_repeats(seen), length * overlap
     )
 
 
-def _equal_pairs(prints: Fingerprints) -> int:
+def _equal_pairs(hashes: Fingerprints) -> int:
     """Count the pairs of equal samples."""
-    counts = np.unique(prints, return_counts=True)[1]
+    counts = np.unique(hashes, return_counts=True)[1]
     return int(counts @ (counts - 1)) // 2
 
 
-def _multiplied(first: Fingerprints, second: Fingerprints) -> bool:
+def _counts_share_a_factor(first: Fingerprints, second: Fingerprints) -> bool:
     """Return whether the samples' counts in both sets together have an unlikely common factor."""
     counts = np.unique(np.concatenate([first, second]), return_counts=True)[1]
-    return float(np.gcd.reduce(counts)) ** (1 - len(counts)) < _LUCK
+    return float(np.gcd.reduce(counts)) ** (1 - len(counts)) < _SIGNIFICANCE
 
 
 def _too_many_shared(first: Fingerprints, second: Fingerprints, suspects: Fingerprints) -> bool:
-    """Test whether too many of the samples that occur ``k`` times in all do so in both sets.
+    """Test whether the two sets share more of the `suspects` than a random split would give them.
 
-    Were the sets drawn alike, every way to deal the ``k`` between them would be as likely.
+    Samples are grouped by how often they occur in all, ``k``. Were the sets drawn alike, every way
+    to deal the ``k`` occurrences between them would be as likely.
     """
     total = len(first) + len(second)
     values, counts = np.unique(np.concatenate([first, second]), return_counts=True)
     shared = np.isin(values, suspects) & np.isin(values, second)
-    level = _LUCK_IF_SUSPECT if np.isin(first, second).all() else _LUCK
+    level = _SIGNIFICANCE_IF_SUSPECT if np.isin(first, second).all() else _SIGNIFICANCE
     sizes = np.unique(counts[shared])
     for size in sizes:
         dealt, group = np.arange(size), shared[counts == size]
@@ -301,14 +297,16 @@ def _share_a_run(first: Fingerprints, second: Fingerprints, length: int) -> bool
     """Return whether both sets hold the same run of `length` samples, which `second` has once."""
     if length > min(len(first), len(second)) or _is_grouped(first) or _is_grouped(second):
         return False
-    return bool(np.isin(run_prints(first, length), lone(run_prints(second, length))).any())
+    return bool(
+        np.isin(run_hashes(first, length), occurring_once(run_hashes(second, length))).any()
+    )
 
 
-def _changes(prints: Fingerprints) -> Fingerprints:
+def _without_repeats(hashes: Fingerprints) -> Fingerprints:
     """Collapse each run of equal hashes into one."""
-    return np.asarray(prints[np.append(True, prints[1:] != prints[:-1])])
+    return np.asarray(hashes[np.append(True, hashes[1:] != hashes[:-1])])
 
 
-def _is_grouped(prints: Fingerprints) -> bool:
+def _is_grouped(hashes: Fingerprints) -> bool:
     """Return whether equal samples stand together, as after sorting: the order is then no clue."""
-    return len(_changes(prints)) == len(np.unique(prints)) < len(prints)
+    return len(_without_repeats(hashes)) == len(np.unique(hashes)) < len(hashes)

@@ -91,7 +91,7 @@ class ActionSet(Choice):
     ):
         given = zip(_AXES, (W, A, b, Q, K, V, position_bias), strict=True)
         arrays = {name: finite_array(value, name) for name, value in given if value is not None}
-        self._family, self._origin = families.Listed(_complete(arrays)), "unknown"
+        self._family, self._origin = families.Listed(_completed_weights(arrays)), "unknown"
 
     @classmethod
     def sample(
@@ -119,8 +119,8 @@ class ActionSet(Choice):
         >>> ActionSet.sample(10, dim=2, rng=0).A.shape
         (10, 4, 2)
         """
-        count, widths = whole_number(count, "count"), _widths(dim, hidden, key_dim)
-        scale, heads = _scale(scale), whole_number(heads, "heads", most=MAX_HEADS)
+        count, widths = whole_number(count, "count"), _checked_widths(dim, hidden, key_dim)
+        scale, heads = _checked_scale(scale), whole_number(heads, "heads", most=MAX_HEADS)
         _require_room(count, widths, heads)
         family = families.Sampled.draw(widths, count, scale, generator(rng), heads)
         return action_set(family, "fixed")
@@ -152,7 +152,8 @@ class ActionSet(Choice):
         >>> len(ActionSet.lattice(3, dim=1))
         19683
         """
-        levels, widths = whole_number(levels, "levels", least=2), _widths(dim, hidden, key_dim)
+        levels = whole_number(levels, "levels", least=2)
+        widths = _checked_widths(dim, hidden, key_dim)
         entries = families.entry_count(widths, whole_number(heads, "heads", most=MAX_HEADS))
         if entries * math.log2(levels) > math.log2(MAX_ACTIONS):
             raise LimitError(
@@ -160,7 +161,9 @@ class ActionSet(Choice):
                 f"actions, above the limit of {format_count(MAX_ACTIONS)}. Reduce levels, hidden "
                 "or key_dim."
             )
-        return action_set(families.Lattice(widths, levels, _scale(scale), int(heads)), "fixed")
+        return action_set(
+            families.Lattice(widths, levels, _checked_scale(scale), int(heads)), "fixed"
+        )
 
     @classmethod
     def structured(
@@ -183,10 +186,8 @@ class ActionSet(Choice):
         >>> len(ActionSet.structured(1))
         102
         """
-        dim, activation = (
-            whole_number(dim, "dim", most=64),
-            one_of(activation, "activation", ACTIVATIONS),
-        )
+        dim = whole_number(dim, "dim", most=64)
+        activation = one_of(activation, "activation", ACTIVATIONS)
         layers = _structured_layers(dim, activation, residual)
         spare = (0, 0), (0, whole_number(heads, "heads", most=MAX_HEADS) - 1), (0, 0), (0, 0)
         return marked(cls(*layers[:3], *(np.pad(w, spare) for w in layers.by_head)), "fixed")
@@ -311,7 +312,7 @@ def weights_at(actions: ActionSet, indices: ArrayLike) -> Weights:
     return actions._family.take(np.asarray(indices, dtype=np.int64))
 
 
-def _complete(arrays: dict[str, Floats]) -> Weights:
+def _completed_weights(arrays: dict[str, Floats]) -> Weights:
     """Check that the given weights fit together, and fill in the others with zeros."""
     if not arrays or any(array.size == 0 for array in arrays.values()):
         raise InputError("The action set is empty. Give the weights of at least one action.")
@@ -334,7 +335,7 @@ def _complete(arrays: dict[str, Floats]) -> Weights:
             "2 R + 1, for the lags from -R to R."
         )
     heads = whole_number(sizes.get("heads", 1), "heads", most=MAX_HEADS)
-    widths = _widths(sizes["dim"], sizes.get("hidden", 1), sizes.get("key_dim", 1))
+    widths = _checked_widths(sizes["dim"], sizes.get("hidden", 1), sizes.get("key_dim", 1))
     shapes = weight_shapes(*widths, heads)
     if "lags" in sizes:
         shapes["position_bias"] = (*shapes["V"][:-2], sizes["lags"])
@@ -342,7 +343,7 @@ def _complete(arrays: dict[str, Floats]) -> Weights:
     return Weights(*(arrays.get(name, zero).reshape(zero.shape) for name, zero in zeros.items()))
 
 
-def _widths(dim: int, hidden: int | None, key_dim: int | None) -> families.Widths:
+def _checked_widths(dim: int, hidden: int | None, key_dim: int | None) -> families.Widths:
     """Check the sizes of an action, and fill in the defaults."""
     dim = whole_number(dim, "dim")
     return (
@@ -352,7 +353,7 @@ def _widths(dim: int, hidden: int | None, key_dim: int | None) -> families.Width
     )
 
 
-def _scale(scale: float) -> float:
+def _checked_scale(scale: float) -> float:
     """Check the bound on an action's entries."""
     if real_number(scale, "scale", positive=True) > MAX_MAGNITUDE:
         raise InputError(f"scale={scale!r} is too large. Keep weights below {MAX_MAGNITUDE:g}.")

@@ -55,7 +55,7 @@ def image(layer: Layer, weights: Weights, low: Floats, high: Floats) -> tuple[Fl
 
 
 class LayerNorms(NamedTuple):
-    """``‖W‖‖A‖``, ``‖QᵀK‖`` and ``‖V‖`` of some actions, among which a set's largest ``L`` is.
+    """Rows of ``‖W‖‖A‖``, ``‖QᵀK‖`` and ``‖V‖``, one of which gives a set's Lipschitz constant.
 
     The last two have a column for each head.
     """
@@ -80,9 +80,8 @@ def layer_constant(layer: Layer, family: Family, atoms: int) -> float:
     with np.errstate(over="ignore"):
         # Where V is zero the scores do not matter, even if they overflow.
         sharpness = layer.beta * np.where(values > 0, scores, 0.0)
-        boost = np.exp(
-            sharpness * farthest * 2 * radius
-        )  # the most that attention multiplies a mass
+        # The most that attention multiplies a mass.
+        boost = np.exp(sharpness * farthest * 2 * radius)
         tilt = radius * farthest * sharpness
         if bias_length(family):
             received = np.minimum(len(layer.masses), boost * _largest_column_sum(layer, family))

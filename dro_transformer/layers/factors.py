@@ -1,4 +1,4 @@
-"""Lattices and products without their repetition.
+"""The distinct actions of lattices and products, found from their factors.
 
 Every action left out computes the same as one with a lower index that is kept. So the first optimal
 policy is made of kept actions.
@@ -83,7 +83,7 @@ def first_of_each(rows: Array) -> Ints:
 
 @dataclass(frozen=True, eq=False)
 class HiddenUnits:
-    """The maps ``σ(a·x + b)`` that a lattice offers on a layer's box."""
+    """The hidden units ``σ(a·x + b)`` of a lattice, as functions on a layer's box."""
 
     lattice: Lattice
     layer: Layer
@@ -99,7 +99,7 @@ class HiddenUnits:
         (dim, hidden), levels = place_values(self.lattice).W.shape, self.lattice.levels
         if (keys := self._keys(dim)) is not None:
             return multiset_count(len(first_of_each(keys)), hidden)
-        alive = int(np.count_nonzero(~self._dead(self._whole(self._digits))))
+        alive = int(np.count_nonzero(~self._dead(self._integer_weights(self._digits))))
         return multiset_count(alive * (levels**dim - levels % 2) + 1, hidden)
 
     def feed_forward(self, outputs: Bools | None = None) -> Ints | None:
@@ -134,17 +134,17 @@ class HiddenUnits:
             return None
         basis = np.column_stack([np.zeros((units, terms - affine.shape[1]), np.int64), affine])
         basis[np.arange(units), kinds] = factors
-        keys = self._whole(digit_rows(levels, rows))[:, None, :, None] * basis[:, None, :]
+        keys = self._integer_weights(digit_rows(levels, rows))[:, None, :, None] * basis[:, None, :]
         return np.asarray(keys.reshape(-1, rows * terms), np.int32)
 
     @cached_property
     def _digits(self) -> Ints:
         """The digits of ``(a, b)`` for each unit. Only one of those that vanish is kept."""
         digits = digit_rows(self.lattice.levels, self.lattice.widths[0] + 1)
-        dead = self._dead(self._whole(digits))
+        dead = self._dead(self._integer_weights(digits))
         return np.asarray(digits[~dead | (np.cumsum(dead) == 1)])
 
-    def _whole(self, digits: Ints) -> Ints:
+    def _integer_weights(self, digits: Ints) -> Ints:
         """Return weights as whole multiples of ``scale / (levels - 1)``."""
         return 2 * digits - (self.lattice.levels - 1)
 
@@ -158,7 +158,7 @@ class HiddenUnits:
 
     def _expansion(self) -> tuple[Ints, Ints, Ints]:
         """Write each unit as a factor times one of a few kinds of unit, plus an affine map."""
-        units = self._whole(self._digits)
+        units = self._integer_weights(self._digits)
         signs = np.sign(units[np.arange(len(units)), (units != 0).argmax(axis=1)])
         kinds, factors, affine = units, abs(signs), np.zeros_like(units)
         if self.layer.activation == "tanh":
@@ -200,7 +200,7 @@ def factors_of(family: Family, layer: Layer, outputs: Bools | None = None) -> Fa
 
     With `outputs`, actions that agree on those coordinates may count as one.
     """
-    if not _has_structure(family, layer):
+    if not _can_merge_actions(family, layer):
         return None
     first, second, third = family.members if isinstance(family, Product) else [family] * 3
     scores, values = distinct_scores(second), _distinct_values(third, outputs)
@@ -215,7 +215,7 @@ def hidden_units(family: Family, layer: Layer) -> HiddenUnits | None:
     """Return the hidden units of a lattice, if they are few enough to list."""
     if not isinstance(family, Lattice) or family.levels ** (family.widths[0] + 1) > MAX_UNITS:
         return None
-    return HiddenUnits(family, layer) if _has_structure(family, layer) else None
+    return HiddenUnits(family, layer) if _can_merge_actions(family, layer) else None
 
 
 def distinct_scores(family: Family) -> Ints | None:
@@ -244,7 +244,7 @@ def distinct_count(family: Family, layer: Layer) -> int:
     """
     if isinstance(family, Joined):
         return sum(distinct_count(member, layer) for member in family.members)
-    if not _has_structure(family, layer):
+    if not _can_merge_actions(family, layer):
         return family.size
     first, second, third = family.members if isinstance(family, Product) else [family] * 3
     units = hidden_units(first, layer)
@@ -271,9 +271,14 @@ def neighbours(family: Family, index: int, count: int, rng: np.random.Generator)
     return np.asarray(digits @ places)
 
 
-def _has_structure(family: Family, layer: Layer) -> bool:
-    """Tell whether a set is a lattice or a product whose round-off stays below the tie nudge."""
-    if not (isinstance(family, Lattice | Product) and layer.separable and _round_scales(family)):
+def _can_merge_actions(family: Family, layer: Layer) -> bool:
+    """Tell whether actions that are equal in exact arithmetic may count as one.
+
+    That needs a lattice or a product, whose round-off stays below the nudge for ties.
+    """
+    if not (
+        isinstance(family, Lattice | Product) and layer.separable and _has_simple_scales(family)
+    ):
         return False
     (dim, hidden, key_dim), grid, weight = family.widths, layer.grid, _largest_weight(family)
     norm = float(np.broadcast_to(np.maximum(abs(grid.low), abs(grid.high)), dim).sum())
@@ -282,7 +287,7 @@ def _has_structure(family: Family, layer: Layer) -> bool:
     return bool(output <= _MAX_SENSITIVITY * grid.step.min())
 
 
-def _round_scales(family: Family) -> bool:
+def _has_simple_scales(family: Family) -> bool:
     """Tell whether each lattice's scale is a simple fraction, or the square root of one.
 
     Actions that are equal in exact arithmetic can differ in the last bit, and so in the level of an
@@ -290,7 +295,7 @@ def _round_scales(family: Family) -> bool:
     with many digits could be chosen to hit one.
     """
     if isinstance(family, Product):
-        return all(map(_round_scales, family.members))
+        return all(map(_has_simple_scales, family.members))
     if not isinstance(family, Lattice):
         return True  # its actions count as one only if they are equal bit for bit
     return any(

@@ -102,7 +102,7 @@ class Loss:
 
     @property
     def separable(self) -> bool:
-        """Whether it is a sum of squares over tokens and coordinates, by mass and `prices`."""
+        """Whether it is a sum of squares over tokens and coordinates, by mass and `step_costs`."""
         return self.quadratic and self.metric.matched
 
     @property
@@ -116,7 +116,7 @@ class Loss:
             raise InputError(f"{method} covers only the squared loss. Use a ball of scenarios.")
 
     @property
-    def prices(self) -> Floats:
+    def step_costs(self) -> Floats:
         """The loss of one squared grid step in each coordinate."""
         self.require_quadratic("This method")
         return np.asarray(self.grid.step**2 * self.scored)
@@ -134,6 +134,7 @@ class Loss:
         return np.zeros((len(steps), 1))
 
     def _refuse(self, constant: str) -> NoReturn:
+        """Refuse a bound that needs a constant which this loss does not state."""
         raise InputError(
             f"This bound needs the {constant} of the loss, and {type(self).__name__} states none."
         )

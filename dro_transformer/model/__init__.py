@@ -10,9 +10,11 @@ from dro_transformer.model.file import (
     steered_by,
     trained_on,
 )
-from dro_transformer.model.foreign import ForeignNetwork, Predictor, as_predictor
 from dro_transformer.model.network import (
+    ForeignNetwork,
     Network,
+    Predictor,
+    as_predictor,
     error_of_mean,
     losses_and_errors,
     scored_entries,

@@ -229,10 +229,10 @@ def write_model(
 def read_model(path: PathLike | io.BytesIO) -> tuple[Setting, Provenance, Calibration | None]:
     """Invert `write_model`, and refuse a file whose parts disagree."""
     with open_archive(path, "model", FORMAT_VERSION) as (header, arrays):
-        prints = np.append(arrays["trained_on"], arrays["also_saw"])
-        seen = Seen(prints, arrays["stretches"], arrays.get("saw_exactly"))
+        hashes = np.append(arrays["trained_on"], arrays["also_saw"])
+        seen = Seen(hashes, arrays["stretches"], arrays.get("saw_exactly"))
         sets = [
-            action_set(restore(record, arrays), *_origin(record["origin"], seen))
+            action_set(restore(record, arrays), *_restore_origin(record["origin"], seen))
             for record in header["sets"]
         ]
         action_sets = tuple(sets[index] for index in header["set_of_layer"])
@@ -247,7 +247,7 @@ def read_model(path: PathLike | io.BytesIO) -> tuple[Setting, Provenance, Calibr
             if name in arrays and not np.array_equal(arrays[name], weight):
                 raise ValueError("its weights are not those of its policy")
         for actions, index in zip(action_sets, policy, strict=True):
-            if not _fits(actions[index], setting.dim):
+            if not _shapes_agree(actions[index], setting.dim):
                 raise ValueError("its weights do not fit its grid")
         provenance = Provenance(
             **{name: one_of(origin, name, ORIGINS) for name, origin in header["origins"].items()},
@@ -268,7 +268,7 @@ def read_model(path: PathLike | io.BytesIO) -> tuple[Setting, Provenance, Calibr
         return setting, provenance, calibration
 
 
-def _fits(weights: Weights, dim: int) -> bool:
+def _shapes_agree(weights: Weights, dim: int) -> bool:
     """Return whether a layer's matrices have shapes that agree with each other and with `dim`."""
     shapes = weight_shapes(dim, len(weights.b), weights.Q.shape[-2], weights.heads)
     return [weight.shape for weight in weights] == list(shapes.values())
@@ -283,7 +283,7 @@ def _weights_by_name(sets: tuple[ActionSet, ...], policy: tuple[int, ...]) -> di
     }
 
 
-def _origin(name: Origin, seen: Seen) -> tuple[Origin, Seen]:
+def _restore_origin(name: Origin, seen: Seen) -> tuple[Origin, Seen]:
     """Return a saved origin with the data behind it: all that the model saw, if data chose it."""
     origin = one_of(name, "origin", ORIGINS)
     return origin, seen if origin == "chosen" else NOTHING
@@ -307,7 +307,7 @@ def _restore_setting(
     if "linear_B" in arrays:
         record["linear"] = arrays["linear_B"], arrays["linear_c"]
     if (scaling := record["scaling"]) is not None:
-        origin = _origin(scaling.pop("origin"), seen)
+        origin = _restore_origin(scaling.pop("origin"), seen)
         scaling = marked(Scaling(**scaling), *origin)
     record.update(grid=Grid(**record["grid"]), scaling=scaling)
     return Setting.build(record)

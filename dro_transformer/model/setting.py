@@ -93,8 +93,8 @@ class Units:
             return None
         return (
             f"{count:,} of {values.size:,} values of {self.name} lie outside the range from "
-            f"{_short(self.low)} to {_short(self.high)} (they span "
-            f"{_short(values.min(axis=(0, 1)))} to {_short(values.max(axis=(0, 1)))})"
+            f"{_as_text(self.low)} to {_as_text(self.high)} (they span "
+            f"{_as_text(values.min(axis=(0, 1)))} to {_as_text(values.max(axis=(0, 1)))})"
         )
 
     def to_box(self, values: Floats, *, quiet: bool = False, clip: bool = True) -> Floats:
@@ -133,7 +133,7 @@ class Units:
         return np.array_equal(self.low, low) and np.array_equal(self.high, high)
 
 
-def _short(values: Floats) -> str:
+def _as_text(values: Floats) -> str:
     """Format one number for each coordinate, or only one if they all read alike."""
     texts = [f"{value:.6g}" for value in values]
     return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
@@ -184,7 +184,7 @@ class Setting:
         grid = with_dim(instance_of(stated.get("grid", Grid()), "grid", Grid), dim)
         position_weight = stated.get("position_weight", tokens**2 * _squared_diameter(grid))
         resolution, scaling = stated.get("resolution", tokens), given.get("scaling")
-        scored = _mask(given.get("scored"), "scored", dim, target_dim)
+        scored = _coordinate_mask(given.get("scored"), "scored", dim, target_dim)
         if not scored.any():
             raise InputError("scored leaves no coordinate in the loss. Set at least one to True.")
         causal = bool(given.get("causal"))
@@ -201,7 +201,7 @@ class Setting:
             resolution=whole_number(resolution, "resolution", least=tokens, most=MAX_RESOLUTION),
             scaling=None if scaling is None else instance_of(scaling, "scaling", Scaling),
             scored=scored,
-            movable=_mask(given.get("movable"), "movable", dim, input_dim),
+            movable=_coordinate_mask(given.get("movable"), "movable", dim, input_dim),
             residual=bool(given.get("residual")),
             causal=causal,
             scored_tokens=_token_mask(given.get("scored_tokens"), tokens),
@@ -471,7 +471,7 @@ def _token_mask(value: ArrayLike | None, tokens: int) -> Bools | None:
     return None if given.all() else read_only(given.astype(bool))
 
 
-def _mask(value: ArrayLike | None, name: str, dim: int, width: int) -> Bools:
+def _coordinate_mask(value: ArrayLike | None, name: str, dim: int, width: int) -> Bools:
     """Check a mask over the user's `width` coordinates, and extend it to the token's `dim`."""
     given = np.ones(width, bool) if value is None else np.asarray(value)
     if (

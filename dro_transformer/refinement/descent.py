@@ -51,10 +51,8 @@ class Particles:
     ):
         self._setting, self._centre, self._rng = setting, centre, rng
         self._cost, self._on_grid = ground_cost(ball), not kind_of(ball).raw
-        self.transport_budget = (
-            setting.diameter**ball.order
-            * float(np.clip(ball.radius / setting.diameter, 1e-6, 1)) ** ball.order
-        )
+        relative_radius = float(np.clip(ball.radius / setting.diameter, 1e-6, 1))
+        self.transport_budget = setting.diameter**ball.order * relative_radius**ball.order
         self._scored = np.nonzero(np.outer(setting.loss.masses, setting.scored))
         self._roots = np.sqrt(setting.loss.masses[self._scored[0]], dtype=np.float32)
         self._hash = rng.random(centre.x[0].size)
@@ -70,10 +68,8 @@ class Particles:
         weights = centre.weights[rows]
         if len(rows) > MOST_SAMPLES:
             rows, weights = self._rng.choice(rows, MOST_SAMPLES, p=weights), np.ones(MOST_SAMPLES)
-        self._x, self._sample_inputs = (
-            centre.x[rows].astype(np.float32),
-            self._levels(centre.x[rows]),
-        )
+        self._x = centre.x[rows].astype(np.float32)
+        self._sample_inputs = self._levels(centre.x[rows])
         self._weights = (weights / weights.sum()).astype(np.float32)
         own = centre.y[rows][:, self._scored[0], self._scored[1]].astype(np.float32)
         self._targets = np.tile(own, (_TARGETS if self._cost.moves_targets else 1, 1, 1))
@@ -124,10 +120,8 @@ class Particles:
         distances = self._distances()
         costs = distances
         if self._cost.moves_targets:
-            costs = (
-                distances
-                + self._cost.label_weight * np.linalg.norm(targets - targets[0], axis=2)[..., None]
-            )
+            target_distances = np.linalg.norm(targets - targets[0], axis=2)[..., None]
+            costs = distances + self._cost.label_weight * target_distances
         costs = np.broadcast_to(
             costs**2 if self._cost.order == 2 else costs, (len(targets), *distances.shape)
         )
@@ -170,12 +164,8 @@ class Particles:
         each = paid.sum(axis=(0, 2))
         spent = self._weights @ each + 1e-30
         spread = self._weights @ (np.einsum("tki,tki->k", paid, costs) - each**2)
-        step = (
-            np.log(spent / self.transport_budget)
-            * spent
-            * temperature
-            / (abs(spread) * self.multiplier + 1e-30)
-        )
+        step = np.log(spent / self.transport_budget) * spent * temperature
+        step /= abs(spread) * self.multiplier + 1e-30
         self.multiplier *= float(np.exp(np.clip(np.nan_to_num(step), -0.1, 0.1)))
 
     def _select(self, scores: Floats, distances: Floats, outputs: Floats) -> None:

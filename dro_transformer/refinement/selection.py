@@ -199,10 +199,8 @@ class RobustSelection(Selection):
 
     def __init__(self, problem: Problem, space: WeightSpace, budget: Budget, ball: WassersteinBall):
         super().__init__(problem, space, budget, ball, _SHARE)
-        self._ball, self._support = (
-            ball,
-            support_around(problem.data, setting_of(problem), ball),
-        )
+        self._ball = ball
+        self._support = support_around(problem.data, setting_of(problem), ball)
         # Laws of measures cannot be searched over, so there nearly every policy is attacked.
         self._searchable = self._support.of_sequences
         self.policy_count = self.policy_count if self._searchable else _LEAST_POLICIES
@@ -293,10 +291,8 @@ class RobustSelection(Selection):
 
     def _bracket_width(self, candidate: _Candidate) -> float:
         """Estimate the gap of a model's bracket, from the few samples that lose most in attacks."""
-        leader, problem = (
-            self._finalists[0].attack,
-            self._problem_over(self._sets([candidate.rows])),
-        )
+        leader = self._finalists[0].attack
+        problem = self._problem_over(self._sets([candidate.rows]))
         harm = (
             leader.envelopes.dual(leader.plan(budget_of(self._ball)).multiplier / 2)
             * leader.weights

@@ -144,11 +144,8 @@ class WeightSpace:
             W *= 0.5
             V *= 0.5
         if middle.any():
-            V += (
-                ((not residual) * middle / self.heads - V @ middle)[..., None]
-                * middle
-                / (middle @ middle)
-            )
+            missing = (not residual) * middle / self.heads - V @ middle
+            V += missing[..., None] * middle / (middle @ middle)
         return rows
 
     def _identity(self, argument: float) -> Floats:
@@ -157,7 +154,5 @@ class WeightSpace:
         if setting.residual:
             return np.zeros(self.size)
         gain = argument / np.maximum(abs(setting.grid.low), abs(setting.grid.high)).max()
-        row: Floats = self.rows(linear_layers(np.eye(setting.dim)[None], setting.activation, gain))[
-            0
-        ]
-        return row
+        identity = linear_layers(np.eye(setting.dim)[None], setting.activation, gain)
+        return np.asarray(self.rows(identity)[0])

@@ -7,12 +7,15 @@
 from dro_transformer.robust.affine import whitening
 from dro_transformer.robust.ball import (
     SUPPORTS,
+    RadiusUnits,
     WassersteinBall,
     ball_record,
     budget_of,
     checked_balls,
+    dataset_distance,
     ground_cost,
     kind_of,
+    radius_in_units,
     shape_of,
     shift_sizes,
     stays_open,
@@ -26,7 +29,6 @@ from dro_transformer.robust.bracket import (
     worst_case_path,
     worst_cases,
 )
-from dro_transformer.robust.distance import RadiusUnits, dataset_distance, radius_in_units
 from dro_transformer.robust.envelopes import Attack
 from dro_transformer.robust.game import Attacks, finish, minimax, solution_for
 from dro_transformer.robust.lbfgs import lbfgs, one_blas_thread
@@ -39,11 +41,9 @@ from dro_transformer.robust.linear import (
 )
 from dro_transformer.robust.relaxed.quadratic import diagonally_dominant
 from dro_transformer.robust.relaxed.raw import (
-    DualBounds,
     Multipliers,
     RawAdversary,
     dual_bounds,
-    has_quadratic_bound,
     input_units,
     is_quadratic,
     largest_moves,

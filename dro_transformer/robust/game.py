@@ -202,7 +202,7 @@ class _Minimax:
         attack = self.attacks.made.get(policy)
         own = 0.0 if attack is None else attack.plan(self.max_cost).value
         round_off = max(1e3 * self.tolerance, 1e-9 * value)
-        least, own = (at_most(low, value, round_off) for low in (self._least, own))
+        least, own = (at_most(low, value, round_off) for low in (self._lower_bound, own))
         return Outcome(policy, value, least, status, own)
 
     def _compute_floor(self) -> None:
@@ -212,7 +212,7 @@ class _Minimax:
             self.floor = 0.0 if floor is None else floor.value
 
     @property
-    def _least(self) -> float:
+    def _lower_bound(self) -> float:
         """The best lower bound on the robust optimum."""
         return max(self.lower, self.floor or 0.0)
 
@@ -264,7 +264,8 @@ class _Minimax:
         return attack
 
     def _gap_reached(self) -> bool:
-        return self.gap > 0 and min(self.uppers.values()) - self._least <= self.gap
+        """Whether the least proved worst case is within the accepted gap of the lower bound."""
+        return self.gap > 0 and min(self.uppers.values()) - self._lower_bound <= self.gap
 
     def _least_harmed(self) -> list[Policy]:
         """Return a few attacked policies, those with the least lower bounds first."""
@@ -274,7 +275,7 @@ class _Minimax:
     def _relay(self, callback: ProgressCallback, progress: Progress) -> None:
         """Pass a report on with the bounds on the robust optimum, not those of one step."""
         upper = min(self.uppers.values(), default=None)
-        callback(replace(progress, lower=self._least, upper=upper))
+        callback(replace(progress, lower=self._lower_bound, upper=upper))
 
     def _law(self, policy: Policy) -> Law:
         """Return the worst law that is known for a policy."""

@@ -11,8 +11,7 @@ from dro_transformer.measures import GroundCost, Law
 from dro_transformer.model import Network, Setting
 from dro_transformer.robust.envelopes import Attack, Plan, Points
 from dro_transformer.robust.exact.enumeration import Enumeration
-from dro_transformer.robust.relaxed.ascent import PerturbationSet
-from dro_transformer.robust.relaxed.triangle import TriangleAttack
+from dro_transformer.robust.relaxed.ascent import PerturbationSet, TriangleAttack
 from dro_transformer.robust.support import (
     CLOSABLE_DIGITS,
     QUICK_INPUTS,

@@ -151,7 +151,8 @@ class TorchBackend(Backend):
         grid, loss, metric = self.setting.grid, self.setting.loss, self.setting.metric
         self._low, self._high, self._step = map(self._tensor, (grid.low, grid.high, grid.step))
         self._masses, self._travel = self._tensor(loss.masses), self._tensor(metric.travel)
-        self._prices, self._targets = self._tensor(loss.prices), self._tensor(objective.steps)
+        self._step_costs = self._tensor(loss.step_costs)
+        self._targets = self._tensor(objective.steps)
         if self._device.type != "cpu":
             self.batch = max(_GPU_SCORES_AT_ONCE // self.setting.tokens**2, 1)
 
@@ -179,9 +180,11 @@ class TorchBackend(Backend):
         outputs, targets = self._move(actions, chosen, levels), self._targets[samples.astype(int)]
         if self.setting.matched:
             return np.asarray(
-                ((outputs - targets) ** 2 @ self._prices @ self._masses).cpu().numpy()
+                ((outputs - targets) ** 2 @ self._step_costs @ self._masses).cpu().numpy()
             )
-        cost = (outputs.unsqueeze(-2) - targets.unsqueeze(-3)) ** 2 @ self._prices + self._travel
+        cost = (
+            outputs.unsqueeze(-2) - targets.unsqueeze(-3)
+        ) ** 2 @ self._step_costs + self._travel
         sent, received = cost.amin(dim=-1) @ self._masses, cost.amin(dim=-2) @ self._masses
         return np.asarray(sent.maximum(received).cpu().numpy())
 

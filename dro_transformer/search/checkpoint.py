@@ -34,10 +34,8 @@ class Checkpoint:
     def __init__(self, path: PathLike, problem: Problem, *objective: Any):
         arrays: dict[str, Array] = {}
         sets = describe_action_sets(problem.actions, arrays)
-        setting, law = (
-            describe_setting(setting_of(problem)),
-            stored(empirical_law(problem), problem.grid),
-        )
+        setting = describe_setting(setting_of(problem))
+        law = stored(empirical_law(problem), problem.grid)
         self._path = Path(path)
         self._owner = digest(setting, sets, *arrays.values(), *law, *objective)
         self._sections: dict[str, Section] = {}

@@ -80,11 +80,11 @@ def search(
         # that runs to its one answer takes them, and it is charged the same on either back end.
         worthwhile = "numba" in sys.modules or budget.total_work > SMALL
         if budget.device is None and budget.gap == 0 and worthwhile:
-            tree = compiled if _loaded(compiled := tree.on(None)) else tree
+            tree = compiled if _kernels_ready(compiled := tree.on(None)) else tree
         if budget.work_left > 0:
             budget.spend(tree.cells)
             budget = budget.share(work=math.inf, charged=False)
-    elif budget.device is None and budget.seconds_left < math.inf and not _loaded(tree):
+    elif budget.device is None and budget.seconds_left < math.inf and not _kernels_ready(tree):
         # The compiler may take all the time. NumPy finds a usable policy meanwhile.
         meanwhile = budget.share(seconds=_NUMPY_SECONDS, charged=False).replace(device="numpy")
         early = search(problem, laws, meanwhile, hints=hints, lower_bound=lower_bound, above=above)
@@ -113,7 +113,7 @@ def search(
     return Outcome(policy, value, lower, status)
 
 
-def _loaded(tree: Tree) -> bool:
+def _kernels_ready(tree: Tree) -> bool:
     """Load a tree's kernels if they are on disk. If not, have them compiled, and do not wait."""
     try:
         with compiling_for(0.0):
@@ -139,10 +139,8 @@ class _Search:
         self.sweep = Sweep(tree, budget.stop_reason)
         self.low_sweep: Sweep | None = None
         self.local = LocalSearches(tree)
-        self.rows, self.subsets = (
-            by_rows(tree, budget.stop_reason),
-            by_samples(tree, budget.stop_reason),
-        )
+        self.rows = by_rows(tree, budget.stop_reason)
+        self.subsets = by_samples(tree, budget.stop_reason)
         self._low_work = 0.0  # of the low sweeps that are complete
         self._started = self._saved = self._reported = time.monotonic()
         self._warned = False
@@ -171,7 +169,7 @@ class _Search:
             # Only where the result cannot depend on it does the window grow with the workers.
             exact = self.budget.time_limit is not None and self.budget.gap == 0
             window, widest = 3, max(_WINDOW, 4 * workers.count) if exact else _WINDOW
-            while not (status := self._conclusion()):
+            while not (status := self._final_status()):
                 self._monitor()
                 if len(pending) < window and (source := self._next_source()):
                     before = source.work
@@ -184,7 +182,7 @@ class _Search:
                     if job is not None or not pending:
                         continue
                 source, job, future = pending.popleft()
-                report = workers.wait(future)
+                report = self.budget.result(future)
                 if job.part is None:
                     self.incumbent = self.incumbent.offered(report.candidates)
                 self.budget.spend(report.work)
@@ -194,7 +192,7 @@ class _Search:
                 window = min(window + 1, widest)
         return status
 
-    def _conclusion(self) -> Status | None:
+    def _final_status(self) -> Status | None:
         """Take in what complete sweeps have proved, and return the status if the search is over."""
         for sweep in (self.sweep, self.low_sweep):
             if sweep is not None and sweep.complete:
@@ -244,9 +242,7 @@ class _Search:
         """Return the work or time that the full sweep still needs, over what is left."""
         if self.budget.time_limit is None:
             return self.sweep.work_left / max(self.budget.work_left, 1.0)
-        if (
-            self.budget.gap > 0 or self.budget.time_limit == math.inf
-        ):  # the clock must not steer these
+        if self.budget.gap > 0 or self.budget.time_limit == math.inf:  # so no clock may steer it
             return self.sweep.work_left / (100 * WORK_LIMIT)
         return self._seconds_needed() / max(self.budget.seconds_left, 1e-3)
 
@@ -363,11 +359,8 @@ def estimate(problem: Problem, *, threads: int | None = None) -> Estimate:
     instance_of(problem, "problem", Problem)
     budget, rng = Budget(threads=threads), np.random.default_rng(0)
     tree = build_tree(problem, [empirical_law(problem)], budget)
-    guess = Walk(
-        tree,
-        initial_incumbent(tree, Incumbent(setting_of(problem).tolerance))[0],
-        budget.stop_reason,
-    )
+    first, _ = initial_incumbent(tree, Incumbent(setting_of(problem).tolerance))
+    guess = Walk(tree, first, budget.stop_reason)
     improve(guess, 0)
     incumbent = guess.incumbent
     started, times = time.perf_counter(), list[float]()
@@ -391,9 +384,7 @@ def _probe(walk: Walk, rng: np.random.Generator) -> float:
     while block is not None:
         lowest = block.depth == tree.job_depth
         pairs = tree.job_pairs if lowest else tree.pairs_at_once(block.depth)
-        if (
-            block.depth == len(tree.sets) - 1
-        ):  # such jobs are long, and cost in step with their size
+        if block.depth == len(tree.sets) - 1:  # such jobs are long, in proportion to their size
             pairs = max(pairs // 8, 1 if tree.tiling else min(pairs, 2**12))
         piece = block.piece(pairs, int(rng.random() * block.piece_count(pairs)))
         copies *= block.share / piece.share

@@ -95,11 +95,6 @@ class Workers:
             return budget.submit(partial(do_job, self._tree, job, budget.seconds_left, self._halt))
         return budget.client.submit(do_job, self._remote_tree, job, budget.seconds_left, pure=False)
 
-    def wait(self, future: Any) -> Report:
-        """Return a job's report, or raise `OutOfTime` soon after the time limit."""
-        report: Report = self._budget.result(future)
-        return report
-
 
 class JobSource(ABC):
     """Hands out jobs, and keeps account of their work."""
@@ -184,6 +179,7 @@ class Sweep(JobSource):
         self._mark_done(job.task)
 
     def _mark_done(self, block: Block) -> None:
+        """Record that the sweep has dealt with every policy up to the end of this block."""
         self.done, self.fraction = block.last, min(block.start + block.share, 1.0)
 
     def _job_blocks(self, tree: Tree, done: Policy) -> Iterator[tuple[Block, bool]]:

@@ -119,7 +119,8 @@ class CompiledBackend(Backend):
         """The targets and the loss's weights in float32, rounded so that losses can only fall."""
         setting, steps = self.setting, self.objective.steps.reshape(len(self.objective), -1)
         unit = setting.diameter**2
-        prices, travel = setting.loss.prices / unit, np.minimum(setting.metric.travel / unit, 1e6)
+        prices = setting.loss.step_costs / unit
+        travel = np.minimum(setting.metric.travel / unit, 1e6)
         # Tiny terms are dropped, since float32 does not round them to a relative error.
         prices[prices < 1e-30], travel[travel < 1e-30] = 0.0, 0.0
         roundings = setting.tokens + setting.dim + 8

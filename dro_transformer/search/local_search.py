@@ -131,9 +131,8 @@ def _affine_errors(objective: Objective, block: Block) -> Floats:
     """Return, for each node, how well an affine map of the mean token predicts the mean target."""
     samples = objective.schedule.samples[: min(objective.schedule.starts[1], _SAMPLES)]
     setting = objective.setting
-    targets = (setting.loss.masses @ objective.steps[samples] * setting.grid.step)[
-        :, setting.scored
-    ]
+    targets = setting.loss.masses @ objective.steps[samples] * setting.grid.step
+    targets = targets[:, setting.scored]
     targets -= targets.mean(axis=0)
     means = np.einsum("i,sic->sc", setting.loss.masses, block.table)[block.ids[:, samples]]
     means -= means.mean(axis=1, keepdims=True)

@@ -120,13 +120,8 @@ class Objective:
                 np.cumsum(weights[start : end - 1]), (np.arange(size) + 0.5) / size
             )
             chosen = samples[start + places]
-            laws.append(
-                Law(
-                    from_levels(self.setting.grid, self.x[chosen]),
-                    self.y[chosen],
-                    np.full(size, 1 / size),
-                )
-            )
+            x = from_levels(self.setting.grid, self.x[chosen])
+            laws.append(Law(x, self.y[chosen], np.full(size, 1 / size)))
         return Objective(self.setting, laws[::-1])
 
 

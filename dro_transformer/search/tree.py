@@ -93,10 +93,8 @@ class Block:
         """Return one of the consecutive pieces with at most `pairs` of a node and an action."""
         nodes, width = self._piece_shape(pairs)
         row, column = divmod(index, -(-len(self.actions) // width))
-        rows, actions = (
-            slice(row * nodes, (row + 1) * nodes),
-            self.actions[column * width :][:width],
-        )
+        rows = slice(row * nodes, (row + 1) * nodes)
+        actions = self.actions[column * width :][:width]
         part, each = self.rows(rows), self.share / (len(self.ids) * len(self.actions))
         start = self.start + each * (row * nodes * len(self.actions) + column * width)
         return replace(
@@ -259,13 +257,8 @@ class Tree:
             self.memory_limit // 8, 2**29
         )
         pays = self.size >= max(2 * cells * last, _SCREEN_POLICIES)
-        if not (
-            self.backend.can_screen
-            and setting.matched
-            and setting.tokens <= _SCREEN_TOKENS
-            and fits
-            and pays
-        ):
+        applies = self.backend.can_screen and setting.matched and setting.tokens <= _SCREEN_TOKENS
+        if not (applies and fits and pays):
             return None
         from dro_transformer.layers.compiled import TABLE, tabulate
 

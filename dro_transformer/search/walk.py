@@ -28,7 +28,7 @@ class Walk:
     def explore(self, block: Block) -> None:
         """Offer the incumbent every policy below a block that can matter."""
         if block.depth == len(self.tree.sets) - 1:
-            self._finish(block)
+            self._search_last_layer(block)
             return
         if block.depth < self.tree.job_depth:
             for lower, alive in self.descend(block, self.tree.job_depth):
@@ -42,14 +42,14 @@ class Walk:
         for piece in block.pieces(self.tree.pairs_at_once(block.depth)):
             if passed is None:
                 if leaves := self.children(piece):
-                    self._finish(leaves)
+                    self._search_last_layer(leaves)
                 continue
             own, passed = np.split(passed, [len(piece.ids) * len(piece.actions)])
             wanted = np.asarray(own.any(axis=1)).reshape(len(piece.ids), -1)
             if wanted.any() and (found := self._branch(piece, True, wanted)):
                 leaves, kept = found
                 lasts = np.unpackbits(own[kept], axis=1, count=len(leaves.actions))
-                self._finish(leaves, lasts.T.astype(bool, order="C"))
+                self._search_last_layer(leaves, lasts.T.astype(bool, order="C"))
 
     def descend(
         self, block: Block, depth: int, *, done: Policy = (), merge: bool = True
@@ -76,11 +76,11 @@ class Walk:
         return found and found[0]
 
     def _branch(self, block: Block, merge: bool, wanted: Bools) -> tuple[Block, Ints] | None:
-        """Return the `wanted` children that can matter, with each ``node * actions + action``."""
+        """Return the `wanted` children that survive, with each ``node * actions + action``."""
         tree, width, threshold = self.tree, len(block.actions), self._threshold(block)
         if threshold < 0:
             return None
-        table, transitions = self._moved(block, wanted)
+        table, transitions = self._successors(block, wanted)
         ids, kept = tree.backend.branch(block.ids, transitions, wanted, threshold)
         self.work += width * tree.building_work(block.depth)
         if len(kept) == 0:
@@ -97,13 +97,14 @@ class Walk:
         actions = range(tree.widths[block.depth + 1])
         return Block(prefixes, table, ids, actions, block.start, block.share), kept
 
-    def _moved(self, block: Block, wanted: Bools) -> tuple[Levels, Ids]:
-        """Return new sequences, and where each action takes each sequence that is wanted of it."""
+    def _successors(self, block: Block, wanted: Bools) -> tuple[Levels, Ids]:
+        """Apply a block's actions to the sequences of its `wanted` pairs of a node and an action.
+
+        Return the distinct results, and the index among them for each action and sequence.
+        """
         tree, shape = self.tree, (len(block.actions), len(block.table))
-        prepared, cells = (
-            tree.prepared(block.depth, block.actions),
-            wanted.size * block.ids.shape[1],
-        )
+        prepared = tree.prepared(block.depth, block.actions)
+        cells = wanted.size * block.ids.shape[1]
         if wanted.all() or wanted.mean() * cells > math.prod(shape) / 2:
             moved = tree.backend.advance(prepared, block.table).reshape(-1, *block.table.shape[1:])
             first, kinds = tree.backend.distinct(moved)
@@ -113,10 +114,8 @@ class Walk:
 
         actions, nodes = np.nonzero(wanted.T)
         pairs = np.repeat(actions, block.ids.shape[1]), block.ids[nodes].ravel().astype(np.int64)
-        moved, transitions = (
-            advance_pairs(prepared, block.table, *pairs),
-            np.zeros(shape, np.uint32),
-        )
+        moved = advance_pairs(prepared, block.table, *pairs)
+        transitions = np.zeros(shape, np.uint32)
         first, transitions[pairs] = tree.backend.distinct(moved)
         self.work += 2 * len(moved) * tree.cell_work
         return moved.take(first, axis=0), transitions
@@ -163,7 +162,7 @@ class Walk:
         self.work += moves * (1 + tree.widths[-1] / 16) * tree.cell_work
         return passed
 
-    def _finish(self, leaves: Block, wanted: Bools | None = None) -> None:
+    def _search_last_layer(self, leaves: Block, wanted: Bools | None = None) -> None:
         """Bound the last actions from some nodes, and evaluate those not pruned, lowest first."""
         if (tiling := self.tree.tiling) is not None:
             for work in tiling.search(leaves, self.incumbent, self._threshold, self._offer):
@@ -199,12 +198,8 @@ class Walk:
     def _unseen(self, depth: int, states: Levels) -> Bools:
         """Mark the states that are new at a depth, and remember them in a quarter of the memory."""
         seen = self._seen[depth]
-        keys = (
-            states.reshape(len(states), -1)
-            .view(np.dtype((np.void, states[0].nbytes)))
-            .ravel()
-            .tolist()
-        )
+        rows = states.reshape(len(states), -1)
+        keys = rows.view(np.dtype((np.void, states[0].nbytes))).ravel().tolist()
         new = np.array([key not in seen for key in keys])
         if self._seen_bytes < self.tree.memory_limit // 4:
             seen.update(keys)
@@ -228,12 +223,12 @@ def policies_below(problem: Problem, ceiling: float, budget: Budget) -> Iterator
         )
         for leaves, alive in blocks:
             for piece in leaves.pieces(2**16) if alive else ():
-                yield from _passing(walk, piece, ceiling)
+                yield from _policies_at_most(walk, piece, ceiling)
             budget.spend(walk.work)
             walk.work = 0.0
 
 
-def _passing(walk: Walk, leaves: Block, ceiling: float) -> Iterator[Policy]:
+def _policies_at_most(walk: Walk, leaves: Block, ceiling: float) -> Iterator[Policy]:
     """Yield the policies of a block of last-layer nodes whose value is at most `ceiling`."""
     bounds = np.concatenate(
         [bounds for _, bounds in walk.last_bounds(leaves)] or [np.empty((0, 0))]

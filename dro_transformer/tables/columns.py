@@ -50,8 +50,8 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
     if not cut:
         if known or layout.horizon is not None or layout.stride is not None:
             raise InputError("horizon=, stride= and known= are for a series. Give window= as well.")
-        inputs = inputs or _numbered(table, "x", "columns")
-        targets = targets or (_numbered(table, "y", "targets") if targeted else [])
+        inputs = inputs or _numbered_columns(table, "x", "columns")
+        targets = targets or (_numbered_columns(table, "y", "targets") if targeted else [])
     free = [c for c in range(len(table.names)) if c not in {*keys, *inputs, *targets, *known}]
     if cut and layout.position_column is None:
         time = find_time(table, free, owners)
@@ -62,7 +62,7 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
     found: dict[tuple[int, str], Floats] = {}
     if cut:
         free = [column for column in free if column not in {*time.columns, *time.spare}]
-        time, found = _judge_free_columns(table, free, owners, time, bool(inputs + targets))
+        time, found = _find_time_and_measurements(table, free, owners, time, bool(inputs + targets))
         inputs = inputs or sorted({*(column for column, _ in found), *targets, *known})
         inputs += [column for column in known if column not in inputs]
     targets = targets or [column for column in inputs if not (targeted and column in known)]
@@ -71,7 +71,7 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
     return Columns(keys, labels, owners, time, inputs, targets, known, found)
 
 
-def _numbered(table: Table, letter: str, option: str) -> list[int]:
+def _numbered_columns(table: Table, letter: str, option: str) -> list[int]:
     """Return the columns named like x1, x2."""
     found = (re.fullmatch(rf"{letter}_?(\d*)", plain(name)) for name in table.names)
     numbered = sorted((int(match[1] or 1), match[0]) for match in found if match)
@@ -84,7 +84,7 @@ def _numbered(table: Table, letter: str, option: str) -> list[int]:
     return columns
 
 
-def _judge_free_columns(
+def _find_time_and_measurements(
     table: Table, free: list[int], owners: Ints, time: Time, others_named: bool
 ) -> tuple[Time, dict[tuple[int, str], Floats]]:
     """Return a series' time, and the numbers of the `free` columns that hold measurements.
@@ -94,7 +94,7 @@ def _judge_free_columns(
     """
     layout, decimal = table.layout, find_decimal_mark(table, free, guess=True)
     numbers = {column: parse_column(table, column, decimal) for column in free}
-    kinds = {column: _content(table.names[column], numbers[column], owners) for column in free}
+    kinds = {column: _column_kind(table.names[column], numbers[column], owners) for column in free}
     if layout.sequence_column is None:
         _refuse_stacked_series(table, kinds, numbers, time)
     chosen = [column for column in free if kinds[column] == "values"]
@@ -113,7 +113,7 @@ def _judge_free_columns(
     return time, {(c, decimal): numbers[c] for c in chosen if not layout.columns}
 
 
-def _content(name: str, numbers: Floats, owners: Ints) -> str:
+def _column_kind(name: str, numbers: Floats, owners: Ints) -> str:
     """Say what a column with these `numbers` holds.
 
     That is "text", an "identifier" or weight by its name, a "constant", a "counter" in even steps
@@ -131,7 +131,7 @@ def _content(name: str, numbers: Floats, owners: Ints) -> str:
         ranked = _steps_within(numbers[rising], owners[rising])
         if _are_even(steps) or (ranked.all() and _are_even(ranked)):
             return "counter" if (steps > 0).all() else "unordered"
-        if _numbers_runs(numbers) and given.max() > 1:  # 0 and then 1 may be a switch
+        if _is_run_number(numbers) and given.max() > 1:  # 0 and then 1 may be a switch
             return "runs"
     return "values" if name else "identifier"
 
@@ -151,7 +151,7 @@ def _are_even(steps: Floats) -> bool:
     return bool(np.mean(abs(steps - usual) < 0.02 * abs(usual)) >= 0.9)
 
 
-def _numbers_runs(numbers: Floats) -> bool:
+def _is_run_number(numbers: Floats) -> bool:
     """Return whether whole numbers go up by 1 from each block of rows to the next."""
     return bool(
         numbers[0] % 1 == 0 and np.isin(np.diff(numbers), (0, 1)).all() and _in_blocks(numbers)
@@ -185,7 +185,7 @@ def _refuse_stacked_series(
         if tied:
             apart = not count_ties(cells, *time.keys)
         else:
-            apart = named or _labels_runs(column, cells, count, kinds, numbers)
+            apart = named or _is_run_label(column, cells, count, kinds, numbers)
         if apart:
             raise InputError(
                 f"{name!r} seems to tell {count:,} series apart. Give sequence_column={name!r}, "
@@ -193,7 +193,7 @@ def _refuse_stacked_series(
             )
 
 
-def _labels_runs(
+def _is_run_label(
     column: int, cells: Ints, count: int, kinds: dict[int, str], numbers: dict[int, Floats]
 ) -> bool:
     """Return whether a column of `count` distinct `cells` labels runs, in a table without a time.
@@ -206,13 +206,16 @@ def _labels_runs(
         found = _in_blocks(cells) or (count != 7 and (cells[count:] == cells[:-count]).all())
     else:
         leads = column == 0 and _in_blocks(cells)
-        found = len(cells) >= _LEAST_ROWS and (leads or _numbers_runs(numbers[column]))
+        found = len(cells) >= _LEAST_ROWS and (leads or _is_run_number(numbers[column]))
     others = [c for c in kinds if max(c, column) < 4 and kinds[c] != "counter"]
     return bool(found) or any(_are_even(_steps_within(numbers[c], cells)) for c in others)
 
 
 def _read_labels(table: Table, keys: list[int], *, by_name: bool) -> tuple[list[str], Ints]:
-    """Return the labels, as they first appear or with "s2" before "s10", and each row's index."""
+    """Return the distinct labels in the columns `keys`, and each row's index among them.
+
+    They are in order of appearance or, if `by_name`, in natural order: "s2" before "s10".
+    """
     if not keys:
         return [""], np.zeros(len(table), np.int64)
     for column in keys:

@@ -185,7 +185,7 @@ def read_source(
     names = {plain(n) for o in options for text in listed(o) for n in (text, *text.split(","))}
     try:
         table = read_table(source, name, layout, names - {""})
-        table = replace(table, layout=_as_trained(table, trained))
+        table = replace(table, layout=_layout_as_trained(table, trained))
         columns = choose_columns(table, targeted)
         if table.layout.window is None:
             data, inputs = _read_sequences(table, columns, targeted)
@@ -196,7 +196,7 @@ def read_source(
     return Reading(data, inputs, _describe(table, columns, data, targeted))
 
 
-def _as_trained(table: Table, trained: Trained) -> Layout:
+def _layout_as_trained(table: Table, trained: Trained) -> Layout:
     """Complete the layout with what the model knows and the table has."""
     layout, usual = table.layout, asdict(trained.arrangement)
     for option in ("sequence_column", "position_column"):
@@ -236,7 +236,8 @@ def _read_sequences(table: Table, columns: Columns, targeted: bool) -> tuple[Dat
         )
         raise table.fault(np.argmax(owners == odd[0]), keys[0], text)
     rows = order.reshape(len(labels), usual)
-    rows = rows[_complete(table, [np.isnan(own)[rows] for own in numbers.values()], "sequences")]
+    holes = [np.isnan(own)[rows] for own in numbers.values()]
+    rows = rows[_not_missing(table, holes, "sequences")]
     masses = numbers[weight[0]][rows] if weight else np.ones((1, 1))
     if (wrong := (masses != masses[:, :1]) | (masses < 0)).any():
         raise table.fault(rows[wrong].min(), weight[0], "give a sequence one weight of at least 0.")
@@ -271,7 +272,7 @@ def _read_windows(
         )
     sides = [(c, ahead * (c in known)) for c in inputs], [(c, ahead * targeted) for c in targets]
     holes = (windows_at(np.isnan(numbers[c]), starts + lag, window) for c, lag in chain(*sides))
-    starts = starts[_complete(table, holes, "windows")]
+    starts = starts[_not_missing(table, holes, "windows")]
     x, y = (
         _stacked((windows_at(numbers[c], starts + lag, window) for c, lag in side), len(side))
         for side in sides
@@ -347,8 +348,8 @@ def _stacked(columns: Iterator[Floats], count: int) -> Floats:
     return read_only(stack)
 
 
-def _complete(table: Table, holes: Iterable[Bools], noun: str) -> Bools:
-    """Return which samples have no hole in any column, and warn of the others."""
+def _not_missing(table: Table, holes: Iterable[Bools], noun: str) -> Bools:
+    """Mark the samples with no missing value in any column, and warn of the others."""
     whole = ~np.any([column.any(axis=1) for column in holes], axis=0)
     count = f"{(~whole).sum():,} of the {len(whole):,} {noun} touch a missing value"
     if not whole.any():

@@ -64,7 +64,7 @@ def read_table(source: Any, name: str, layout: Layout, expected: set[str]) -> Ta
     if isinstance(source, pd.DataFrame | pd.Series):
         return _from_frame(name, layout, pd.DataFrame(source))
     with _library_errors():
-        kind, content = _unpacked(_content(source))
+        kind, content = _unpacked(_read_bytes(source))
         if kind == "parquet":
             shape = importlib.import_module("pyarrow.parquet").read_metadata(io.BytesIO(content))
             _require_size(0, shape.num_rows, shape.num_columns)
@@ -93,7 +93,7 @@ def _library_errors() -> Iterator[None]:
         raise InputError(f"it is damaged or is no table ({error}). Save it again.") from None
 
 
-def _content(source: Any) -> bytes:
+def _read_bytes(source: Any) -> bytes:
     """Return the bytes of a path or an open file, reading no further than the limit."""
     if isinstance(source, Path):
         return source.read_bytes()
@@ -122,7 +122,7 @@ def _unpacked(content: bytes) -> tuple[str, bytes]:
     if kind in ("text", "workbook", "parquet"):
         return str(kind), content
     if kind != "zip":
-        return "text", _content(importlib.import_module(str(kind)).open(io.BytesIO(content)))
+        return "text", _read_bytes(importlib.import_module(str(kind)).open(io.BytesIO(content)))
     archive = zipfile.ZipFile(io.BytesIO(content))
     _require_size(sum(member.file_size for member in archive.infolist()))
     # Folders are no files, and hidden files are what macOS adds.
@@ -186,7 +186,7 @@ def _from_workbook(name: str, layout: Layout, content: bytes, expected: set[str]
             late = [isinstance(c, datetime.datetime) and c.year == 1900 for c in cells]
             elapsed = [cell - datetime.datetime(1899, 12, 31) for cell in cells[late]]
             sheets[title].loc[late, column] = np.array(elapsed, object)
-    return _below_header(name, layout, rows(title), found[title])
+    return _table_below_header(name, layout, rows(title), found[title])
 
 
 def _from_text(name: str, layout: Layout, content: bytes, expected: set[str]) -> Table:
@@ -201,7 +201,7 @@ def _from_text(name: str, layout: Layout, content: bytes, expected: set[str]) ->
     mark = max(found, key=lambda m: (found[m].fit, m != layout.decimal, len(found[m].names) > 1))
     header = found[mark]
     _require_size(0, max(content.count(b"\n"), content.count(b"\r")), len(header.names))
-    table = _below_header(name, layout, _rows(content, mark, header.row + 1), header)
+    table = _table_below_header(name, layout, _rows(content, mark, header.row + 1), header)
     return replace(table, separator=mark)
 
 
@@ -272,8 +272,8 @@ def _find_header(head: Sequence[Row], expected: set[str], spaced: bool = False) 
     return Header((bool(data), 0, 0, 0), start - 1, made_up, width, first > 0, named=False)
 
 
-def _below_header(source: str, layout: Layout, rows: Iterator[Row], header: Header) -> Table:
-    """Collect the rows of data. One that does not fit the header could shift a column: it stops."""
+def _table_below_header(source: str, layout: Layout, rows: Iterator[Row], header: Header) -> Table:
+    """Collect the rows of data. Refuse one that does not fit the header, lest a column shift."""
     if not header.named:
         if layout.window is None or not header.names:
             raise InputError(

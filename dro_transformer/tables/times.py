@@ -55,14 +55,14 @@ class Time(NamedTuple):
     spare: tuple[int, ...] = ()
 
 
-def _kind_of(table: Table, column: int, named: bool = True) -> str:
+def _time_kind(table: Table, column: int, named: bool = True) -> str:
     """Return what most of a column holds: "date", "clock", "cycle" (such as months) or "".
 
     Numbers like 2031.7 pass for dates only in a column that is `named` like a time.
     """
     sample = table.sample(column)
     least = 0.99 if all(map(is_number, sample)) else 0.51
-    styles = {s for s, times in _readings(sample).items() if np.isfinite(times).mean() >= least}
+    styles = {s for s, times in _parsed_times(sample).items() if np.isfinite(times).mean() >= least}
     if styles - {*_CYCLES}:
         return "date" if named or not re.fullmatch(r"\d{4}\.\d+", sample[0]) else ""
     return "clock" if "" in styles else "cycle" if styles else ""
@@ -76,21 +76,19 @@ def _read_times(table: Table, column: int) -> tuple[Floats, str]:
     """
     import pandas as pd
 
-    parts = [(_readings(cells), np.full(len(cells), np.nan)) for cells in table.blocks(column)]
+    parts = [(_parsed_times(cells), np.full(len(cells), np.nan)) for cells in table.blocks(column)]
     styles = dict.fromkeys(style for part, _ in parts for style in part)
-    readings = {s: np.concatenate([part.get(s, none) for part, none in parts]) for s in styles}
-    for style, times in readings.items():
+    parses = {s: np.concatenate([part.get(s, none) for part, none in parts]) for s in styles}
+    for style, times in parses.items():
         if "%y" in style and np.nanmin(times) < 0 and np.nanmax(times) > 98 * _YEAR:
             # The years pass from 68 to 69, so the century changes at their widest gap instead.
             known = np.unique(times[np.isfinite(times)])
             times[times > known[np.diff(known).argmax()]] -= 100 * _YEAR
-    if any(map(is_number, sample := table.sample(column))) and "%m %Y" not in readings:
+    if any(map(is_number, sample := table.sample(column))) and "%m %Y" not in parses:
         others = range(len(table.names)) if re.search("[.,]", "".join(sample)) else ()
-        readings["number"] = parse_column(
-            table, column, find_decimal_mark(table, [column, *others])
-        )
-    if not (whole := [style for style, times in readings.items() if np.isfinite(times).all()]):
-        row = np.argmax(min([*map(np.isnan, readings.values()), np.ones(len(table))], key=np.sum))
+        parses["number"] = parse_column(table, column, find_decimal_mark(table, [column, *others]))
+    if not (whole := [style for style, times in parses.items() if np.isfinite(times).all()]):
+        row = np.argmax(min([*map(np.isnan, parses.values()), np.ones(len(table))], key=np.sum))
         text = (
             f"{table.cell(column, row)[:40]!r} is neither a number nor a date in the column's "
             "style. Write it like 3 or 2024-01-31, remove the row if it is not data, or name "
@@ -98,8 +96,8 @@ def _read_times(table: Table, column: int) -> tuple[Floats, str]:
         )
         raise table.fault(row, column, text)
     if not whole[1:]:
-        return readings[whole[0]], whole[0]
-    order, met = table.layout.date_order or "", {s: pd.unique(readings[s]) for s in whole}
+        return parses[whole[0]], whole[0]
+    order, met = table.layout.date_order or "", {s: pd.unique(parses[s]) for s in whole}
     for is_likelier in (
         lambda style: "%H" not in style,
         lambda style: (re.sub("[% ]", "", style.lower()).replace("b", "m") or "?") in order,
@@ -107,7 +105,7 @@ def _read_times(table: Table, column: int) -> tuple[Floats, str]:
         lambda style: len(met[style]) > 4 and _longest_step(met[style], np.min) <= _UNEVEN,
     ):
         whole = list(filter(is_likelier, whole)) or whole
-    first, *rivals = (np.argsort(readings[style], kind="stable") for style in whole)
+    first, *rivals = (np.argsort(parses[style], kind="stable") for style in whole)
     if differing := [row for rival in rivals for row in first[rival != first][:1]]:
         text = (
             f"{table.cell(column, differing[0])!r} could have the day or the month first, or the "
@@ -115,7 +113,7 @@ def _read_times(table: Table, column: int) -> tuple[Floats, str]:
         )
         raise table.fault(differing[0], column, text)
     style = min(whole, key=lambda style: _longest_step(met[style]))
-    return readings[style], style
+    return parses[style], style
 
 
 def _longest_step(times: Floats, unit: Any = np.median) -> float:
@@ -124,8 +122,8 @@ def _longest_step(times: Floats, unit: Any = np.median) -> float:
     return float(steps.max() / unit(steps)) if len(steps) else 1.0
 
 
-def _readings(cells: list[str]) -> dict[str, Floats]:
-    """Return the seconds, or NaN, in each format that some of the cells have."""
+def _parsed_times(cells: list[str]) -> dict[str, Floats]:
+    """Parse cells as times in each format that some of them fit. Return the seconds, or NaN."""
     import pandas as pd
 
     sample = cells[:: len(cells) // 16 + 1]
@@ -142,13 +140,13 @@ def _readings(cells: list[str]) -> dict[str, Floats]:
     codes, dates = pd.factorize(date + " " + rest)
     for pattern, replacement in _REWRITES:
         dates = dates.str.replace(re.compile(pattern), replacement, regex=True)
-    dates, readings = dates.str.split().str.join(" "), {}
+    dates, parses = dates.str.split().str.join(" "), {}
     counts = {len(date.split()) for date in dates}
     for style in (style for style in [*_DATES, *_CYCLES] if len(style.split()) in counts):
         own, form = (dates, style) if style in _DATES else (dates + " 1970", f"{style} %Y")
         if np.isfinite(_seconds(own[:: len(own) // 16 + 1], form)).any():
-            readings[style] = (_seconds(own, form)[codes] + seconds)[places]
-    return readings
+            parses[style] = (_seconds(own, form)[codes] + seconds)[places]
+    return parses
 
 
 def _clock_seconds(clocks: Any, zones: Any) -> Floats:
@@ -218,14 +216,14 @@ def read_time(table: Table, columns: list[int]) -> Time:
 def find_time(table: Table, free: list[int], owners: Ints) -> Time:
     """Find the time among the columns `free`: a date, and finer columns while rows still tie."""
     kinds = {
-        column: _kind_of(table, column, bool(time_role(table.names[column]))) for column in free
+        column: _time_kind(table, column, bool(time_role(table.names[column]))) for column in free
     }
-    roles = _roles(table, kinds, owners)
+    roles = _time_roles(table, kinds, owners)
     dates = [column for column in free if kinds[column] == "date"]
     parts = [c for role in _ROLES for c in roles if roles[c] == role and c not in dates]
     # A number that alone tells the rows apart, such as Unix seconds, outranks a calendar's parts.
     counts = [c for c in parts[1:] if roles[c] in ("date", "time") and _is_stamp(table, c, owners)]
-    columns = _best_date(table, dates) or counts[:1]
+    columns = _main_date_column(table, dates) or counts[:1]
     found, dated = set(roles.values()), bool(columns)
     implied = {"quarter": "month" in found, "week": {"month", "day"} <= found, "year": dated}
     for column in parts:
@@ -399,8 +397,11 @@ def clock_text(seconds: float) -> str:
     return f"{minutes // 60:02}:{minutes % 60:02}:{rest / 1000:06.3f}".removesuffix(".000")
 
 
-def _roles(table: Table, kinds: dict[int, str], owners: Ints) -> dict[int, str]:
-    """Return the roles of the columns. One whose name data may have too must run like a time."""
+def _time_roles(table: Table, kinds: dict[int, str], owners: Ints) -> dict[int, str]:
+    """Return the part of the time that each column stands for, by its name: see `time_role`.
+
+    A name that data could have too, such as "t", counts only if its values behave like a time.
+    """
     roles = {c: time_role(table.names[c]) or "maybe" * (kinds[c] == "clock") for c in kinds}
     if "year" not in roles.values():
         roles = {c: roles[c] for c in roles if plain(table.names[c]) not in ("mo", "dy", "hr")}
@@ -426,7 +427,7 @@ def unordered_time(table: Table, column: int, sign: str) -> InputError:
 
 def _times_and_order(table: Table, column: int, owners: Ints) -> tuple[Floats, bool]:
     """Return a column's times, or zeros if it has none, and whether each series is in order."""
-    if not _kind_of(table, column) and not all(map(is_number, table.sample(column))):
+    if not _time_kind(table, column) and not all(map(is_number, table.sample(column))):
         return np.zeros(len(owners)), False
     times, order = _read_times(table, column)[0], np.argsort(owners, kind="stable")
     steps = np.diff(times[order])[np.diff(owners[order]) == 0]
@@ -440,8 +441,8 @@ def _is_stamp(table: Table, column: int, owners: Ints) -> bool:
     return not count_ties(owners, times) and (in_order or times.min() > least)
 
 
-def _best_date(table: Table, dates: list[int]) -> list[int]:
-    """Return the column of dates with a time's name, or else the finest, if that settles it."""
+def _main_date_column(table: Table, dates: list[int]) -> list[int]:
+    """Pick the column of dates that orders the rows: one named like a time, and the finest."""
     named = [c for c in dates if time_role(table.names[c]) in ("date", "time", "maybe")] or dates
     if not named[1:]:
         return named

@@ -356,6 +356,7 @@ _ANY_OR_VECTOR = _ANY | {"ensure_2d": False}
 
 
 def _as_sequences(values: Array, tokens: int, name: str) -> Array:
+    """Cut each row of a table into `tokens` tokens. Sequences are returned as they are."""
     if values.ndim > 2:
         return values
     table = values.reshape(len(values), -1)

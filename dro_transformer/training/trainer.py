@@ -67,7 +67,7 @@ def default_problem(
     problem = Problem(**arguments)
     if levels is None and errors is not None:
         setting = setting_of(problem)
-        deviations = np.sqrt(errors.min(axis=0)) * _ranges(data) / setting.targets.scale
+        deviations = np.sqrt(errors.min(axis=0)) * _target_ranges(data) / setting.targets.scale
         wanted = 2 * _STEPS_PER_DEVIATION / max(deviations[setting.scored[:target_dim]].min(), 1e-9)
         levels = np.full(setting.dim, next((n for n in _LEVELS if n > wanted), _LEVELS[-1]))
         levels[-1] = max(levels[-1], position * tokens)
@@ -81,7 +81,7 @@ def _linear_errors(data: Dataset, given: Arguments) -> Floats:
     The result has shape (2, target coordinates), in units of each coordinate's range.
     """
     every = -(-len(data) // _MOST_SAMPLES)
-    x, y = data.x[::every], data.y[::every] / _ranges(data)
+    x, y = data.x[::every], data.y[::every] / _target_ranges(data)
     x = (x - x.mean(axis=(0, 1))) / np.where((spans := np.ptp(x, axis=(0, 1))) > 0, spans, 1)
     tokens, marked = x.shape[1], given.get("scored_tokens")
     counted = np.arange(tokens)
@@ -90,13 +90,13 @@ def _linear_errors(data: Dataset, given: Arguments) -> Floats:
     elif marked is not None and np.shape(marked) == (tokens,) and np.any(marked):
         counted = np.flatnonzero(marked)
     y, means = y[:, counted], np.broadcast_to(x.mean(axis=1, keepdims=True), x.shape)
-    whole = _fit_errors(x.reshape(len(x), -1), y.reshape(len(y), -1))
+    whole = _gcv_errors(x.reshape(len(x), -1), y.reshape(len(y), -1))
     own = np.concatenate([x, means], axis=2)[:, counted]
-    blind = _fit_errors(own.reshape(-1, own.shape[2]), y.reshape(-1, y.shape[2]))
+    blind = _gcv_errors(own.reshape(-1, own.shape[2]), y.reshape(-1, y.shape[2]))
     return np.stack([whole.reshape(y.shape[1:]).mean(axis=0), blind])
 
 
-def _fit_errors(features: Floats, targets: Floats) -> Floats:
+def _gcv_errors(features: Floats, targets: Floats) -> Floats:
     """Return each target's generalized cross-validation error under least squares."""
     features = np.column_stack([features, np.ones(len(features))])
     slopes, _, rank, _ = np.linalg.lstsq(features, targets)
@@ -105,7 +105,7 @@ def _fit_errors(features: Floats, targets: Floats) -> Floats:
     return np.asarray(np.mean((features @ slopes - targets) ** 2, axis=0) / freedom**2)
 
 
-def _ranges(data: Dataset) -> Floats:
+def _target_ranges(data: Dataset) -> Floats:
     """Return the range of each target coordinate, or 1 for a constant one."""
     spans = np.ptp(data.y, axis=(0, 1))
     return np.where(spans > 0, spans, 1.0)
@@ -142,13 +142,13 @@ class Trainer:
         """Return the best model for one ball."""
         budget = self.budget
         if not self.effort:
-            return solve_with(problem, _robust(ball), budget.share(), self.start)
+            return solve_with(problem, _ball_or_none(ball), budget.share(), self.start)
         searches_elsewhere = budget.checkpoint or budget.device or budget.client
         if not searches_elsewhere or trains_on_bound(problem, ball):
             return self._refine(problem, ball, budget.share())
         refined = self._refine(problem, ball, budget.share(_REFINING))
         with keeping([refined]):
-            final = solve_with(refined.problem, _robust(ball), budget.share(), refined.policy)
+            final = solve_with(refined.problem, _ball_or_none(ball), budget.share(), refined.policy)
         return replace(final, seconds=final.seconds + refined.seconds)
 
     def train_at_best_radius(
@@ -237,7 +237,7 @@ class Trainer:
 
         local = budget.replace(device=None, client=None, checkpoint=None, progress=report)
         effort = self.effort * (1 if start is None else _FOLLOWING)
-        return refine_with(problem, _robust(ball), local, effort, self.rng, start)
+        return refine_with(problem, _ball_or_none(ball), local, effort, self.rng, start)
 
     def _exact_path(self, problem: Problem, balls: Sequence[WassersteinBall]) -> list[Solution]:
         """Solve for each ball, with a checkpoint file for each if one was asked for."""
@@ -251,7 +251,7 @@ class Trainer:
                     file.with_stem(f"{file.stem}-radius-{ball.radius!r}") if ball.radius else file
                 )
                 own = self.budget.share(1 / (len(balls) - len(solutions))).replace(checkpoint=name)
-                solutions.append(solve_with(problem, _robust(ball), own, self.start))
+                solutions.append(solve_with(problem, _ball_or_none(ball), own, self.start))
         return solutions
 
 
@@ -265,7 +265,7 @@ def with_radius_zero(balls: Sequence[WassersteinBall]) -> list[WassersteinBall]:
     return [replace(first, radius=r) for r in sorted({0.0, *(ball.radius for ball in balls)})]
 
 
-def _robust(ball: WassersteinBall) -> WassersteinBall | None:
+def _ball_or_none(ball: WassersteinBall) -> WassersteinBall | None:
     """Return the ball, or None if it asks for just the empirical risk on rounded data."""
     return ball if ball.radius or kind_of(ball).raw else None
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer.data import distinct_count, fold_rows, shown_targets, split
+from dro_transformer.data import copy_groups, fold_rows, shown_targets, split
 
 RNG = np.random.default_rng(0)
 
@@ -100,7 +100,7 @@ def test_copies_stay_on_one_side_and_count_once(draw):
     counts = {"all 200 times": 200, "some twice": rng.integers(1, 3, 20)}.get(draw, 3)
     x = rng.permutation(x.repeat(counts, axis=0))
     data = dt.Dataset(x, x)
-    assert distinct_count(data) == 20
+    assert len(set(copy_groups(data))) == 20
     folds = [(data[kept], data[held]) for kept, held in fold_rows(data, 3, rng)]
     for kept, aside in [split(data, 0.25, rng), *folds]:
         assert len(kept) + len(aside) == len(data)
@@ -109,6 +109,6 @@ def test_copies_stay_on_one_side_and_count_once(draw):
 
 def test_independent_draws_of_a_few_bits_are_no_copies():
     bits = np.random.default_rng(0).integers(2, size=(200, 3, 1))
-    assert distinct_count(dt.Dataset(bits, bits[:, ::-1])) == 200
+    assert len(set(copy_groups(dt.Dataset(bits, bits[:, ::-1])))) == 200
     levels = np.random.default_rng(0).integers(16, size=(1000, 1, 1)) / 15
-    assert distinct_count(dt.Dataset(levels, -levels)) == 1000
+    assert len(set(copy_groups(dt.Dataset(levels, -levels)))) == 1000

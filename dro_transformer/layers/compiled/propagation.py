@@ -77,11 +77,9 @@ def propagate_bounds(
     """
     assert not (model.positional and moves.origins.size), "each token needs its own list of cells"
     (dim, axes, cells), layers = forms.slopes.shape, len(model.W)
-    terms, linear, wanted = (
-        np.empty((2 * dim, cells)),
-        np.empty((dim, dim)),
-        np.empty(dim, np.bool_),
-    )
+    terms = np.empty((2 * dim, cells))
+    linear = np.empty((dim, dim))
+    wanted = np.empty(dim, np.bool_)
     sums, slopes = np.empty((5, dim)), np.empty((dim, axes))
     work = 10.0 * layers * cells * dim * (dim + axes + model.b.shape[1])
     for layer in range(layers):

@@ -80,11 +80,9 @@ class BranchAndBound(Attack):
         half_cell: float,
         placed: Callable[[Points], Points],
     ):
-        setting, grid, unmoved = (
-            network.setting,
-            network.setting.grid,
-            unmoved_points(network, centre),
-        )
+        setting = network.setting
+        grid = network.setting.grid
+        unmoved = unmoved_points(network, centre)
         envelopes = Envelopes(unmoved)
         super().__init__(envelopes, centre.weights, envelopes if half_cell else None)
         atoms = np.stack([to_levels(grid, centre.x), in_steps(grid, centre.y)], axis=1)
@@ -142,10 +140,8 @@ class BranchAndBound(Attack):
             return all(self.gap(max_cost) <= budget.gap for max_cost in max_costs)
 
         if not done():
-            goal, report = (
-                (tuple(max_costs), budget.gap),
-                partial(self.report, max_costs[-1], budget),
-            )
+            goal = (tuple(max_costs), budget.gap)
+            report = partial(self.report, max_costs[-1], budget)
             self._run_rounds(goal, self._close_gaps(max_costs, done), budget, work, report)
 
     def tighten_duals(
@@ -272,7 +268,7 @@ class BranchAndBound(Attack):
 
     @cached_property
     def _sweep_work(self) -> float:
-        """The work of one pass that prunes nothing."""
+        """The work of one pass of branch and bound over all groups, if it pruned nothing."""
         return sum(group.region.sweep_work() for group in self._groups)
 
     def _initial_search(self, steps: int = 24) -> Rounds:
@@ -361,7 +357,7 @@ def _groups(unmovable: Array) -> list[Ints]:
 
 
 def _balance(stacks: list[tuple[_Group, Floats]]) -> None:
-    """Make more jobs, up to a full round, from the largest boxes of the tallest stacks."""
+    """Split the tallest stacks of boxes, until there is one for each job of a round."""
     while len(stacks) < _JOBS:
         tallest = max(range(len(stacks)), key=lambda index: len(stacks[index][1]))
         group, boxes = stacks[tallest]

@@ -194,7 +194,7 @@ class MatchedRegion(Region):
             np.array(side[:, self._orders], np.float64, order="C").reshape(count, -1)
             for side in (self.inputs, self.atoms[:, 1])
         )
-        scored = np.outer(self.setting.loss.masses, self.setting.loss.prices).ravel()
+        scored = np.outer(self.setting.loss.masses, self.setting.loss.step_costs).ravel()
         samples = np.arange(count) // len(self._orders)
         return kernels.Orbits(x, y, samples, self.weights, scored, np.tile(self.top, tokens))
 

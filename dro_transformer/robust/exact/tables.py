@@ -148,8 +148,8 @@ class Measures(Table):
         x, y = self.centre.levels(setting.grid).swapaxes(0, 1)
         fixed, kinds = np.unique(x * ~setting.movable, axis=0, return_inverse=True)
         labels, label_of = np.unique(y, axis=0, return_inverse=True)
-        each = self._count(setting.movable)
-        targets = self._count(setting.scored) if cost.moves_targets else len(labels)
+        each = self._measure_count(setting.movable)
+        targets = self._measure_count(setting.scored) if cost.moves_targets else len(labels)
         inputs, count = len(fixed) * each, len(x)
         transports = inputs * targets + count * (inputs + targets)
         if transports * setting.resolution**2 > _MOST_MEASURE_WORK:
@@ -160,8 +160,8 @@ class Measures(Table):
             )
         require_table(count, inputs * targets, "pairs of measures", _REMEDY)
 
-        self._x = np.concatenate([self._all(base, setting.movable) for base in fixed])
-        self._y = self._all(y[0], setting.scored) if cost.moves_targets else self._lift(labels)
+        self._x = np.concatenate([self._measures(base, setting.movable) for base in fixed])
+        self._y = self._measures(y[0], setting.scored) if cost.moves_targets else self._lift(labels)
         moved = self._distances(self._lift(x), self._x, np.ones(setting.dim, bool))
         moved[kinds.reshape(-1, 1) != np.arange(inputs) // each] = np.inf
         if cost.moves_targets:
@@ -193,13 +193,13 @@ class Measures(Table):
             read_only(plan.masses),
         )
 
-    def _count(self, free: Bools) -> int:
+    def _measure_count(self, free: Bools) -> int:
         """Count the measures on the `free` coordinates. A count far past any limit is cut short."""
         setting = self.setting
         cells = min(setting.tokens * math.prod(setting.grid.levels[free].tolist()), 10**30)
         return math.comb(setting.resolution + cells - 1, min(setting.resolution, cells - 1, 64))
 
-    def _all(self, base: Levels, free: Bools) -> Levels:
+    def _measures(self, base: Levels, free: Bools) -> Levels:
         """List the measures whose cells differ from a sequence only in the `free` coordinates."""
         levels = self.setting.grid.levels
         choices = [

@@ -93,7 +93,7 @@ class FlatSamples:
         self.targets = Entries.of(setting, scored_masses, setting.scored)
         self.on_grid = not kind_of(ball).raw
         self.half_cell = self.inputs.step * (_INSIDE / 2 * (functions.rounded and not self.on_grid))
-        orders = _orders(x, scored_masses > 0 if functions.permutable else None)
+        orders = _token_orders(x, scored_masses > 0 if functions.permutable else None)
         self.samples = len(x)
         self.owner = np.repeat(np.arange(len(x)), orders.shape[1])
         self._orders = orders.reshape(-1, setting.tokens)
@@ -118,7 +118,7 @@ class FlatSamples:
         return inputs[back], self.targets.written(self._y[views], y)[back]
 
 
-def _orders(x: Floats, scored: Bools | None) -> Ints:
+def _token_orders(x: Floats, scored: Bools | None) -> Ints:
     """Return orders of each sample's tokens, of shape (samples, orders, tokens).
 
     Scored and unscored tokens are not mixed. Where there are too many orders, the tokens are sorted
@@ -235,7 +235,7 @@ class ColumnSearch:
     def __init__(
         self, flat: FlatSamples, start: Columns, multipliers: Multipliers, rng: np.random.Generator
     ):
-        self._flat, self._now, self._prices, self._rng = flat, start, multipliers, rng
+        self._flat, self._now, self._multipliers, self._rng = flat, start, multipliers, rng
         self._rows = np.arange(len(start.point))
         self._shared: Bools = flat.targets.token < start.depth[:, None]
         self._best = start.take(self._rows)
@@ -264,7 +264,7 @@ class ColumnSearch:
         For causal functions, their own rounding errors in the tokens that are not shared are
         credited.
         """
-        flat, multipliers = self._flat, self._prices
+        flat, multipliers = self._flat, self._multipliers
         dual_costs = multipliers.budget * _costs(flat, self._now, views, targets)
         if flat.functions.causal:
             dual_costs -= _squares((targets - flat.output(targets)) * ~self._shared[:, None])
@@ -281,8 +281,8 @@ class ColumnSearch:
                 entry_costs - np.float32(np.linalg.norm(flat.half_cell) / 2), 0, out=entry_costs
             )
         entry_costs **= flat.cost.order
-        entry_costs *= self._prices.budget
-        entry_costs += self._prices.samples[flat.owner].astype(np.float32)
+        entry_costs *= self._multipliers.budget
+        entry_costs += self._multipliers.samples[flat.owner].astype(np.float32)
         if flat.kind.any():
             entry_costs[flat.kind[now.views[:, :1]] != flat.kind] = np.inf
         return entry_costs
@@ -388,7 +388,7 @@ _PATIENCE = 3  # rounds, which together must add `_PROGRESS` of the value
 _PROGRESS = 2e-3
 
 _STARTS = 256
-_MOST_ENTRIES = 2**15  # of the _starting_columns' rows
+_MOST_ENTRIES = 2**15  # in all the starting columns of one round
 _LEAST_BUDGET = 1e-6  # the solver resolves no smaller one: the law is scaled down afterwards
 
 

@@ -126,10 +126,8 @@ def robust_floor(
     >>> round(floor.value, 6), floor.description
     (1.0, 'every function of the input')
     """
-    problem, ball = (
-        instance_of(problem, "problem", Problem),
-        instance_of(ball, "ball", WassersteinBall),
-    )
+    problem = instance_of(problem, "problem", Problem)
+    ball = instance_of(ball, "ball", WassersteinBall)
     functions = one_of(functions, "functions", FUNCTIONS)
     effort, random = real_number(effort, "effort", positive=True), generator(rng)
     budget = Budget(time_limit=time_limit)
@@ -142,8 +140,8 @@ def robust_floor(
         x, y = setting.inputs.from_box(rounded.x), setting.targets.from_box(rounded.y)
         centre = Dataset(x, y, centre.weights)
     with threadpool_limits(1, "blas"):  # more would be slower, and could round differently
-        moves, price = _moves(setting, ball, members, centre, effort, random, budget)
-    law, sources = _within_ball(setting, ball, centre, moves, problem.data)
+        moves, multiplier = _find_moves(setting, ball, members, centre, effort, random, budget)
+    law, sources = _feasible_law(setting, ball, centre, moves, problem.data)
     atoms = _in_box(setting, ball, law)
     masses = np.outer(law.weights, setting.loss.masses)
     outputs = members.best_outputs(atoms.x, atoms.y, masses, setting.grid)
@@ -152,7 +150,7 @@ def robust_floor(
         functions=functions,
         description=members.description,
         ball=ball,
-        price=float(price),
+        price=float(multiplier),
         law=law,
         predictions=setting.targets.from_box(outputs),
         sources=sources,
@@ -203,7 +201,7 @@ def _obstacle(problem: Problem, ball: WassersteinBall) -> str | None:
     return None if setting.loss.quadratic else "A floor needs a loss that is a sum of squares."
 
 
-def _moves(
+def _find_moves(
     setting: Setting,
     ball: WassersteinBall,
     members: FunctionClass,
@@ -237,11 +235,9 @@ def _moves(
         found = generate_columns(
             flat, samples.weights, max_cost / unit, rounds, effort, rng, step, first
         )
-        left, first, pace = (
-            left - max_cost * masses[done],
-            first or found,
-            step.seconds * bool(done),
-        )
+        left = left - max_cost * masses[done]
+        first = first or found
+        pace = step.seconds * bool(done)
         multipliers.append(found.multipliers.budget * setting.diameter**2 / unit)
         columns, used = found.columns, np.nonzero(found.columns.shares)
         views, inputs = columns.views[used], moved_inputs(flat, columns, columns.views)[used]
@@ -251,7 +247,7 @@ def _moves(
     return moves, sum(multipliers) / max(len(multipliers), 1)
 
 
-def _within_ball(
+def _feasible_law(
     setting: Setting, ball: WassersteinBall, centre: Dataset, moves: list[Moves], names: Dataset
 ) -> tuple[Dataset, Ints]:
     """Return the law that the moves make, and each atom's source.

@@ -50,7 +50,7 @@ _LEAST_ROUND, _MOST_ROUND = 48, 2048  # subdomains that are split in one round
 _CLIMBING, _LEAST_CLIMB = 0.15, 1e6  # the share of work for the lower bound, and its least portion
 _DISCOUNT, _SLACK = 0.85, 0.25  # steer the multiplier at which subdomains are chosen
 _CLOSE_ENOUGH = 1.25  # upper over lower, for a certificate, whose sampling error comes on top
-_HASTE = 32  # work counts so many times, since no amount of it would close the bracket
+_WORK_FACTOR = 32  # work counts so many times, since no amount of it would close the bracket
 
 Bounded = tuple[Floats, Floats, float]  # a job's subdomains, their heights, and its work
 
@@ -110,10 +110,8 @@ class Subdomains:
         subdomains[:, FAR] = np.sqrt(perturbations.squared(farthest * setting.movable)) * (1 + 1e-6)
         for axis, c in enumerate(movable[:SHIFTS]):
             mean = x[..., c] @ perturbations.masses
-            subdomains[:, LOW + axis], subdomains[:, HIGH + axis] = (
-                grid.low[c] - mean,
-                grid.high[c] - mean,
-            )
+            subdomains[:, LOW + axis] = grid.low[c] - mean
+            subdomains[:, HIGH + axis] = grid.high[c] - mean
         largest = largest_losses(setting, perturbations.centre.y, perturbations.cost)
         heights = np.tile(largest[:, None], len(self._rules.target_multipliers))
         self.leaves = Leaves(np.arange(count), subdomains, heights, np.full(count, np.inf))
@@ -184,10 +182,8 @@ class Subdomains:
     def replace(self, rows: Ints, halves: Leaves, parts: list[Ints], found: list[Bounded]) -> None:
         """Replace subdomains by their halves. A half that was not bounded keeps the old bound."""
         for part, (subdomains, heights, _) in zip(parts, found, strict=False):
-            halves.subdomains[part], halves.heights[part] = (
-                subdomains,
-                np.fmin(halves.heights[part], heights),
-            )
+            halves.subdomains[part] = subdomains
+            halves.heights[part] = np.fmin(halves.heights[part], heights)
         halves = halves.take(np.flatnonzero(halves.heights[:, 0] > -np.inf))
         kept = np.delete(np.arange(len(self.leaves.samples)), rows)
         (costs, losses), (new_costs, new_losses) = self._points, self._vertices(halves)
@@ -223,11 +219,9 @@ class Subdomains:
 
     def _vertices(self, leaves: Leaves) -> tuple[Floats, Floats]:
         """Return costs and losses of points whose envelope lies above each subdomain's moves."""
-        cost, near, fixed = (
-            self._perturbations.cost,
-            leaves.subdomains[:, NEAR, None],
-            leaves.heights[:, :1],
-        )
+        cost = self._perturbations.cost
+        near = leaves.subdomains[:, NEAR, None]
+        fixed = leaves.heights[:, :1]
         if not cost.moves_targets:
             return cost(near**2, np.zeros_like(near)), fixed
         steep = _MULTIPLIERS > 1
@@ -327,7 +321,7 @@ class TokenwiseAttack(AscentAttack):
         self._bounding += sum(work for _, _, work in bounded) + 10 * len(subdomains.leaves.samples)
         self._gather(points)
         subdomains.replace(rows, halves, parts, bounded)
-        budget.spend(_HASTE * (self._work - before))
+        budget.spend(_WORK_FACTOR * (self._work - before))
 
     def _starts_in(self, rows: Ints, count: int, rng: np.random.Generator) -> Starts:
         """Draw starts for `climb` in the subdomains `rows`."""

@@ -152,14 +152,14 @@ class Tiling:
         per_cell, cells = (form.columns + _LANES) * dim // parts, samples * tokens
         in_grid = math.prod(objective.setting.grid.levels.tolist())
         feed = min(cells, in_grid) * per_cell
-        scores = _at_most_each(len(form.scores), _CALL_STEPS // steps, _TABLE_SIZE // attention)
+        scores = _least_of(len(form.scores), _CALL_STEPS // steps, _TABLE_SIZE // attention)
         steps *= scores
-        groups = _at_most_each(
+        groups = _least_of(
             form.group_count, form.groups_at_once, _CALL_STEPS // steps, _TABLE_SIZE // feed
         )
         room = _TABLE_SIZE // (groups * per_cell)  # the cells that a table has room for
         self.shape, self.tile_steps = (scores, groups), steps * groups
-        self._nodes = _at_most_each(
+        self._nodes = _least_of(
             _CALL_STEPS // self.tile_steps,
             _TABLE_SIZE // (attention * scores),
             _TABLE_SIZE if in_grid <= room else room // cells,
@@ -257,7 +257,7 @@ class Tiling:
             (1 - pull) / step,
             (1 - pull) * (0.5 + TIE_NUDGE - grid.low[scored] / step) + pull * middles,
             tops,
-            np.outer(setting.loss.masses, setting.loss.prices[scored]),
+            np.outer(setting.loss.masses, setting.loss.step_costs[scored]),
             targets,
         )
         self._made[pulled] = tuple(np.array(array, np.float64, order="C") for array in arrays)
@@ -315,7 +315,7 @@ def _by_row(V: Array) -> Array:
     return V.reshape(len(V), -1, dim, dim).swapaxes(1, 2).reshape(len(V), dim, -1)
 
 
-def _at_most_each(*limits: int) -> int:
+def _least_of(*limits: int) -> int:
     """Return the least of some limits, but at least 1."""
     return max(min(limits), 1)
 
