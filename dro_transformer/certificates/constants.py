@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from dro_transformer.layers import (
     Family,
     Lattice,
     Listed,
+    Weights,
     family_of,
     image,
     layer_constant,
@@ -303,7 +303,7 @@ def quantization_errors(
         Of the shape (samples, tokens, dim) that the model takes.
     action_levels : int
         The action quantizer rounds each entry of the model's weights to this many evenly spaced
-        values, between plus and minus the largest entry of its layer.
+        values, between plus and minus the largest entry of its layer. A position bias stays.
 
     Returns
     -------
@@ -362,14 +362,17 @@ def _action_errors(
     for family, weights in zip(own_actions(model), model.weights, strict=True):
         scale = max(float(abs(weight).max()) for weight in weights)
         step = 2 * scale / (levels - 1) or 1.0
-        nearest = weights.map(partial(_nearest_level, scale=scale, step=step))
+        nearest = Weights(*(_nearest_level(w, scale, step) for w in weights), weights.position_bias)
         lattices.append(Lattice(family.widths, levels, scale, family.heads))
         rounded.append(nearest)
         distances.append(math.hypot(*map(np.linalg.norm, map(np.subtract, nearest, weights))))
     moved = Network(setting_of(model).base, rounded)
     loss_error = abs(moved.losses(data, quiet=True) - base_losses).max()
-    loss_bound = constants_of(Geometry(setting_of(model)), lattices).action_error
-    assert loss_bound is not None
+    geometry = Geometry(setting_of(model))
+    own, of_lattices = (constants_of(geometry, sets) for sets in (own_actions(model), lattices))
+    assert of_lattices.action_error is not None
+    # A position bias, which no lattice has, can make the later layers amplify an error more.
+    loss_bound = of_lattices.action_error * max(1.0, own.accumulation / of_lattices.accumulation)
     return {
         "action": QuantizationError(max(distances), max(one.covering_radius for one in lattices)),
         "action_loss": QuantizationError(float(loss_error), loss_bound),

@@ -40,3 +40,10 @@ def test_a_model_of_zeros_has_no_action_error():
     data = dt.Dataset([[[0.3]]], [[[0.1]]])
     model = dt.Problem(data, dt.ActionSet(V=[[[0.0]]])).model([0, 0])
     assert dt.quantization_errors(model, data)["action_loss"].bound == 0
+
+
+def test_the_action_quantizer_leaves_a_position_bias_alone():
+    data = dt.Dataset([[[0.9], [-0.9]]], [[[0.0], [0.0]]])
+    actions = dt.ActionSet(V=[[[1.0]]], position_bias=[[0.4, 0.0, -0.3]])
+    errors = dt.quantization_errors(dt.Problem(data, actions).model([0, 0]), data, action_levels=3)
+    assert errors["action"].measured == errors["action_loss"].measured == 0
