@@ -1,168 +1,194 @@
-"""The same architecture trained by skwdro and by `refine`, judged by the proved worst case.
+"""Certified training beside the robust linear model, skwdro, and adversarial training, on `wiener`.
 
-This needs ``pip install skwdro``, which nothing else does. Without it, only `refine` is run.
+The last two train the network that `refine` returns, and `worst_case` judges all four. skwdro needs
+``pip install skwdro``, which nothing else does. Without it, that row is left out.
 """
 
 import importlib.util
-import itertools
 import math
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
 
 import dro_transformer as dt
-from dro_transformer.layers import Weights
-from dro_transformer.model import setting_of
-from dro_transformer.refinement import WeightSpace
 from experiments._harness import clocked, start
 
-RADII, SEEDS = (0.03, 0.1), 3
-TUNED_STEPS, TUNED_DRAWS = 500, 32
-# Whether the first layer stays the identity, the cost's order, the noise, the radius to train at.
-SETTINGS = list(itertools.product((True, False), (1, 2), (0.15, 0.3, 0.5), (0.1, 0.2, 0.35, 0.6)))
-SETTINGS += itertools.product((True, False), (1,), (0.7, 1.1, 1.5), (0.1,))
+SEEDS, WIDTH, UNITS, HEADS = 3, 4, 4, 3
+STARTS, START_STEPS, STEPS, ATTACK_STEPS, DRAWS = 4, 100, 400, 2, 8
+# Tried on the first seed: a factor on the radius, a penalty on the layers' squared weights, and for
+# skwdro its noise, as a share of the radius, and whether it samples by importance.
+PENALTIES = 3e-5, 3e-4, 1e-3, 3e-3, 1e-2
+ADVERSARIAL = [*product([1], PENALTIES), *product([1.5], PENALTIES[:3])]
+SKWDRO = [*product([1], PENALTIES, [1.0], [False]), *product([1], PENALTIES[:2], [2.0], [False])]
+SKWDRO += [(1, 3e-4, 0.5, True)]
 
 
-class Module(torch.nn.Module):
-    """A problem's base model, on sequences that are flattened, as skwdro takes them."""
+class Network(torch.nn.Module):
+    """A causal linear path beside two layers with fixed mixing, on flattened sequences."""
 
-    def __init__(self, problem: dt.Problem, seed: int, shallow: bool):
+    def __init__(self, linear: dt.Transformer):
         super().__init__()
-        self.problem, self.space = problem, WeightSpace.of(problem)
-        rows = self.space.draw(np.random.default_rng(seed), problem.layers)
-        rows[:-1] = self.space.identity if shallow else (rows[:-1] + self.space.near_identity) / 2
-        self.fixed = rows[: problem.layers - 1 if shallow else 0]
-        self.layers = torch.nn.ModuleList(
-            torch.nn.ParameterList(
-                torch.tensor(w, dtype=torch.float32) for w in self.space.weights(row)
-            )
-            for row in rows[len(self.fixed) :]
-        )
+        self.B, self.c = (torch.nn.Parameter(torch.tensor(part).float()) for part in linear.linear)
+        self.lags = torch.arange(len(self.c))[:, None] - torch.arange(len(self.c))
+        self.layers = torch.nn.ModuleList()
+        for fan_in, fan_out, size in ((1, WIDTH, 1.0), (WIDTH, 1, 0.03)):
+            decays = torch.cat([torch.tensor([3.0]), torch.exp(-2.5 * torch.rand(HEADS - 1))])
+            W, A = size * torch.randn(fan_out, UNITS) / UNITS, torch.randn(UNITS, fan_in)
+            V = size * torch.randn(HEADS, fan_out, fan_in) / math.sqrt(fan_in)
+            bias = -torch.outer(decays, self.lags[:, 0]).clamp(max=8)
+            weights = W, A / math.sqrt(fan_in), 0.15 * torch.randn(UNITS), V, bias
+            self.layers.append(torch.nn.ParameterList(weights))
 
     def forward(self, x):
-        setting = setting_of(self.problem)
-        tokens = x.reshape(*x.shape[:-1], setting.tokens, setting.dim)
-        for weights in self.layers:
-            tokens = setting.layer.unclipped(tokens.clamp(-1, 1), list(weights), torch)
-        return tokens.flatten(-2)
+        tokens = x.clamp(-1, 1)
+        for W, A, b, V, bias in self.layers:
+            mixing = bias[:, self.lags].masked_fill(self.lags < 0, -math.inf).softmax(-1)
+            heads = torch.einsum("hij,hoc->jcio", mixing, V).flatten(2).flatten(0, 1)
+            units = (tokens.unflatten(-1, (len(self.c), -1)) @ A.T + b).relu()
+            tokens = (units @ W.T).flatten(-2) + tokens @ heads
+        return x @ self.B.tril().T + self.c + tokens.clamp(-1, 1)
 
-    def model(self) -> dt.Transformer:
-        trained = (Weights(*(w.detach().double().numpy() for w in one)) for one in self.layers)
-        rows = [*self.fixed, *map(self.space.rows, trained)]
-        sets = [self.space.action_set(row[None]) for row in rows]
-        return self.problem.replace(actions=sets).model([0] * len(sets))
+    def penalty(self):
+        return sum(w.square().sum() for W, A, _, V, _ in self.layers for w in (W, A, V))
+
+    def model(self, data: dt.Dataset) -> dt.Transformer:
+        """Return the same function as a Transformer, whose hidden tokens never reach their clip."""
+        first, second = ([w.detach().double().numpy() for w in one] for one in self.layers)
+        W, A, b, V, _ = first
+        reach = 1.01 * (abs(W) @ (abs(A[:, 0]) + abs(b)) + abs(V).sum(axis=(0, 2))) + 1e-9
+        actions = [action(*first, 1.0, 1 / reach[:, None]), action(*second, reach, 1.0)]
+        path = [part.detach().double().numpy() for part in (self.B.tril(), self.c)]
+        options = {"grid": dt.Grid(levels=2**16 - 1), "causal": True, "width": WIDTH}
+        model = dt.Problem(data, actions, linear=path, **options).model([0, 0])
+        x = torch.tensor(data.x[..., 0]).float()
+        ours = model.predict(data.x, quantized=False)[..., 0]
+        np.testing.assert_allclose(ours, self(x).detach(), atol=1e-5)
+        return model
+
+
+def action(W, A, b, V, bias, before, after) -> dt.ActionSet:
+    """Return a layer on tokens of the full width, with factors on its inputs and its outputs."""
+    rows, columns = (0, WIDTH - len(W)), (0, WIDTH - A.shape[1])
+    W, A = np.pad(after * W, (rows, (0, 0))), np.pad(A * before, ((0, 0), columns))
+    V = np.pad(after * V * before, ((0, 0), rows, columns))
+    bias = np.pad(bias, ((0, 0), (bias.shape[1] - 1, 0)))  # the mask hides the negative lags
+    return dt.ActionSet([W], [A], [b], V=[V], position_bias=[bias])
 
 
 class Loss(torch.nn.Module):
-    """The loss of each sample. Given the targets here, skwdro cannot move them."""
+    """The mean squared error of each sample."""
 
-    def __init__(self, tokens: int, targets=None):
-        super().__init__()
-        self.tokens, self.targets = tokens, targets
-
-    def forward(self, outputs, targets=None):
-        if targets is None:
-            targets = self.targets.repeat(len(outputs) // len(self.targets), 1)
-        return (outputs - targets).square().sum(-1) / self.tokens
+    def forward(self, outputs, targets):
+        return (outputs - targets).square().mean(-1)
 
 
-def flattened(problem: dt.Problem):
-    sides = problem.data.x, problem.data.y
-    return [torch.tensor(side, dtype=torch.float32).flatten(1) for side in sides]
-
-
-def by_defaults(problem: dt.Problem, seed: int, radius: float) -> dt.Transformer:
-    """Train with all of skwdro's defaults: its cost, its sampler, its optimizer and its steps."""
-    from skwdro.torch import robustify
-
-    (x, y), tokens, module = (
-        flattened(problem),
-        problem.data.x.shape[1],
-        Module(problem, seed, False),
-    )
-    loss = robustify(
-        Loss(tokens), module, torch.tensor(radius * math.sqrt(tokens)), x, y, seed=seed
-    )
-    for step in range(sum(loss.n_iter)):
-        if step == loss.n_iter[0]:
-            loss.get_initial_guess_at_dual(x, y)
-        loss.optimizer.zero_grad()
-        loss(x, y).backward()
-        loss.optimizer.step()
-    return module.model()
-
-
-def tuned(problem: dt.Problem, seed: int, setting: tuple) -> dt.Transformer:
-    """Train with fixed targets, many wide draws, and Adam on the weights and the multiplier."""
-    from skwdro.torch import robustify
-
-    shallow, order, sigma, radius = setting
-    (x, y), tokens, module = (
-        flattened(problem),
-        problem.data.x.shape[1],
-        Module(problem, seed, shallow),
-    )
-    loss = robustify(
-        Loss(tokens, y), module, torch.tensor(radius * math.sqrt(tokens)), x, None,
-        cost_spec=f"t-NC-{order}-2", n_samples=TUNED_DRAWS, seed=seed, sigma=sigma,
-        epsilon=0.01, adapt=None, imp_samp=False,
-    )  # fmt: skip
-    loss.lam.data.fill_(1.0)
-    optimizer = torch.optim.Adam([*module.parameters(), loss.lam], lr=0.03)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, TUNED_STEPS)
-    for _ in range(TUNED_STEPS):
+def descend(network: Network, objective, steps: int, decay: float, *others) -> None:
+    """Run Adam on a penalized objective, over the weights and any `others`."""
+    optimizer = torch.optim.Adam([*network.parameters(), *others], lr=0.03)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
+        value = objective() + decay * network.penalty()
         optimizer.zero_grad()
-        loss(x, None).backward()
+        value.backward()
         optimizer.step()
         schedule.step()
-        loss.lam.data.clamp_(min=0)
-    return module.model()
 
 
-def refined(problem: dt.Problem, seed: int, radius: float, effort: float) -> dt.Transformer:
-    return dt.refine(problem, ball(radius), effort=effort, rng=seed, threads=1).model
+def in_torch(method, share: float, setting: tuple, task: dt.Task, seed: int) -> dt.Transformer:
+    """Race several starts from the robust linear model, as `refine` does, and train the best."""
+    (factor, decay, *rest), data = setting, task.problem.data
+    x, y = (torch.tensor(side[..., 0]).float() for side in (data.x, data.y))
+    torch.manual_seed(seed)
+    linear = by_robust_linear(task, seed)
+    networks = [Network(linear) for _ in range(STARTS)]
+
+    def risk(network: Network):
+        return Loss()(network(x), y).mean()
+
+    for network in networks:
+        descend(network, partial(risk, network), math.ceil(share * START_STEPS), decay)
+    network = min(networks, key=risk)
+    radius = factor * task.balls[0].radius * math.sqrt(x.shape[1])  # in the Euclidean norm
+    objective, *others = method(network, x, y, radius, seed, *rest)
+    descend(network, objective, math.ceil(share * STEPS), decay, *others)
+    return network.model(data)
 
 
-def ball(radius: float) -> dt.WassersteinBall:
-    return dt.WassersteinBall(radius, math.inf)
+def adversarial(network: Network, x, y, radius: float, seed: int):
+    """Return the risk under projected gradient ascent in the ball, which goes on between calls."""
+    moves = torch.zeros_like(x, requires_grad=True)
+
+    def on_sphere(moves):
+        return moves * radius / moves.square().sum(-1).mean().sqrt()
+
+    def objective():
+        for _ in range(ATTACK_STEPS):
+            (gradient,) = torch.autograd.grad(Loss()(network(x + moves), y).sum(), moves)
+            moves.data = on_sphere(moves.data + on_sphere(gradient))
+        return Loss()(network(x + moves.data), y).mean()
+
+    return (objective,)
 
 
-def judged(train, task: dt.Task, radius: float, seed: int) -> dict:
-    model, _, seconds = clocked(train, task.problem, seed)
-    return {
-        "worst_case": dt.worst_case(model, task.problem.data, ball(radius)).upper,
-        "test_risk": dt.risk(model, task.test),
-        "shifted_risk": dt.risk(model, task.shifted),
-        "cpu_seconds": seconds,
-    }
+def entropic(network: Network, x, y, radius: float, seed: int, noise: float, importance: bool):
+    """Return skwdro's dual objective, with a cost that keeps the targets, and its multiplier."""
+    from skwdro.torch import robustify
+
+    dual = robustify(
+        Loss(), network, torch.tensor(radius), x, y, cost_spec="t-NC-2-2", n_samples=DRAWS,
+        seed=seed, sigma=noise * radius / math.sqrt(x.shape[1]), adapt=None, imp_samp=importance,
+    )  # fmt: skip
+    dual.get_initial_guess_at_dual(x, y)
+
+    def objective():
+        dual.lam.data.clamp_(min=0)
+        return dual(x, y)
+
+    return objective, dual.lam
+
+
+def by_robust_linear(task: dt.Task, seed: int) -> dt.Transformer:
+    return dt.robust_linear(task.problem, task.balls[0]).model
+
+
+def by_refine(effort: float, task: dt.Task, seed: int) -> dt.Transformer:
+    return dt.refine(task.problem, task.balls[0], effort=effort, rng=seed, threads=1).model
+
+
+def judged(train, task: dt.Task, seed: int) -> dict:
+    model, _, seconds = clocked(train, task, seed)
+    worst = dt.worst_case(model, task.problem.data, task.balls[0])
+    errors = {name: dt.risk(model, data) for name, data in task.test_sets.items()}
+    return {"attack": worst.lower, "proved": worst.upper, **errors, "cpu_seconds": seconds}
 
 
 def main() -> None:
     experiment = start(__file__, __doc__)
     first, tiny = experiment.options.seed, experiment.options.tiny
     torch.set_num_threads(1)
+    share, sizes = (0.05, {"samples": 30, "tokens": 4}) if tiny else (1.0, {})
     seeds = range(first, first + (1 if tiny else SEEDS))
-    tasks = {
-        seed: dt.make_task("fragile-feature", seed, levels=3 if tiny else None) for seed in seeds
-    }
-    medians, tuning, problem = [], [], tasks[first].problem
-    settings = SETTINGS if importlib.util.find_spec("skwdro") and not tiny else []
-    models = {setting: tuned(problem, first, setting) for setting in settings}
-    for radius in RADII[tiny:]:
-        methods = {"refine": partial(refined, radius=radius, effort=0.02 if tiny else 1.0)}
-        if models:
-            tried = {s: dt.worst_case(models[s], problem.data, ball(radius)).upper for s in models}
-            tuning += [{"radius": radius, "setting": str(s), "worst_case": tried[s]} for s in tried]
-            best = min(tried, key=tried.get)
-            methods["skwdro, tuned"] = partial(tuned, setting=best)
-            methods["skwdro, defaults"] = partial(by_defaults, radius=radius)
-        for name, train in methods.items():
-            rows = [judged(train, task, radius, seed) for seed, task in tasks.items()]
-            middle = {key: float(np.median([row[key] for row in rows])) for key in rows[0]}
-            medians.append({"radius": radius, "method": name} | middle)
-            print(medians[-1], flush=True)
-    experiment.finish(medians=medians, **({"tuning": tuning} if tuning else {}))
+    tasks = {seed: dt.make_task("wiener", seed, **sizes) for seed in seeds}
+    peers = {"adversarial": (adversarial, ADVERSARIAL[: 1 if tiny else None])}
+    if importlib.util.find_spec("skwdro") and not tiny:
+        peers["skwdro"] = entropic, SKWDRO
+    methods = {"robust_linear": {(): by_robust_linear}, "refine": {(): partial(by_refine, share)}}
+    for name, (method, settings) in peers.items():
+        methods[name] = {one: partial(in_torch, method, share, one) for one in settings}
+    medians, runs = [], []
+    for name, trainers in methods.items():
+        tried = {one: judged(train, tasks[first], first) for one, train in trainers.items()}
+        runs += [{"method": name, "setting": str(s), "seed": first} | tried[s] for s in tried]
+        best = min((row["proved"], setting) for setting, row in tried.items())[1]
+        rows = [tried[best]]
+        for seed in seeds[1:]:
+            rows.append(judged(trainers[best], tasks[seed], seed))
+            runs.append({"method": name, "setting": str(best), "seed": seed} | rows[-1])
+        middle = {key: float(np.median([row[key] for row in rows])) for key in rows[0]}
+        medians.append({"method": name} | middle)
+    experiment.finish(runs=runs, medians=medians)
 
 
 if __name__ == "__main__":
