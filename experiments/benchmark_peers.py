@@ -50,8 +50,8 @@ class Network(torch.nn.Module):
             tokens = (units @ W.T).flatten(-2) + tokens @ heads
         return x @ self.B.tril().T + self.c + tokens.clamp(-1, 1)
 
-    def penalty(self):
-        return sum(w.square().sum() for W, A, _, V, _ in self.layers for w in (W, A, V))
+    def risk(self, x, y):
+        return Loss()(self(x), y).mean()
 
     def model(self, data: dt.Dataset) -> dt.Transformer:
         """Return the same function as a Transformer, whose hidden tokens never reach their clip."""
@@ -62,9 +62,8 @@ class Network(torch.nn.Module):
         path = [part.detach().double().numpy() for part in (self.B.tril(), self.c)]
         options = {"grid": dt.Grid(levels=2**16 - 1), "causal": True, "width": WIDTH}
         model = dt.Problem(data, actions, linear=path, **options).model([0, 0])
-        x = torch.tensor(data.x[..., 0]).float()
-        ours = model.predict(data.x, quantized=False)[..., 0]
-        np.testing.assert_allclose(ours, self(x).detach(), atol=1e-5)
+        expected = self(torch.tensor(data.x[..., 0]).float()).detach()[..., None]
+        np.testing.assert_allclose(model.predict(data.x, quantized=False), expected, atol=1e-5)
         return model
 
 
@@ -89,9 +88,9 @@ def descend(network: Network, objective, steps: int, decay: float, *others) -> N
     optimizer = torch.optim.Adam([*network.parameters(), *others], lr=0.03)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in range(steps):
-        value = objective() + decay * network.penalty()
+        penalty = sum(w.square().sum() for W, A, _, V, _ in network.layers for w in (W, A, V))
         optimizer.zero_grad()
-        value.backward()
+        (objective() + decay * penalty).backward()
         optimizer.step()
         schedule.step()
 
@@ -101,15 +100,11 @@ def in_torch(method, share: float, setting: tuple, task: dt.Task, seed: int) -> 
     (factor, decay, *rest), data = setting, task.problem.data
     x, y = (torch.tensor(side[..., 0]).float() for side in (data.x, data.y))
     torch.manual_seed(seed)
-    linear = by_robust_linear(task, seed)
+    linear = dt.robust_linear(task.problem, task.balls[0]).model
     networks = [Network(linear) for _ in range(STARTS)]
-
-    def risk(network: Network):
-        return Loss()(network(x), y).mean()
-
-    for network in networks:
-        descend(network, partial(risk, network), math.ceil(share * START_STEPS), decay)
-    network = min(networks, key=risk)
+    for one in networks:
+        descend(one, partial(one.risk, x, y), math.ceil(share * START_STEPS), decay)
+    network = min(networks, key=lambda one: one.risk(x, y))
     radius = factor * task.balls[0].radius * math.sqrt(x.shape[1])  # in the Euclidean norm
     objective, *others = method(network, x, y, radius, seed, *rest)
     descend(network, objective, math.ceil(share * STEPS), decay, *others)
@@ -125,9 +120,9 @@ def adversarial(network: Network, x, y, radius: float, seed: int):
 
     def objective():
         for _ in range(ATTACK_STEPS):
-            (gradient,) = torch.autograd.grad(Loss()(network(x + moves), y).sum(), moves)
+            (gradient,) = torch.autograd.grad(network.risk(x + moves, y), moves)
             moves.data = on_sphere(moves.data + on_sphere(gradient))
-        return Loss()(network(x + moves.data), y).mean()
+        return network.risk(x + moves.data, y)
 
     return (objective,)
 
@@ -149,18 +144,17 @@ def entropic(network: Network, x, y, radius: float, seed: int, noise: float, imp
     return objective, dual.lam
 
 
-def by_robust_linear(task: dt.Task, seed: int) -> dt.Transformer:
-    return dt.robust_linear(task.problem, task.balls[0]).model
-
-
-def by_refine(effort: float, task: dt.Task, seed: int) -> dt.Transformer:
-    return dt.refine(task.problem, task.balls[0], effort=effort, rng=seed, threads=1).model
-
-
-def judged(train, task: dt.Task, seed: int) -> dict:
-    model, _, seconds = clocked(train, task, seed)
-    worst = dt.worst_case(model, task.problem.data, task.balls[0])
-    errors = {name: dt.risk(model, data) for name, data in task.test_sets.items()}
+def judged(name: str, setting: tuple, task: dt.Task, seed: int, share: float) -> dict:
+    """Train by one method, at a `share` of its full effort, and return the model's errors."""
+    problem, (ball,) = task.problem, task.balls
+    own = {
+        "robust_linear": lambda: dt.robust_linear(problem, ball).model,
+        "refine": lambda: dt.refine(problem, ball, effort=share, rng=seed, threads=1).model,
+    }
+    peer = partial(in_torch, entropic if name == "skwdro" else adversarial, share, setting)
+    model, _, seconds = clocked(own.get(name, partial(peer, task, seed)))
+    worst = dt.worst_case(model, problem.data, ball)
+    errors = {key: dt.risk(model, data) for key, data in task.test_sets.items()}
     return {"attack": worst.lower, "proved": worst.upper, **errors, "cpu_seconds": seconds}
 
 
@@ -169,26 +163,18 @@ def main() -> None:
     first, tiny = experiment.options.seed, experiment.options.tiny
     torch.set_num_threads(1)
     share, sizes = (0.05, {"samples": 30, "tokens": 4}) if tiny else (1.0, {})
-    seeds = range(first, first + (1 if tiny else SEEDS))
-    tasks = {seed: dt.make_task("wiener", seed, **sizes) for seed in seeds}
-    peers = {"adversarial": (adversarial, ADVERSARIAL[: 1 if tiny else None])}
+    tasks = [(dt.make_task("wiener", seed, **sizes), seed) for seed in range(first, first + SEEDS)]
+    methods = {"robust_linear": [()], "refine": [()], "adversarial": ADVERSARIAL}
     if importlib.util.find_spec("skwdro") and not tiny:
-        peers["skwdro"] = entropic, SKWDRO
-    methods = {"robust_linear": {(): by_robust_linear}, "refine": {(): partial(by_refine, share)}}
-    for name, (method, settings) in peers.items():
-        methods[name] = {one: partial(in_torch, method, share, one) for one in settings}
-    medians, runs = [], []
-    for name, trainers in methods.items():
-        tried = {one: judged(train, tasks[first], first) for one, train in trainers.items()}
-        runs += [{"method": name, "setting": str(s), "seed": first} | tried[s] for s in tried]
-        best = min((row["proved"], setting) for setting, row in tried.items())[1]
-        rows = [tried[best]]
-        for seed in seeds[1:]:
-            rows.append(judged(trainers[best], tasks[seed], seed))
-            runs.append({"method": name, "setting": str(best), "seed": seed} | rows[-1])
-        middle = {key: float(np.median([row[key] for row in rows])) for key in rows[0]}
-        medians.append({"method": name} | middle)
-    experiment.finish(runs=runs, medians=medians)
+        methods["skwdro"] = SKWDRO
+    medians, tuning = [], []
+    for name, settings in methods.items():
+        tried = {one: judged(name, one, *tasks[0], share) for one in settings[: tiny or None]}
+        tuning += [{"method": name, "setting": str(one)} | row for one, row in tried.items()]
+        best = min((row["proved"], one) for one, row in tried.items())[1]
+        rows = [tried[best], *(judged(name, best, *task, share) for task in tasks[1:] if not tiny)]
+        medians.append({"method": name} | {k: np.median([r[k] for r in rows]) for k in rows[0]})
+    experiment.finish(tuning=tuning, medians=medians)
 
 
 if __name__ == "__main__":
