@@ -120,7 +120,7 @@ def adversarial(network: Network, x, y, radius: float, seed: int):
 
     def objective():
         for _ in range(ATTACK_STEPS):
-            (gradient,) = torch.autograd.grad(network.risk(x + moves, y), moves)
+            (gradient,) = torch.autograd.grad(Loss()(network(x + moves), y).sum(), moves)
             moves.data = on_sphere(moves.data + on_sphere(gradient))
         return network.risk(x + moves.data, y)
 
