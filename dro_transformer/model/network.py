@@ -279,8 +279,8 @@ class ForeignNetwork(Network):
     def around(cls, subject: object, datasets: Sequence[Dataset]) -> "ForeignNetwork":
         """Wrap a model in a box that holds all the `datasets`. The first gives sizes and names."""
         (_, tokens, input_dim), target_dim = datasets[0].x.shape, datasets[0].y.shape[2]
-        reach = max(float(abs(side).max()) for data in datasets for side in (data.x, data.y)) or 1.0
-        grid = with_dim(Grid(-reach, reach, 3), dim := token_dim(input_dim, target_dim, False))
+        edge = max(float(abs(side).max()) for data in datasets for side in (data.x, data.y)) or 1.0
+        grid = with_dim(Grid(-edge, edge, 3), dim := token_dim(input_dim, target_dim, False))
         setting = Setting(
             tokens=tokens,
             input_dim=input_dim,
@@ -289,7 +289,7 @@ class ForeignNetwork(Network):
             grid=grid,
             beta=0.0,
             activation="relu",
-            position_weight=5 * tokens**2 * dim * reach**2,  # which matches tokens by position
+            position_weight=5 * tokens**2 * dim * edge**2,  # which matches tokens by position
             resolution=tokens,
             scaling=None,
             scored=np.arange(dim) < target_dim,
