@@ -114,15 +114,16 @@ def summarize(series: dict) -> dict[str, list[dict]]:
 
 def draw(series: dict):
     """Draw each panel's gaps, with their seeds and intervals, above its error rates."""
-    figure, axes = new_figure(3, 2, panel=(4.4, 2.6))
-    columns = dict(zip(SIZES, np.reshape(axes, (3, 2)).T, strict=True))
+    panels = list(dict.fromkeys(panel for _, panel in series))
+    figure, axes = new_figure(3, len(panels), panel=(4.4, 2.6))
+    columns = dict(zip(panels, np.reshape(axes, (3, -1)).T, strict=True))
     for (kind, panel), values in series.items():
         *gap_axes, rates = columns[panel]
         index = list(METHODS).index(kind)
         places, colour = np.arange(3) + 0.08 * index - 0.04, COLOURS[index]
         for ax, name in zip(gap_axes, MEASURES, strict=True):
             gaps, label = values[name], f"{kind}, seeds: {len(values[name])}"
-            ax.plot(places, gaps.T, ".", color=colour, alpha=0.35)
+            ax.plot(places + 0.1, gaps.T, ".", color=colour, alpha=0.5, markersize=4)
             reach = half_width(gaps) if len(gaps) > 1 else None
             ax.errorbar(places, gaps.mean(0), reach, color=colour, capsize=4, label=label)
         rates.plot(places, values["test_ber"].mean(0), "o-", color=colour, label=f"{kind}, test")
@@ -136,8 +137,9 @@ def draw(series: dict):
             ax.set(ylabel=label, xlim=(-0.4, 2.4))
         column[0].set_title(titles[panel])
         column[2].set_xlabel(AXES[panel])
-        if column[0].has_data():
-            column[0].legend(fontsize="small")
+        column[0].legend(fontsize="small")
+        for ax in column[:2]:
+            ax.axhline(0, color="black", linewidth=0.6)
     columns["T"][2].legend(fontsize="x-small")
     return figure
 
