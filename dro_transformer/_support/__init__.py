@@ -1,4 +1,4 @@
-"""What every folder needs: errors, checks, limits, files, the budget, and `compiler/`."""
+"""What every folder needs: errors, checks, limits, files, the budget, L-BFGS, and `compiler/`."""
 
 from dro_transformer._support.arrays import (
     Array,
@@ -30,6 +30,7 @@ from dro_transformer._support.budget import (
     ProgressCallback,
     catching_interrupt,
     compiling_for,
+    one_blas_thread,
 )
 from dro_transformer._support.checks import (
     at_most,
@@ -72,6 +73,7 @@ from dro_transformer._support.files import (
     to_json,
     write_text,
 )
+from dro_transformer._support.lbfgs import lbfgs
 from dro_transformer._support.origin import (
     NOTHING,
     ORIGINS,

@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from dro_transformer._support.checks import real_number, whole_number
 from dro_transformer._support.errors import InputError, require_extra
 from dro_transformer._support.files import PathLike
@@ -26,6 +28,7 @@ WORK_LIMIT = 2 * 10**10
 # When a kernel that is not compiled yet must give up, on the clock of `time.monotonic`.
 COMPILER_DEADLINE: ContextVar[float | None] = ContextVar("compiler_deadline", default=None)
 
+_LARGE_BLOCK = 2**25 - 2**16  # bytes
 _POLL_SECONDS = 0.1
 _LOST_SECONDS = 30.0  # how long a cluster may be without workers
 
@@ -303,6 +306,19 @@ def _native_pools() -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Set up work on small matrices, where more threads are slower and round differently."""
+    import scipy.linalg  # noqa: F401  (it loads a BLAS of its own, which the limit must find)
+    from threadpoolctl import threadpool_limits
+
+    # After freeing one large block, glibc keeps freed memory instead of unmapping it. Otherwise
+    # page faults on temporary arrays take a third of the time.
+    np.empty(_LARGE_BLOCK, np.uint8)
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 @dataclass

@@ -146,7 +146,7 @@ def certify(
     if isinstance(fitted := getattr(subject, "model_", None), Transformer):  # our own estimator
         subject = getattr(subject, "solution_", fitted)
     if not isinstance(subject, Solution | Transformer):
-        predict = as_predictor(subject, holdout and holdout.input_names)
+        predict = as_predictor(subject, None if holdout is None else holdout.input_names)
         if (ball and ball.radius) or empirical is not None:
             raise InputError(
                 "Only a Transformer has the routes that ball= and empirical= are for. Leave them "

@@ -362,7 +362,8 @@ def _action_errors(
     for family, weights in zip(own_actions(model), model.weights, strict=True):
         scale = max(float(abs(weight).max()) for weight in weights)
         step = 2 * scale / (levels - 1) or 1.0
-        nearest = Weights(*(_nearest_level(w, scale, step) for w in weights), weights.position_bias)
+        W, A, b, Q, K, V = (_nearest_level(w, scale, step) for w in weights)
+        nearest = Weights(W, A, b, Q, K, V, weights.position_bias)
         lattices.append(Lattice(family.widths, levels, scale, family.heads))
         rounded.append(nearest)
         distances.append(math.hypot(*map(np.linalg.norm, map(np.subtract, nearest, weights))))

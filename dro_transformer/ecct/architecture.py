@@ -41,7 +41,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 _BITS_PER_NUMBER = 6
 _STEP = 0.25
-_REACH = _STEP * 2 ** (_BITS_PER_NUMBER - 1)
+_LIMIT = _STEP * 2 ** (_BITS_PER_NUMBER - 1)
 _NOISE = 0.3  # the share of the random start that an analysed decoder keeps, to break symmetry
 _CONFIDENCE = 3.0  # the logit of a bit that is right 19 times in 20
 
@@ -183,7 +183,7 @@ class TiedClass:
         """Project weights onto the ties, and round the first share `rounded` of the numbers."""
         result = {}
         for name, labels in self.labels.items():
-            numbers = tied_means(weights[name], labels).clip(-_REACH, _REACH - _STEP)
+            numbers = tied_means(weights[name], labels).clip(-_LIMIT, _LIMIT - _STEP)
             on_grid = (numbers / _STEP).round() * _STEP
             numbers = np.where(labels <= rounded * self.count, on_grid, numbers)
             result[name] = (numbers + self._fixed.get(name, 0)).astype(np.float32)
@@ -226,8 +226,8 @@ def _xavier_start(
         if role in ("gain", "shift"):
             weights[name] = np.full(shape, role == "gain", np.float32)
         else:
-            reach = math.sqrt(6 / sum(shape) if role == "W" else 1 / shapes[f"W_{owner}"][0])
-            weights[name] = rng.uniform(-reach, reach, shape).astype(np.float32)
+            limit = math.sqrt(6 / sum(shape) if role == "W" else 1 / shapes[f"W_{owner}"][0])
+            weights[name] = rng.uniform(-limit, limit, shape).astype(np.float32)
     return weights
 
 

@@ -7,7 +7,14 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from dro_transformer._support import InputError, one_of, probability, real_number, whole_number
+from dro_transformer._support import (
+    InputError,
+    exponential,
+    one_of,
+    probability,
+    real_number,
+    whole_number,
+)
 from dro_transformer.ecct.architecture import MAX_LAYERS
 from dro_transformer.ecct.codes import Code, Matrix, as_code, noise_level
 
@@ -137,14 +144,6 @@ def ln(*factors: float) -> float:
     return sum(math.log(factor) if factor else -math.inf for factor in factors)
 
 
-def exp(logarithm: float) -> float:
-    """Undo `ln`, with infinity past the range of a float."""
-    try:
-        return math.exp(logarithm)
-    except OverflowError:
-        return math.inf
-
-
 @dataclass(frozen=True, kw_only=True)
 class LipschitzConstant:
     """The constant of one weight, as printed and as repaired.
@@ -170,12 +169,12 @@ class LipschitzConstant:
     @property
     def printed(self) -> float:
         """The printed constant; infinite if it overflows."""
-        return exp(self.log_printed)
+        return exponential(self.log_printed)
 
     @property
     def repaired(self) -> float:
         """The repaired constant; infinite if it overflows."""
-        return exp(self.log_repaired)
+        return exponential(self.log_repaired)
 
 
 def lipschitz_constants(**settings: Unpack[BoundSettings]) -> dict[str, LipschitzConstant]:

@@ -16,6 +16,7 @@ from scipy import special
 from dro_transformer._support import (
     InputError,
     LimitError,
+    exponential,
     finite_array,
     one_of,
     probability,
@@ -28,7 +29,6 @@ from dro_transformer.ecct.lipschitz import (
     Settings,
     check_settings,
     constants,
-    exp,
     ln,
     log_lambda,
 )
@@ -199,7 +199,7 @@ def _bound_at(s: Settings, theorem: int, log_b_x: float, *, at_edge: bool = Fals
         base=_base(s),
         complexity=float(_complexity(s, log_argument)) if log_argument >= 0 else None,
         tail=float(_tail(s, log_b_x)) if theorem == 4 else 0.0,
-        b_x=exp(log_b_x) if theorem == 4 else s.b_x,
+        b_x=exponential(log_b_x) if theorem == 4 else s.b_x,
         log_argument=log_argument,
         log_lambda=float(log_lambda(s, theorem, log_b_x)),
         contraction=(s.P / s.L) ** (s.T / 2),
@@ -242,8 +242,8 @@ def _log_radius(s: Settings, log_argument: float) -> float | None:
     """Return the least ln b_x at which Theorem 4 has this log argument. None if a norm is 0."""
     if (excess := _log_argument(s, 4, 0.0) - log_argument) == -math.inf:
         return None
-    reach = abs(excess) / 3 + 1  # the slope is at least 3
-    return _crossing(lambda t: _log_argument(s, 4, t) >= log_argument, -reach, reach)
+    limit = abs(excess) / 3 + 1  # the slope is at least 3
+    return _crossing(lambda t: _log_argument(s, 4, t) >= log_argument, -limit, limit)
 
 
 def _crossing(holds: Callable[[float], bool], low: float, high: float) -> float:
@@ -280,7 +280,7 @@ def _repaired_bound(s: Settings, theorem: int) -> float:
         allowed = s.delta / (2 * s.m)
         radius = _crossing(lambda t: _tail(s, t) <= allowed, ln(s.B_emb) - 1, _log_far_radius(s))
         radius = max(radius, ln(s.B_emb))
-        s, tail = replace(s, b_x=exp(radius), delta=s.delta / 2), float(_tail(s, radius))
+        s, tail = replace(s, b_x=exponential(radius), delta=s.delta / 2), float(_tail(s, radius))
     entropy = metric_entropy(s, theorem, "repaired")(-ln(s.m) / 2)
     return _base(s) + 12 * math.sqrt(entropy / s.m) + tail
 
@@ -394,17 +394,17 @@ def printed_dimension(s: Settings) -> int:
 
 
 def metric_entropy(s: Settings, theorem: int, form: str) -> Callable[[float], float]:
-    """Return the map from ln ε to ln N(ε). Every form is a sum of terms p ln(1 + reach/ε)."""
+    """Return the map from ln ε to ln N(ε). Every form is a sum of terms p ln(1 + r/ε)."""
     shares = 4 * s.T + 2
     if one_of(form, "form", ("condensed", "product", "repaired")) == "condensed":
         entries = [float(printed_dimension(s))]
-        reach = [ln(2 * shares, math.sqrt(s.d)) + log_lambda(s, theorem, ln(s.b_x))]
+        log_radii = [ln(2 * shares, math.sqrt(s.d)) + log_lambda(s, theorem, ln(s.b_x))]
     else:
         weights = constants(s).values()
         entries = [float(weight.entries) for weight in weights]
-        reach = [
+        log_radii = [
             ln(2 * shares, weight.radius)
             + (weight.log_printed if form == "product" else weight.log_repaired)
             for weight in weights
         ]
-    return lambda log_scale: float(entries @ np.logaddexp(0, np.subtract(reach, log_scale)))
+    return lambda log_scale: float(entries @ np.logaddexp(0, np.subtract(log_radii, log_scale)))

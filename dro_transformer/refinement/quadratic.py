@@ -20,8 +20,8 @@ import numpy as np
 from numpy.random import Generator
 from scipy.linalg import lapack
 
-from dro_transformer._support import Bools, Budget, Floats, InputError, Ints
-from dro_transformer.robust import diagonally_dominant, lbfgs, whitening
+from dro_transformer._support import Bools, Budget, Floats, InputError, Ints, lbfgs
+from dro_transformer.robust import diagonally_dominant, whitening
 
 SEGMENT = 32  # up to this many tokens, the linear path is any matrix and the heads see all tokens
 _LAGS = 12  # how far the linear path and each head see in longer sequences
@@ -64,10 +64,10 @@ class _Mixing:
     """A layer and its derivative, on sequences of `tokens` of which it puts out the `last` few."""
 
     def __init__(self, weights: MixingLayer, tokens: int, last: int, causal: bool):
-        self.weights, self._last, reach = weights, last, weights.bias.shape[1] // 2
+        self.weights, self._last, max_lag = weights, last, weights.bias.shape[1] // 2
         lags = np.subtract.outer(np.arange(tokens - last, tokens), np.arange(tokens))
-        self._seen = (lags <= reach) & (lags >= (0 if causal else -reach))
-        self._index = lags[self._seen] + reach
+        self._seen = (lags <= max_lag) & (lags >= (0 if causal else -max_lag))
+        self._index = lags[self._seen] + max_lag
         shares = np.zeros((len(weights.bias), last, tokens))
         shares[:, self._seen] = np.exp(weights.bias.clip(-300, 300))[:, self._index]
         self._shares = shares / shares.sum(axis=2, keepdims=True)
@@ -134,8 +134,8 @@ class CertifiedDescent:
     def random_layers(self, rng: Generator) -> tuple[MixingLayer, ...]:
         """Return layers that add little to the linear path."""
         (tokens, outputs), inputs = self.scored.shape, len(self.units)
-        reach = tokens - 1 if tokens <= SEGMENT else _LAGS
-        lags, parts = abs(np.arange(-reach, reach + 1)), []
+        max_lag = tokens - 1 if tokens <= SEGMENT else _LAGS
+        lags, parts = abs(np.arange(-max_lag, max_lag + 1)), []
         for fan_in, fan_out, size in ((inputs, _WIDTH, 1.0), (_WIDTH, outputs, 0.03)):
             # The first head starts near the identity, and the others as filters of random length.
             decays = np.append(3.0, np.exp(rng.uniform(-2.5, 0, _HEADS - 1)))
@@ -321,6 +321,7 @@ class CertifiedDescent:
 
     @cached_property
     def _shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of the arrays in a point: five per layer, the path's, and the multipliers."""
         (tokens, outputs), inputs = self.scored.shape, len(self.units)
         lags = 2 * (tokens - 1 if tokens <= SEGMENT else _LAGS) + 1
         shapes: list[tuple[int, ...]] = []
@@ -335,11 +336,12 @@ class CertifiedDescent:
         return _flatten([np.full(s, i % 5 != 4, float) for i, s in enumerate(self._shapes[:10])])
 
     @cached_property
-    def _ends(self) -> list[int]:
+    def _offsets(self) -> list[int]:
         return [0, *np.cumsum([np.prod(shape) for shape in self._shapes]).tolist()]
 
     def _split(self, point: Floats) -> list[Floats]:
-        parts = zip(self._ends, self._ends[1:], self._shapes, strict=False)
+        """Cut a flat point into arrays of the `_shapes`."""
+        parts = zip(self._offsets, self._offsets[1:], self._shapes, strict=False)
         return [point[start:end].reshape(shape) for start, end, shape in parts]
 
 

@@ -31,7 +31,6 @@ from dro_transformer.robust.bracket import (
 )
 from dro_transformer.robust.envelopes import Attack
 from dro_transformer.robust.game import Attacks, finish, minimax, solution_for
-from dro_transformer.robust.lbfgs import lbfgs, one_blas_thread
 from dro_transformer.robust.linear import (
     best_linear,
     is_linear,

@@ -17,8 +17,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.optimize import brentq
 
-from dro_transformer._support import Bools, Budget, Floats
-from dro_transformer.robust.lbfgs import lbfgs
+from dro_transformer._support import Bools, Budget, Floats, lbfgs
 
 _SMOOTHINGS = (1e-3, 1e-5, 1e-7, 1e-9, 1e-11, 1e-13)  # relative to the worst case
 _STEPS = 400  # for each smoothing

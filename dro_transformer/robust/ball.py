@@ -22,7 +22,7 @@ from dro_transformer._support import (
     warn,
 )
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset, by_names
+from dro_transformer.data import Dataset, by_names, plain
 from dro_transformer.measures import GroundCost, Law, transport_cost
 from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.exact.tables import Measures, Scenarios
@@ -193,9 +193,14 @@ def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem)
     names, given = list(names_or_numbers(own, "x", len(movable))), _as_given(ball.shift)
     listed = ", ".join(map(repr, names))
     if isinstance(given, dict):
-        if unknown := [name for name in given if name not in names]:
+        spelling = {plain(name): name for name in names}
+        named = [name if name in names else spelling.get(plain(name), name) for name in given]
+        if unknown := [name for name in named if name not in names]:
             raise InputError(f"The shift names {unknown[0]!r}, but the inputs are {listed}.")
-        given = [given.get(name, 0.0) for name in names]
+        if len(set(named)) < len(named):
+            raise InputError(f"The shift names an input twice. Give each of {listed} one size.")
+        by_name = dict(zip(named, given.values(), strict=True))
+        given = [by_name.get(name, 0.0) for name in names]
     elif isinstance(given, list) and len(given) != len(names):
         raise InputError(
             f"The shift has {len(given)} sizes, but there are {len(names)} inputs: {listed}. Give "

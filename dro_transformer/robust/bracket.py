@@ -20,6 +20,7 @@ from dro_transformer._support import (
     catching_interrupt,
     distinct_rows,
     instance_of,
+    one_blas_thread,
     one_of,
     read_only,
     warn,
@@ -37,7 +38,6 @@ from dro_transformer.robust.ball import (
 )
 from dro_transformer.robust.envelopes import Attack, Plan
 from dro_transformer.robust.exact.tables import Table, solve_transport
-from dro_transformer.robust.lbfgs import one_blas_thread
 from dro_transformer.robust.linear import from_scikit_learn
 from dro_transformer.robust.relaxed.raw import (
     MAX_NUMBERS,

@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import NOTHING, Budget, Floats, InputError, Seen, instance_of, marked
+from dro_transformer._support import (
+    NOTHING,
+    Budget,
+    Floats,
+    InputError,
+    Seen,
+    instance_of,
+    marked,
+    one_blas_thread,
+)
 from dro_transformer.control import Outcome, Problem, Solution, make_solution
 from dro_transformer.data import Dataset, Scaling
 from dro_transformer.layers import MAX_LEVELS, ActionSet, Grid
@@ -20,7 +29,6 @@ from dro_transformer.model import (
 )
 from dro_transformer.robust.affine import TOLERANCE, fit_affine
 from dro_transformer.robust.ball import WassersteinBall, ball_record
-from dro_transformer.robust.lbfgs import one_blas_thread
 from dro_transformer.robust.relaxed.raw import RawAdversary, input_units, is_quadratic
 
 FINE_LEVELS = MAX_LEVELS - 1  # odd, so that the middle of the box is a level
@@ -210,5 +218,5 @@ def from_scikit_learn(estimator: Any, data: Dataset) -> Transformer | None:
     )
     if (abs(flat(trials) - trials @ B.T - c) > 1e-9 * (abs(trials) @ abs(B).T + abs(c))).any():
         return None
-    reach = max(float(abs(data.x).max()), float(abs(data.y).max())) or 1.0
-    return linear_model(_problem_without_layers(data, grid=Grid(-reach, reach, 3)), B, c)
+    edge = max(float(abs(data.x).max()), float(abs(data.y).max())) or 1.0
+    return linear_model(_problem_without_layers(data, grid=Grid(-edge, edge, 3)), B, c)

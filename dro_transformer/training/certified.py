@@ -19,6 +19,7 @@ from dro_transformer._support import (
     Seed,
     catching_interrupt,
     generator,
+    one_blas_thread,
     seen_by,
 )
 from dro_transformer.control import Interrupted, Outcome, Problem, Solution, make_solution
@@ -31,7 +32,6 @@ from dro_transformer.robust import (
     ball_record,
     best_linear,
     is_linear,
-    one_blas_thread,
 )
 
 _VALIDATION_SHARE = 0.2

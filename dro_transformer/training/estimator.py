@@ -11,7 +11,6 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
-from threadpoolctl import threadpool_limits
 
 from dro_transformer._pickling import register
 from dro_transformer._support import (
@@ -21,6 +20,7 @@ from dro_transformer._support import (
     InputError,
     generator,
     normalized_weights,
+    one_blas_thread,
     probability,
     real_number,
     whole_number,
@@ -173,7 +173,7 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
             data = self._dataset(inputs, targets, sample_weight)
             rng = generator(int(check_random_state(self.random_state).randint(2**31 - 1)))
             data, unseen = self._set_aside(data, rng)
-            with threadpool_limits(1, "blas"):  # as in `refine`
+            with one_blas_thread():
                 solution = self._train(data, budget, rng)
                 if unseen is not None:
                     solution = replace(solution, model=calibrated(solution.model, unseen, None))

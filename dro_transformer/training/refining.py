@@ -18,6 +18,7 @@ from dro_transformer._support import (
     catching_interrupt,
     generator,
     instance_of,
+    one_blas_thread,
     real_number,
     require_extra,
     seen_by,
@@ -132,14 +133,13 @@ def refine_with(
     use_torch: bool = False,
 ) -> Solution:
     """Do `refine` within a budget."""
-    from threadpoolctl import threadpool_limits
 
     instance_of(problem, "problem", Problem)
     ball = None if ball is None else instance_of(ball, "ball", WassersteinBall)
     start = None if start is None else instance_of(start, "start", Transformer)
     effort, random = real_number(effort, "effort", positive=True), generator(rng)
     # On matrices this small, more threads only slow BLAS down, and could change its roundings.
-    with threadpool_limits(1, "blas"):
+    with one_blas_thread():
         if not trains_on_bound(problem, ball):
             return refine_on_grid(problem, ball, budget, effort, random, start, use_torch)
         if use_torch:

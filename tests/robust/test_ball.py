@@ -42,7 +42,7 @@ def test_sizes_go_to_inputs_by_name_or_position(shift, of_data, of_model):
         ({}, "moves no input"),
         ([0, 0, 0], "moves no input"),
         ({0: 1.0}, "not names"),
-        ({"Flow": 1}, "'Flow', but the inputs are 'valve', 'flow', 'site'"),
+        ({"flaw": 1}, "'flaw', but the inputs are 'valve', 'flow', 'site'"),
         ([1, 2], "2 sizes, but there are 3 inputs"),
         ({"site": 1}, "'site', which is not movable"),
     ],
@@ -61,3 +61,10 @@ def test_what_stays_in_the_box_refuses_a_shift(method):
 def test_a_shift_keeps_its_order():
     with pytest.raises(dt.InputError, match="order 2"):
         replace(from_shift(0.1), order=1)
+
+
+def test_a_shift_finds_its_inputs_whatever_their_case_and_spacing():
+    data = dt.Dataset(np.zeros((2, 1, 2)), np.zeros((2, 1, 1)), input_names=["Wind speed", "t"])
+    assert shift_sizes(from_shift({"windspeed": 2}), data).tolist() == [2, 0]
+    with pytest.raises(dt.InputError, match="twice"):
+        shift_sizes(from_shift({"t": 1, "T": 2}), data)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from dro_transformer._support import (
     Budget,
@@ -19,6 +18,7 @@ from dro_transformer._support import (
     Seed,
     generator,
     instance_of,
+    one_blas_thread,
     one_of,
     real_number,
 )
@@ -139,7 +139,7 @@ def robust_floor(
         rounded = _in_box(setting, ball, centre)
         x, y = setting.inputs.from_box(rounded.x), setting.targets.from_box(rounded.y)
         centre = Dataset(x, y, centre.weights)
-    with threadpool_limits(1, "blas"):  # more would be slower, and could round differently
+    with one_blas_thread():
         moves, multiplier = _find_moves(setting, ball, members, centre, effort, random, budget)
     law, sources = _feasible_law(setting, ball, centre, moves, problem.data)
     atoms = _in_box(setting, ball, law)

@@ -22,8 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
 
-from dro_transformer._support import Budget, Floats, Ints
-from dro_transformer.robust.lbfgs import lbfgs
+from dro_transformer._support import Budget, Floats, Ints, lbfgs
 
 _STEPS = 30  # of L-BFGS on the multipliers, in each stage
 _FLOPS = 6e10  # for those steps together, which only long sequences reach

@@ -12,14 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Bools, Budget, Floats, InputError, LimitError, at_most
+from dro_transformer._support import (
+    Bools,
+    Budget,
+    Floats,
+    InputError,
+    LimitError,
+    at_most,
+    one_blas_thread,
+)
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
 from dro_transformer.layers import clip_to, image, linearize
 from dro_transformer.model import Transformer, network_of, scored_entries, setting_of
 from dro_transformer.robust.affine import affine_worst_case
 from dro_transformer.robust.ball import WassersteinBall, shift_sizes
-from dro_transformer.robust.lbfgs import one_blas_thread
 from dro_transformer.robust.relaxed.increments import Increments, obstacle
 from dro_transformer.robust.relaxed.quadratic import Centres, QuadraticBound
 

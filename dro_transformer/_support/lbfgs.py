@@ -6,11 +6,10 @@ objectives here are infinite wherever a matrix is not positive definite, so this
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import numpy as np
 
-from dro_transformer._support import Floats
+from dro_transformer._support.arrays import Floats
 
 # From a point to the value and the gradient there, which is ignored if the value is infinite.
 Objective = Callable[[Floats], tuple[float, Floats]]
@@ -18,20 +17,6 @@ Objective = Callable[[Floats], tuple[float, Floats]]
 _MEMORY = 20
 _BACKTRACKS = 20
 _ARMIJO = 1e-4
-_LARGE_BLOCK = 2**25 - 2**16  # bytes
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Set up a descent on small matrices, where more threads are slower and round differently."""
-    import scipy.linalg  # noqa: F401  (it loads a BLAS of its own, which the limit must find)
-    from threadpoolctl import threadpool_limits
-
-    # After freeing one large block, glibc keeps freed memory instead of unmapping it. Otherwise
-    # page faults on the objective's temporary arrays take a third of the time.
-    np.empty(_LARGE_BLOCK, np.uint8)
-    with threadpool_limits(1, "blas"):
-        yield
 
 
 def lbfgs(objective: Objective, point: Floats) -> Iterator[tuple[Floats, float]]:
