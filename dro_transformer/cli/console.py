@@ -22,7 +22,7 @@ from dro_transformer.data import printable as printable_line
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of tables.")]
 Verbose = Annotated[
-    bool, typer.Option("--verbose", help="Also print risks in the box, floors and certificates.")
+    bool, typer.Option("--verbose", help="Also print risks in the box, and certificates.")
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace results that exist.")]
 
