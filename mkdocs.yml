@@ -55,6 +55,7 @@ nav:
   - Results:
       - results/index.md
       - results/certified.md
+      - results/peers.md
       - results/comparison.md
       - results/search.md
       - results/robust.md

@@ -66,18 +66,17 @@ def test_a_pages_code_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch,
             check_shown(shown, capsys.readouterr().out)
 
 
-def test_the_demo_prints_one_table_with_the_readmes_columns_and_floor(capsys):
+def test_the_demo_prints_the_readmes_tables(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     readme, recipes = ((ROOT / n).read_text(encoding="utf-8") for n in ("README.md", "Makefile"))
-    (table,) = re.findall(r"```text\n(.*?)```", readme, re.DOTALL)
-    (command,) = re.findall(r"/dro-transformer (.*)", recipes.replace("\\\n", ""))
-    # Learning the weights takes a minute, and changes neither.
-    quick = command.replace("--out demo", "--radius 0.1") + " --effort 0 --layers 1"
-    assert exit_status(shlex.split(quick)) == 0
-    printed, lines = capsys.readouterr().out, table.splitlines()
-    (floor,) = (line.split()[7] for line in lines if line.startswith("radius 0.1"))
-    check_shown(f"{lines[0]} {lines[1]} ... radius 0.1 ... {floor}", printed)
-    assert len(re.findall("─+", printed)) == 1
-    assert max(map(len, [*lines, *printed.splitlines()])) <= 100
+    plant, exact = re.findall(r"```text\n(.*?)```", readme, re.DOTALL)
+    first, second = re.findall(r"/dro-transformer (.*)", recipes)
+    assert exit_status(shlex.split(first)) == 0
+    check_shown(exact, capsys.readouterr().out)
+    # The Transformers' digits depend on the processor, so they get little effort here.
+    assert exit_status([*shlex.split(second), "--effort", "0.02"]) == 0
+    lines = plant.splitlines()
+    check_shown("\n".join([*lines[:3], "...", *lines[5:]]), capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("name", experiment_names())
