@@ -48,7 +48,7 @@ from dro_transformer.studies import (
     stamp,
     warn_of_clipping,
 )
-from dro_transformer.training import Trainer, calibrate, train_certified, with_radius_zero
+from dro_transformer.training import Trainer, calibrated, train_certified, with_radius_zero
 
 
 def train(
@@ -97,7 +97,7 @@ def train(
                 solution, task.test, delta=delta, assume_independent=assume_independent
             )
             if task.test and study.under_shift and certificate.measured_on == "holdout":
-                solution = replace(solution, model=calibrate(solution.model, task.test))
+                solution = replace(solution, model=calibrated(solution.model, task.test, None))
     ball, trained = replace(task.balls[0], radius=solution.radius), solution.model
     with destination.saved(partial(files.write, trained)) as place:
         scores = score(trained, {"train": problem.data, **task.test_sets})

@@ -32,7 +32,7 @@ def certificate_summary(certificate: Certificate) -> list[str]:
         lines[-1] += " The bound is lower, since it rests on the more numerous training samples."
     if (limit := certificate.mse_limit) is not None:
         lines[-1] += f" From this many samples, no bound can go much below {limit:.3g}."
-    if math.isfinite(quantile := certificate.quantile_bound(_SHARE)):
+    if math.isfinite(quantile := certificate.quantile_bound(_SHARE, shifted=False)):
         lines.append(
             f"{_SHARE:.0%} of new sequences have an MSE <= {format_bound(quantile)}, whatever the "
             f"targets' range, {failure} of its own."

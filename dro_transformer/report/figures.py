@@ -169,7 +169,7 @@ def plot_risks(comparison: Comparison) -> "Figure":
         colour = COLOURS[-1] if name == "train" else colour
         risks = [result.scores.risk[name] for result in results]
         on_data.plot(places, risks, color=colour, label=literal(name))
-        if name != "train":
+        if name != "train" and "least squares" in comparison.baselines:
             level = comparison.baselines["least squares"].risk[name]
             label = f"{literal(name)}, least squares"
             on_data.axhline(level, color=colour, linestyle=":", label=label)

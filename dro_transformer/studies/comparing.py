@@ -46,7 +46,7 @@ from dro_transformer.studies.comparison import (
 from dro_transformer.training import (
     Trainer,
     best_ball,
-    calibrate,
+    calibrated,
     held_out_risks,
     mark_chosen,
     train_by_gradient,
@@ -358,7 +358,7 @@ class _Run:
                 assume_independent=design.assume_independent,
             )
             if shift and test and certificate.measured_on == "holdout":
-                model = calibrate(model, test, shift if len(self.path) == 2 else None)
+                model = calibrated(model, test, shift if len(self.path) == 2 else None)
         return Result(
             name=name,
             model=model,
