@@ -7,9 +7,14 @@ from typing import Annotated, Any
 from typer import Argument
 
 from dro_transformer._support import Budget, InputError, probability
-from dro_transformer.certificates import Certificate, is_training_set, training_ball
+from dro_transformer.certificates import (
+    Certificate,
+    is_training_set,
+    lipschitz_constants,
+    quantization_errors,
+    training_ball,
+)
 from dro_transformer.certificates import certify as make_certificate
-from dro_transformer.certificates.constants import lipschitz_constants, quantization_errors
 from dro_transformer.cli import options as shared
 from dro_transformer.cli.console import Json, print_json, print_table, print_text, progress_bar
 from dro_transformer.cli.flags import panel, with_flags

@@ -30,9 +30,7 @@ from dro_transformer.cli.options import (
 )
 from dro_transformer.cli.output import Destination, saving_on_interrupt
 from dro_transformer.cli.study import DataOptions, Study
-from dro_transformer.report import tables
-from dro_transformer.report.page import earlier_results, results_record, write_report
-from dro_transformer.report.text import describe_problem
+from dro_transformer.report import page, tables, text
 from dro_transformer.studies import (
     TASKS,
     Comparison,
@@ -77,7 +75,7 @@ def compare(
     study = Study(source, table, model, adversary, search, *parse_radii(radius))
     seeds = range(source.seed, source.seed + whole_number(repeats, "repeats", most=10_000))
     task = study.task(source.seed)
-    description = describe_problem(study.name, task.problem, task.test_sets)
+    description = text.describe_problem(study.name, task.problem, task.test_sets)
     if search.dry_run:
         search.print_estimate(task.problem, description, json)
         return
@@ -98,12 +96,14 @@ def compare(
             note(f"The results are those of the {len(done)} of {repeats} seeds that were finished.")
         try:
             if json:
-                print_json(results_record(study.name, command, *results))
+                print_json(page.results_record(study.name, command, *results))
             else:
                 _show(description, *results, brief=brief, verbose=verbose)
         finally:
             if destination is not None:
-                destination.save(lambda folder: write_report(folder, study.name, command, *results))
+                destination.save(
+                    lambda folder: page.write_report(folder, study.name, command, *results)
+                )
                 note(f"Wrote {out}/report.html, with the models, tables and figures beside it.")
             elif runs[0].shift and not json:
                 note("Add --out DIR to keep the models, with a report.")
@@ -128,7 +128,7 @@ def compare(
 
 def _report_files(folder: Path) -> list[Path]:
     """Return a report's main file, and the files that exist under the names of its others."""
-    return [folder / "results.json", *earlier_results(folder)]
+    return [folder / "results.json", *page.earlier_results(folder)]
 
 
 def _show(

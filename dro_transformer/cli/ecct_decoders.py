@@ -23,9 +23,7 @@ from dro_transformer.cli.console import (
 )
 from dro_transformer.cli.flags import panel
 from dro_transformer.cli.output import check_files, claimed
-from dro_transformer.report import plot_error_rates
-from dro_transformer.report.figures import save_figure
-from dro_transformer.report.text import format_bound
+from dro_transformer.report import format_bound, plot_error_rates, save_figure
 from dro_transformer.studies import stamp
 
 if TYPE_CHECKING:

@@ -33,8 +33,7 @@ from dro_transformer.cli.options import (
 from dro_transformer.cli.output import Destination
 from dro_transformer.data import Dataset
 from dro_transformer.model import Transformer, setting_of
-from dro_transformer.report import text
-from dro_transformer.report.figures import plot_worst_case, save_figure
+from dro_transformer.report import figures, text
 from dro_transformer.robust import (
     AttackInterrupted,
     WassersteinBall,
@@ -197,4 +196,4 @@ def _write_law(stem: Path, model: Transformer, data: Dataset, worst: WorstCase) 
     for suffix in (".npz", ".csv"):
         write_dataset(f"{stem}{suffix}", law)
     write_csv(f"{stem}-moves.csv", ["sequence", "origin", "weight", "distance"], moves)
-    save_figure(plot_worst_case(model, data, worst), stem)
+    figures.save_figure(figures.plot_worst_case(model, data, worst), stem)

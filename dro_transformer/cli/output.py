@@ -30,7 +30,7 @@ from dro_transformer.cli.console import INTERRUPTED, note, undisturbed
 from dro_transformer.control import Interrupted, finished_before
 from dro_transformer.data import Dataset
 from dro_transformer.model import Transformer
-from dro_transformer.report.text import status_word
+from dro_transformer.report import text
 from dro_transformer.tables import write_dataset
 
 Files = Callable[[Path], list[Path]]  # those of a result that is put at a path, its main one first
@@ -147,7 +147,9 @@ def saving_on_interrupt(
         for radius, each in finished.items():
             name = file.with_stem(f"{file.stem}-radius-{radius:.15g}")
             name = _save_beside(name, each.model.save)
-            lines.append(f"Saved the model of radius {radius:g} ({status_word(each)}) as {name}.")
+            lines.append(
+                f"Saved the model of radius {radius:g} ({text.status_word(each)}) as {name}."
+            )
         note(*lines)  # only now, since the terminal may be gone
         raise Exit(INTERRUPTED) from None
 

@@ -13,7 +13,7 @@ from dro_transformer.cli.console import Json, Overwrite, note, print_json, print
 from dro_transformer.cli.options import TableOptions
 from dro_transformer.cli.output import Destination
 from dro_transformer.model import Transformer
-from dro_transformer.report.text import counted, describe_intervals
+from dro_transformer.report import text
 from dro_transformer.studies import make_task, stamp
 from dro_transformer.tables import (
     Inputs,
@@ -84,15 +84,15 @@ def predict(
     if coverage is not None:
         ends = dict(zip(("low", "high"), predict_interval(model, inputs.x, coverage), strict=True))
         record |= {"coverage": coverage, **ends}
-        note(describe_intervals(model, coverage))
+        note(text.describe_intervals(model, coverage))
     own = names_or_numbers(names, "y", outputs.shape[2])
     columns = [*own, *(f"{name}_{end}" for end in ends for name in own)] if ends else names
     values = np.concatenate([outputs, *ends.values()], axis=2)
     if destination is not None:
         destination.save(lambda path: write_predictions(path, inputs, values, columns))
-        note(f"Wrote the predictions for {counted(len(outputs), 'sequence')} to {out}.")
+        note(f"Wrote the predictions for {text.counted(len(outputs), 'sequence')} to {out}.")
     if json:
         print_json(record | {"times": inputs.times})
     elif out is None:
-        text = csv_text(prediction_header(inputs, values, columns), token_rows(inputs, values))
-        sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
+        content = csv_text(prediction_header(inputs, values, columns), token_rows(inputs, values))
+        sys.stdout.write(printable(content) if sys.stdout.isatty() else content)

@@ -32,8 +32,8 @@ from dro_transformer.cli.study import DataOptions, Study
 from dro_transformer.control import Solution, keeping
 from dro_transformer.data import Dataset
 from dro_transformer.model import setting_of
+from dro_transformer.report import certificate as report
 from dro_transformer.report import text
-from dro_transformer.report.certificate import certificate_summary
 from dro_transformer.robust import ball_record, worst_cases
 from dro_transformer.robust.floor import TIME_SHARE, transformer_floor
 from dro_transformer.studies import (
@@ -126,7 +126,7 @@ def train(
             print_text(
                 "", f"The worst case is of the {'test' if task.test else 'training'} samples."
             )
-        lines = [*certificate_summary(certificate), *certificate.caveats]
+        lines = [*report.certificate_summary(certificate), *certificate.caveats]
         if certificate.vacuous and task.test is None:
             lines = ["To learn the error on new data, set some aside with --holdout 0.25."]
         print_text("", *(lines[:1] if study.under_shift and not verbose else lines))
