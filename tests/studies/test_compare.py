@@ -157,7 +157,8 @@ def test_repeats_on_a_cluster_give_the_same_numbers_and_end_if_its_workers_do(re
         remote = dt.compare_repeats(SMALL, range(2), client=client)
 
         def lose_workers(seed):
-            client.retire_workers(list(client.nthreads()))
+            for worker in cluster.workers.values():
+                client.sync(worker.close)
             return SMALL(seed)
 
         with pytest.raises(dt.InputError, match="workers"):
