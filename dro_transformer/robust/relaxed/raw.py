@@ -281,11 +281,12 @@ class RawAdversary:
             spent = weights @ (moves**2).sum(axis=(1, 2))
             return moves * math.sqrt(self.transport / spent) if spent else 0 * moves
 
+        exact = start is not None and self.network.constant  # the bound's own moves attain it
         if start is None or not start[weights > 0].any():
             start = moving * np.random.default_rng(0).normal(size=self.data.x.shape)
         best = moves = spending(start)
-        if self.network.constant or not self.transport:
-            return best  # the bound's own moves attain it
+        if exact or not self.transport:
+            return best
         values = [-math.inf] * _ATTACK_PATIENCE  # the highest after each step
         for step in range(_ATTACK_STEPS):
             losses, gradient = self._gradient(moves, self._entries(target))
