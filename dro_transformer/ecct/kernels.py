@@ -14,14 +14,20 @@ import math
 import numpy as np
 
 from dro_transformer._support import Array, Ints, Singles
-from dro_transformer._support.compiler import WIDTH, Lanes, helper, inlined, kernel, load, store
-from dro_transformer._support.compiler.lanes import (
+from dro_transformer._support.compiler import (
+    WIDTH,
+    Lanes,
     absolute,
     floor,
     full,
+    helper,
+    inlined,
+    kernel,
+    load,
     maximum,
     minimum,
     power_of_two,
+    store,
 )
 
 ACTIVATIONS = "relu", "gelu", "tanh", "sigmoid"  # a kernel takes a place in this tuple
