@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.special import rel_entr
+from scipy.special import rel_entr, stdtrit
 
 from dro_transformer._support import Floats, Ints, upper_mean_of_sample
 from dro_transformer.data import Dataset, copy_groups
@@ -91,9 +91,10 @@ class Evidence:
 def block_bootstrap(errors: Floats, windows: Dataset, delta: float) -> tuple[float, float] | None:
     """Estimate an interval of level ``1 - delta`` for the mean error on windows of a series.
 
-    This is the circular block bootstrap, with the percentile interval. A block has ``√n`` windows,
-    or as many as overlap one window if that is more, but at most a quarter of them: the interval is
-    then too narrow. With fewer than 8 windows there is none.
+    The circular block bootstrap gives the mean's standard error. A block has ``√n`` windows, or as
+    many as overlap one window if that is more, but at most a quarter of them. The interval is
+    Student's for that many blocks, on the scale of logarithms, since squared errors are skewed.
+    With fewer than 8 windows there is none.
     """
     count, tokens, stride = len(windows), windows.x.shape[1], 1.0
     if windows.starts is not None and count > 1:
@@ -111,5 +112,9 @@ def block_bootstrap(errors: Floats, windows: Dataset, delta: float) -> tuple[flo
         means = resampled_sums(errors * windows.weights) / resampled_sums(windows.weights)
     if not len(means := means[np.isfinite(means)]):
         return None
-    low, high = np.quantile(means, [delta / 2, 1 - delta / 2])
-    return float(low), float(high)
+    mean, freedom = float(windows.weights @ errors), count // length - 1
+    if not 0 < mean < math.inf:
+        return mean, mean
+    spread = float((means / mean).std()) * math.sqrt(1 + 1 / freedom)
+    factor = math.exp(min(stdtrit(freedom, 1 - delta / 2) * spread, 700))
+    return mean / factor, mean * factor
