@@ -244,17 +244,25 @@ def worst_cases(
     network, data = _checked(model, data, balls, quantized)
     found: dict[int, WorstCase] = {}
     rest = dict(enumerate(balls))
-    with catching_interrupt() as interruption:
+
+    def try_quadratic_bound(budget: Budget) -> None:
+        """Bracket the balls that are not `found`, and leave in `rest` what others may improve."""
         for index, ball in enumerate(balls):
-            if isinstance(model, Transformer) and _suits_quadratic_bound(model, data, ball):
+            if index in found or not isinstance(model, Transformer):
+                continue
+            if _suits_quadratic_bound(model, data, ball):
                 share = budget.share(0.5 / (len(balls) - index))
                 adversary = RawAdversary(model, data, ball, share, quantized)
-                found[index] = _by_quadratic_bound(adversary, budget)
+                result = _by_quadratic_bound(adversary, budget)
                 rest[index] = replace(ball, radius=adversary.box_radius, shift=None)
-                if _is_final(found[index], adversary, budget):
+                if _is_final(result, adversary):
                     del rest[index]
-    if interruption.happened:  # the others still give true bounds, at once
-        budget = Budget(time_limit=0)
+                found[index] = result
+
+    with catching_interrupt() as interruption:
+        try_quadratic_bound(budget)
+    if interruption.happened:  # with no time, every adversary gives true bounds at once
+        try_quadratic_bound(budget := Budget(time_limit=0))
     if rest and isinstance(model, Transformer) and all(balls[i].shift for i in rest):
         moving = np.any([input_units(balls[index], model) for index in rest], axis=0)
         movable = np.pad(moving, (0, network.setting.dim - len(moving)))
@@ -408,7 +416,7 @@ def _by_quadratic_bound(adversary: RawAdversary, budget: Budget) -> WorstCase:
     )
 
 
-def _is_final(result: WorstCase, adversary: RawAdversary, budget: Budget) -> bool:
+def _is_final(result: WorstCase, adversary: RawAdversary) -> bool:
     """Whether the other adversaries could not improve on the quadratic bound.
 
     They bound a linear path, and a shift's sizes, only coarsely. So they then help only where the

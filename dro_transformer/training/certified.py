@@ -38,6 +38,7 @@ _VALIDATION_SHARE = 0.2
 _LEAST_SAMPLES = 20  # with fewer, validation cannot tell a Transformer from the linear model
 _BLOCKS = 8
 _LEAST_GAIN = 0.05  # of the linear model's validation error
+_LINEAR = "This is the linear model: "
 _NO_BALL = WassersteinBall(0.0, math.inf, 2, "continuous")
 
 
@@ -63,10 +64,15 @@ def train_certified(
     """
     ball, rng = ball or _NO_BALL, generator(rng)
     best = linear = best_linear(problem, ball, budget.share(0.3))
-    note = "no Transformer beat it on validation data"
+    note, verdict = "no Transformer beat it on validation data", None
+    seen = NOTHING if validation is None else seen_by(validation)
+    seen |= NOTHING if start is None else seen_by(start.provenance)
+    if start is not None and is_linear(start):
+        record, start = start.provenance.training, None
+        verdict = record and record.note
     with catching_interrupt() as interruption:
-        if start is not None and is_linear(start):
-            note = "it was the start"
+        if verdict:  # the start is this function's own fall-back to the linear model
+            note = verdict.removeprefix(_LINEAR).removesuffix(".")
         elif not effort:
             note = "the effort is 0"
         elif linear.problem.width > MAX_WIDTH:
@@ -82,10 +88,8 @@ def train_certified(
             note = "training was stopped before a Transformer had beaten it"
         training = best.model.provenance.training
         assert training is not None
-        training = replace(training, note=f"This is the linear model: {note}.")
+        training = replace(training, note=f"{_LINEAR}{note}.")
         best = replace(best, model=with_provenance(best.model, training=training))
-    seen = NOTHING if validation is None else seen_by(validation)
-    seen |= NOTHING if start is None else seen_by(start.provenance)
     best = replace(best, model=having_seen(best.model, seen), seconds=budget.seconds)
     if interruption.happened:
         raise Interrupted(replace(best, status="interrupted"))

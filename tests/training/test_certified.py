@@ -94,3 +94,21 @@ def test_no_time_gives_a_true_linear_answer():
     assert solution.status == "time_limit"
     worst = dt.worst_case(solution.model, solution.problem.data, BALL)
     assert worst.lower == pytest.approx(solution.value)
+
+
+def test_the_linear_model_as_a_start_does_not_hold_training_back():
+    problem = plant(abs)
+    start = dt.robust_linear(problem, BALL).model
+    assert not is_linear(dt.refine(problem, BALL, effort=0.1, start=start).model)
+
+
+def test_an_interrupted_proof_keeps_true_bounds(curved):
+    def interrupt(progress):
+        raise KeyboardInterrupt
+
+    with pytest.raises(dt.AttackInterrupted) as stop:
+        dt.worst_case(curved.model, curved.problem.data, BALL, progress=interrupt)
+    (worst,) = stop.value.worst_cases
+    assert worst.status == "interrupted"
+    assert worst.lower <= curved.value
+    assert curved.own_lower_bound <= worst.upper < math.inf
