@@ -11,8 +11,8 @@ from functools import cached_property
 from typing import Any, get_args
 
 from dro_transformer._migrations import accept_old_modules, load_old_state
-from dro_transformer._support import Array, Seen
-from dro_transformer.data import Arrangement
+from dro_transformer._support import Array
+from dro_transformer.data import Arrangement, Seen
 from dro_transformer.layers import ActionSet, Family, describe, restore
 from dro_transformer.model import (
     Calibration,

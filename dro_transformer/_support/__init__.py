@@ -74,15 +74,3 @@ from dro_transformer._support.files import (
     write_text,
 )
 from dro_transformer._support.lbfgs import lbfgs
-from dro_transformer._support.origin import (
-    NOTHING,
-    ORIGINS,
-    Choice,
-    Fingerprints,
-    Origin,
-    Seen,
-    combined_origin,
-    marked,
-    origin_of,
-    seen_by,
-)

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
-    NOTHING,
     Budget,
     Floats,
     InputError,
@@ -15,7 +14,6 @@ from dro_transformer._support import (
     instance_of,
     probability,
     real_number,
-    seen_by,
 )
 from dro_transformer.certificates.assumptions import (
     DEPENDENT,
@@ -30,7 +28,7 @@ from dro_transformer.certificates.certificate import Certificate, Route
 from dro_transformer.certificates.confidence import Evidence, block_bootstrap
 from dro_transformer.certificates.routes import Prover
 from dro_transformer.control import Solution
-from dro_transformer.data import Dataset, by_names, check_is_new
+from dro_transformer.data import NOTHING, Dataset, by_names, check_is_new, seen_by
 from dro_transformer.model import (
     Predictor,
     Transformer,

@@ -31,7 +31,7 @@ from dro_transformer.cli.options import (
     radius_option,
 )
 from dro_transformer.cli.output import Destination
-from dro_transformer.data import Dataset
+from dro_transformer.data import Dataset, names_or_numbers
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.report import figures, text
 from dro_transformer.robust import (
@@ -51,7 +51,7 @@ from dro_transformer.studies import (
     warn_of_clipping,
     worst_case_record,
 )
-from dro_transformer.tables import names_or_numbers, write_csv, write_dataset
+from dro_transformer.tables import write_csv, write_dataset
 
 _RESULTS = "evaluation.json"
 

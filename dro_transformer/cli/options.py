@@ -27,13 +27,20 @@ from dro_transformer._support import (
 from dro_transformer.cli.console import note, print_json, print_text, seconds_taken
 from dro_transformer.cli.flags import panel
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset, Scaling, arrangement_of, plain, shown_targets
+from dro_transformer.data import (
+    Dataset,
+    Scaling,
+    arrangement_of,
+    name_key,
+    names_or_numbers,
+    shown_targets,
+)
 from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.robust import SUPPORTS, WassersteinBall
 from dro_transformer.search import estimate as estimate_search
 from dro_transformer.studies import TASKS, stamp, unit_shift
-from dro_transformer.tables import Inputs, Layout, Reading, Trained, names_or_numbers, read_source
+from dro_transformer.tables import Inputs, Layout, Reading, Trained, read_source
 from dro_transformer.training import default_problem
 
 TASK_HELP = f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."
@@ -397,13 +404,13 @@ def _parse_shift(text: str, subject: Problem | Transformer) -> float | list[floa
         return sizes[0] if len(sizes) == 1 else sizes  # type: ignore[no-any-return]
     names = names_or_numbers(subject.input_names, "x", setting_of(subject).input_dim)
     pairs = [part.rpartition("=") for part in text.split(",")]
-    given = {plain(name): _numbers(size, "--shift")[0] for name, _, size in pairs}
-    if len(given) < len(pairs) or not given.keys() <= set(map(plain, names)):
+    given = {name_key(name): _numbers(size, "--shift")[0] for name, _, size in pairs}
+    if len(given) < len(pairs) or not given.keys() <= set(map(name_key, names)):
         raise InputError(
             f"--shift {text} is not allowed. Give name=size, once each, for some of the inputs "
             f"{', '.join(names)}."
         )
-    return [given.get(plain(name), 0.0) for name in names]
+    return [given.get(name_key(name), 0.0) for name in names]
 
 
 def radius_option(text: str, default: str) -> Any:
@@ -464,10 +471,10 @@ def _mask(
     if text is None:
         return None
     names = names_or_numbers(names, letter, values.shape[2])
-    chosen = {plain(name) for name in text.split(",")} - {""}
-    if not chosen <= set(map(plain, names)):
+    chosen = {name_key(name) for name in text.split(",")} - {""}
+    if not chosen <= set(map(name_key, names)):
         raise InputError(f"{option} {text} is not allowed. Choose from {', '.join(names)}.")
-    return [plain(name) in chosen for name in names]
+    return [name_key(name) in chosen for name in names]
 
 
 _search = panel("Search")

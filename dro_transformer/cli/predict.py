@@ -12,13 +12,13 @@ from dro_transformer.cli import options as shared
 from dro_transformer.cli.console import Json, Overwrite, note, print_json, printable
 from dro_transformer.cli.options import TableOptions
 from dro_transformer.cli.output import Destination
+from dro_transformer.data import names_or_numbers
 from dro_transformer.model import Transformer
 from dro_transformer.report import text
 from dro_transformer.studies import make_task, stamp
 from dro_transformer.tables import (
     Inputs,
     csv_text,
-    names_or_numbers,
     prediction_header,
     token_rows,
     write_predictions,

@@ -13,18 +13,23 @@ from numpy.typing import ArrayLike
 from dro_transformer._support import (
     Floats,
     InputError,
-    Origin,
-    Seen,
-    combined_origin,
     format_count,
     instance_of,
-    origin_of,
     require_memory,
-    seen_by,
     warn,
     whole_number,
 )
-from dro_transformer.data import Dataset, Scaling, arrangement_of, shown_targets
+from dro_transformer.data import (
+    Dataset,
+    Origin,
+    Scaling,
+    Seen,
+    arrangement_of,
+    combined_origin,
+    origin_of,
+    seen_by,
+    shown_targets,
+)
 from dro_transformer.layers import ActionSet, Grid
 from dro_transformer.measures import Law
 from dro_transformer.model import (

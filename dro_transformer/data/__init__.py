@@ -1,4 +1,4 @@
-"""Datasets, their scaling into the box, windows of a series, and splits without leaks."""
+"""Datasets, their scaling, windows of a series, splits without leaks, and what data chose what."""
 
 from dro_transformer.data.dataset import (
     Arrangement,
@@ -7,9 +7,22 @@ from dro_transformer.data.dataset import (
     arrangement_of,
     by_names,
     column_indices,
-    plain,
+    name_key,
+    names_or_numbers,
     printable,
     sequences,
+)
+from dro_transformer.data.origin import (
+    NOTHING,
+    ORIGINS,
+    Choice,
+    Fingerprints,
+    Origin,
+    Seen,
+    combined_origin,
+    marked,
+    origin_of,
+    seen_by,
 )
 from dro_transformer.data.scaling import Scaling
 from dro_transformer.data.splitting import (

@@ -12,16 +12,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
-    Fingerprints,
     Floats,
     InputError,
     Ints,
-    Seen,
     Singles,
     finite_array,
     normalized_weights,
     read_only,
 )
+from dro_transformer.data.origin import Fingerprints, Seen
 
 
 @dataclass(frozen=True)
@@ -229,7 +228,7 @@ def column_indices(
     own: Sequence[str] | None, wanted: Sequence[str] | None, count: int, side: str
 ) -> list[int]:
     """Return the index of each `wanted` name among `own`, or all `count` if either is unnamed."""
-    have, want = [plain(name) for name in own or ()], [plain(name) for name in wanted or ()]
+    have, want = [name_key(name) for name in own or ()], [name_key(name) for name in wanted or ()]
     if not have or not want or have == want:
         return list(range(count))
     if any(have.count(name) != 1 for name in want):
@@ -240,13 +239,18 @@ def column_indices(
     return [have.index(name) for name in want]
 
 
+def names_or_numbers(names: Sequence[str] | None, prefix: str, count: int) -> tuple[str, ...]:
+    """Return the user's names, or else ones like x1, x2."""
+    return tuple(names or (f"{prefix}{index + 1}" for index in range(count)))
+
+
 def printable(name: object) -> str:
     """Return text that is safe on a terminal: line breaks become spaces, other controls escapes."""
     text = re.sub(r"[\t\n\r]+", " ", str(name))
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda control: repr(control[0])[1:-1], text)
 
 
-def plain(name: str) -> str:
+def name_key(name: str) -> str:
     """Return a name without the case and spacing that do not tell names apart."""
     return "".join(unicodedata.normalize("NFKC", printable(name)).casefold().split())
 

@@ -5,17 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import (
-    Choice,
-    Floats,
-    InputError,
-    instance_of,
-    marked,
-    per_coordinate,
-    real_number,
-    seen_by,
-)
+from dro_transformer._support import Floats, InputError, instance_of, per_coordinate, real_number
 from dro_transformer.data.dataset import Dataset
+from dro_transformer.data.origin import Choice, marked, seen_by
 
 # Outliers are up to so many distinct values, this many times the range of the rest away from it.
 _OUTLIERS, _OUTLIER_DISTANCE = 3, 50

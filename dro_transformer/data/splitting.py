@@ -14,14 +14,11 @@ from scipy.special import bdtrc
 
 from dro_transformer._support import (
     Bools,
-    Fingerprints,
     Floats,
     InputError,
     Ints,
-    Seen,
     distinct_rows,
     probability,
-    seen_by,
     whole_number,
 )
 from dro_transformer.data.dataset import (
@@ -32,6 +29,7 @@ from dro_transformer.data.dataset import (
     run_hashes,
     series_rows,
 )
+from dro_transformer.data.origin import Fingerprints, Seen, seen_by
 from dro_transformer.data.windows import window_starts
 
 _CHANCE = 0.01  # a repeat that is expected less often than this is a copy

@@ -10,26 +10,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
-    NOTHING,
-    Choice,
     Floats,
     InputError,
     LimitError,
-    Origin,
     Seed,
-    Seen,
-    combined_origin,
     finite_array,
     format_count,
     generator,
     instance_of,
-    marked,
     one_of,
     read_only,
     real_number,
     require_memory,
     whole_number,
 )
+from dro_transformer.data import NOTHING, Choice, Origin, Seen, combined_origin, marked
 from dro_transformer.layers import families
 from dro_transformer.layers.grid import MAX_MAGNITUDE
 from dro_transformer.layers.layer import ACTIVATIONS, Weights, weight_shapes

@@ -7,23 +7,27 @@ from typing import Any, Literal
 import numpy as np
 
 from dro_transformer._support import (
-    NOTHING,
-    ORIGINS,
     Array,
     Floats,
-    Origin,
     PathLike,
-    Seen,
-    marked,
     one_of,
     open_archive,
-    origin_of,
     read_only,
     save_archive,
-    seen_by,
     whole_number,
 )
-from dro_transformer.data import Arrangement, Scaling, arrangement_of
+from dro_transformer.data import (
+    NOTHING,
+    ORIGINS,
+    Arrangement,
+    Origin,
+    Scaling,
+    Seen,
+    arrangement_of,
+    marked,
+    origin_of,
+    seen_by,
+)
 from dro_transformer.layers import (
     ActionSet,
     Grid,

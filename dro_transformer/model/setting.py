@@ -24,7 +24,7 @@ from dro_transformer._support import (
     warn,
     whole_number,
 )
-from dro_transformer.data import Dataset, Scaling, plain
+from dro_transformer.data import Dataset, Scaling, name_key
 from dro_transformer.layers import ACTIVATIONS, Grid, Layer, with_dim
 from dro_transformer.measures import (
     Law,
@@ -327,7 +327,7 @@ class Setting:
             (data.input_names, self.input_names),
             (data.target_names, self.target_names),
         ):
-            if names and own and list(map(plain, names)) != list(map(plain, own)):
+            if names and own and list(map(name_key, names)) != list(map(name_key, own)):
                 raise InputError(
                     f"The data has the columns {list(names)}, but the model's are {list(own)}. "
                     "Give it those, in that order."

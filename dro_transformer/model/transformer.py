@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import (
-    Array,
-    Floats,
-    PathLike,
-    Seen,
-    instance_of,
-    require_extra,
-    seen_by,
-)
-from dro_transformer.data import Dataset, by_names, column_indices, sequences
+from dro_transformer._support import Array, Floats, PathLike, instance_of, require_extra
+from dro_transformer.data import Dataset, Seen, by_names, column_indices, seen_by, sequences
 from dro_transformer.layers import Weights, stacked
 from dro_transformer.model.file import (
     Calibration,

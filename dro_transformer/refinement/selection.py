@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dro_transformer._support import Budget, Floats, OutOfTime, catching_interrupt, marked
+from dro_transformer._support import Budget, Floats, OutOfTime, catching_interrupt
 from dro_transformer.control import Outcome, Policy, Problem, Solution, samples_of
-from dro_transformer.data import Dataset
+from dro_transformer.data import Dataset, marked
 from dro_transformer.layers import ActionSet, Listed, family_of
 from dro_transformer.measures import Law
 from dro_transformer.model import Status, network_of, setting_of

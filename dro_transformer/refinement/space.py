@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from dro_transformer._support import Floats, InputError, LimitError, Seen, seen_by
+from dro_transformer._support import Floats, InputError, LimitError
 from dro_transformer.control import Problem
+from dro_transformer.data import Seen, seen_by
 from dro_transformer.layers import (
     MAX_MAGNITUDE,
     ActionSet,

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dro_transformer._support import Bools, Floats, Ints, PathLike, atomic_write
-from dro_transformer.data import Dataset, arrangement_of
+from dro_transformer.data import Dataset, arrangement_of, names_or_numbers
 from dro_transformer.model import Transformer, network_of, setting_of
 from dro_transformer.report.text import scored_targets
 from dro_transformer.robust import WorstCase, is_linear, kind_of, shift_sizes, worst_case_path
 from dro_transformer.studies import Comparison, Repeats, Result, worst_rmse
-from dro_transformer.tables import names_or_numbers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

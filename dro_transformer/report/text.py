@@ -7,7 +7,7 @@ import numpy as np
 
 from dro_transformer._support import format_count
 from dro_transformer.control import Problem, Solution
-from dro_transformer.data import Dataset
+from dro_transformer.data import Dataset, names_or_numbers
 from dro_transformer.model import Transformer, setting_of
 from dro_transformer.report.certificate import format_bound
 from dro_transformer.robust import (
@@ -21,7 +21,6 @@ from dro_transformer.robust import (
 )
 from dro_transformer.robust.floor import Floor
 from dro_transformer.studies import Scores, floor_ratio, worst_rmse
-from dro_transformer.tables import names_or_numbers
 
 Cells = tuple[list[str], list[list[str]]]  # the columns and the rows
 

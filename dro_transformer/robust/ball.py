@@ -9,26 +9,30 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
-    NOTHING,
     Floats,
     Ids,
     InputError,
-    Seen,
     distinct_rows,
     instance_of,
     one_of,
     real_number,
-    seen_by,
     warn,
 )
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset, by_names, plain
+from dro_transformer.data import (
+    NOTHING,
+    Dataset,
+    Seen,
+    by_names,
+    name_key,
+    names_or_numbers,
+    seen_by,
+)
 from dro_transformer.measures import GroundCost, Law, transport_cost
 from dro_transformer.model import Setting, Transformer, setting_of
 from dro_transformer.robust.exact.tables import Measures, Scenarios
 from dro_transformer.robust.sequences import Continuous, Sequences
 from dro_transformer.robust.support import Support, move_costs, require_table, unclipped
-from dro_transformer.tables import names_or_numbers
 
 SUPPORTS: dict[str, type[Support]] = {kind.name: kind for kind in (Sequences, Continuous, Measures)}
 
@@ -193,8 +197,8 @@ def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem)
     names, given = list(names_or_numbers(own, "x", len(movable))), _as_given(ball.shift)
     listed = ", ".join(map(repr, names))
     if isinstance(given, dict):
-        spelling = {plain(name): name for name in names}
-        named = [name if name in names else spelling.get(plain(name), name) for name in given]
+        spelling = {name_key(name): name for name in names}
+        named = [name if name in names else spelling.get(name_key(name), name) for name in given]
         if unknown := [name for name in named if name not in names]:
             raise InputError(f"The shift names {unknown[0]!r}, but the inputs are {listed}.")
         if len(set(named)) < len(named):

@@ -23,10 +23,10 @@ from dro_transformer._support import (
     ProgressCallback,
     at_most,
     catching_interrupt,
-    seen_by,
     warn,
 )
 from dro_transformer.control import Interrupted, Outcome, Policy, Problem, Solution, make_solution
+from dro_transformer.data import seen_by
 from dro_transformer.measures import Law
 from dro_transformer.model import Status, having_seen, network_of, setting_of
 from dro_transformer.robust.ball import WassersteinBall, ball_record, budget_of, support_around

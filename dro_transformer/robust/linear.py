@@ -6,18 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dro_transformer._support import (
-    NOTHING,
-    Budget,
-    Floats,
-    InputError,
-    Seen,
-    instance_of,
-    marked,
-    one_blas_thread,
-)
+from dro_transformer._support import Budget, Floats, InputError, instance_of, one_blas_thread
 from dro_transformer.control import Outcome, Problem, Solution, make_solution
-from dro_transformer.data import Dataset, Scaling
+from dro_transformer.data import NOTHING, Dataset, Scaling, Seen, marked
 from dro_transformer.layers import MAX_LEVELS, ActionSet, Grid
 from dro_transformer.model import (
     Status,

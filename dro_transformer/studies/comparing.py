@@ -20,12 +20,11 @@ from dro_transformer._support import (
     instance_of,
     probability,
     require_extra,
-    seen_by,
     warn,
 )
 from dro_transformer.certificates import Certificate, certify
 from dro_transformer.control import Outcome, Problem, Solution, keeping
-from dro_transformer.data import Dataset, by_names, split
+from dro_transformer.data import Dataset, by_names, seen_by, split
 from dro_transformer.model import Predictor, Transformer, having_seen, setting_of
 from dro_transformer.robust import (
     WassersteinBall,

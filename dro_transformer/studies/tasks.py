@@ -17,13 +17,12 @@ from dro_transformer._support import (
     InputError,
     Seed,
     generator,
-    marked,
     one_of,
     require_memory,
     whole_number,
 )
 from dro_transformer.control import Problem
-from dro_transformer.data import Dataset, Scaling, cut_windows
+from dro_transformer.data import Dataset, Scaling, cut_windows, marked
 from dro_transformer.layers import ActionSet, Grid, Layer, Weights
 from dro_transformer.model import token_dim
 from dro_transformer.robust import WassersteinBall

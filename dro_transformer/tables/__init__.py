@@ -5,7 +5,7 @@
 """
 
 from dro_transformer.tables.reading import Inputs, Reading, Trained, read_dataset, read_source
-from dro_transformer.tables.table import Layout, names_or_numbers
+from dro_transformer.tables.table import Layout
 from dro_transformer.tables.writing import (
     csv_text,
     prediction_header,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Array, Floats, InputError, Ints, require_memory
-from dro_transformer.data import plain
+from dro_transformer.data import name_key
 from dro_transformer.tables.table import (
     POSITION,
     SEQUENCE,
@@ -73,7 +73,7 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
 
 def _numbered_columns(table: Table, letter: str, option: str) -> list[int]:
     """Return the columns named like x1, x2."""
-    found = (re.fullmatch(rf"{letter}_?(\d*)", plain(name)) for name in table.names)
+    found = (re.fullmatch(rf"{letter}_?(\d*)", name_key(name)) for name in table.names)
     numbered = sorted((int(match[1] or 1), match[0]) for match in found if match)
     remedy = f"It has {table.listing()}. Name the right ones with {option}=."
     if not numbered:
@@ -120,7 +120,7 @@ def _column_kind(name: str, numbers: Floats, owners: Ints) -> str:
     (which is "unordered" unless it rises in each series), the numbers of "runs", or "values".
     """
     given = numbers[~np.isnan(numbers)]
-    if plain(name) == WEIGHT or (re.fullmatch(_IDENTIFIER, name) and not (given % 1).any()):
+    if name_key(name) == WEIGHT or (re.fullmatch(_IDENTIFIER, name) and not (given % 1).any()):
         return "identifier"
     if not len(given):
         return "text"
@@ -175,12 +175,12 @@ def _refuse_stacked_series(
     tied = bool(time.keys) and count_ties(*time.keys) > len(table) // 10 + 1
     for column in sorted(kinds, key=lambda column: kinds[column] != "identifier"):
         name, named = table.names[column], kinds[column] == "identifier"
-        if time.keys and not tied and not (named and re.search("id$|series", plain(name))):
+        if time.keys and not tied and not (named and re.search("id$|series", name_key(name))):
             continue
         if not tied and (numbers[column] % 1 > 0).any():
             continue
         count = len(np.unique(cells := table.hashes(column)))
-        if not 1 < count <= len(cells) / 2 or hash("") in cells or plain(name) == WEIGHT:
+        if not 1 < count <= len(cells) / 2 or hash("") in cells or name_key(name) == WEIGHT:
             continue
         if tied:
             apart = not count_ties(cells, *time.keys)

@@ -27,9 +27,9 @@ from dro_transformer.data import (
     Dataset,
     arranged,
     by_names,
+    name_key,
     overlap_evidently,
     place_windows,
-    plain,
     printable,
     windows_at,
 )
@@ -182,7 +182,7 @@ def read_source(
         usual.sequence_column, usual.position_column,
         None if layout.window else (SEQUENCE, POSITION, "x1", "y1"),
     )  # fmt: skip
-    names = {plain(n) for o in options for text in listed(o) for n in (text, *text.split(","))}
+    names = {name_key(n) for o in options for text in listed(o) for n in (text, *text.split(","))}
     try:
         table = read_table(source, name, layout, names - {""})
         table = replace(table, layout=_layout_as_trained(table, trained))

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dro_transformer._support import InputError, LimitError, MissingExtraError, decode_text, warn
-from dro_transformer.data import plain
+from dro_transformer.data import name_key
 from dro_transformer.tables.table import ABSENT, STORED, Layout, Table, is_number, unguarded
 from dro_transformer.tables.times import clock_text, time_role
 
@@ -236,10 +236,10 @@ def _find_header(head: Sequence[Row], expected: set[str], spaced: bool = False) 
     sure = (i for i in full if all(map(_is_value, rows[i])) or not ABSENT.fullmatch(rows[i][first]))
     start = next(sure, len(head))
     names = {i: cells for i, cells in rows.items() if abs(i - start) < _NEAR}
-    for i in (i for i in comments & {*names} if plain(rows[i][0]) not in expected):
+    for i in (i for i in comments & {*names} if name_key(rows[i][0]) not in expected):
         if (name := _COMMENT.sub("", rows[i][0], count=1)) or spaced or len(rows[i]) != width:
             names[i] = [name, *rows[i][1:]][not name :]  # else the mark is a column's name
-    matches = {i: len(expected.intersection(map(plain, cells))) for i, cells in names.items()}
+    matches = {i: len(expected.intersection(map(name_key, cells))) for i, cells in names.items()}
     # A header may follow other numbers, or be 0, 1, 2 as pandas writes it.
     timed = [i for i in names if i < start + 20 and {"date", "time"} & {*map(time_role, rows[i])}]
     numbered = width > 2 and rows.get(start) == list(map(str, range(width)))

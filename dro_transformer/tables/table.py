@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dro_transformer._support import Array, Bools, Floats, InputError, Ints, one_of, warn
-from dro_transformer.data import plain
+from dro_transformer.data import name_key
 
 # A number that a workbook or a DataFrame stores as one is written after this white space. It has a
 # decimal point, whatever the mark of the text beside it.
@@ -53,11 +53,6 @@ def listed(value: Codes) -> tuple[str, ...]:
     return () if value is None else tuple(map(str, value if several else [value]))  # type: ignore[arg-type]
 
 
-def names_or_numbers(names: Sequence[str] | None, prefix: str, count: int) -> tuple[str, ...]:
-    """Return the user's names, or else ones like x1, x2."""
-    return tuple(names or (f"{prefix}{index + 1}" for index in range(count)))
-
-
 # A spreadsheet runs text that starts like this as a formula. A leading apostrophe prevents it.
 _FORMULA = re.compile(r"'*(?!-\d+(\.\d*)?\Z)[=+\-@\t\r]")
 
@@ -93,11 +88,11 @@ class Table:
 
     def has(self, *names: str) -> bool:
         """Return whether there is a column of each name, in any case and spacing."""
-        return {plain(name) for name in names} <= {plain(name) for name in self.names}
+        return {name_key(name) for name in names} <= {name_key(name) for name in self.names}
 
     def column(self, name: str, remedy: str = "") -> int:
         """Return the index of the one column of this name."""
-        found = [index for index, own in enumerate(self.names) if plain(own) == plain(name)]
+        found = [index for index, own in enumerate(self.names) if name_key(own) == name_key(name)]
         if len(found) > 1:
             raise InputError(f"there are {len(found)} columns named {name!r}. Rename some.")
         if not found:

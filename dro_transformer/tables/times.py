@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dro_transformer._support import Array, Bools, Floats, InputError, Ints
-from dro_transformer.data import plain, windows_at
+from dro_transformer.data import name_key, windows_at
 from dro_transformer.tables.table import Table, find_decimal_mark, is_number, parse_column
 
 _DAY = 86_400
@@ -181,7 +181,7 @@ def _seconds(cells: Any, style: str) -> Floats:
 
 def time_role(name: str) -> str:
     """Return the part of the time that a column's name stands for, such as "month", or ""."""
-    bare = re.sub(r"[(\[].*|_(s|ms|sec|utc)$", "", plain(name))
+    bare = re.sub(r"[(\[].*|_(s|ms|sec|utc)$", "", name_key(name))
     return next((role for role, names in _ROLES.items() if re.fullmatch(names, bare)), "")
 
 
@@ -404,7 +404,7 @@ def _time_roles(table: Table, kinds: dict[int, str], owners: Ints) -> dict[int, 
     """
     roles = {c: time_role(table.names[c]) or "maybe" * (kinds[c] == "clock") for c in kinds}
     if "year" not in roles.values():
-        roles = {c: roles[c] for c in roles if plain(table.names[c]) not in ("mo", "dy", "hr")}
+        roles = {c: roles[c] for c in roles if name_key(table.names[c]) not in ("mo", "dy", "hr")}
     sure = "date" in kinds.values() or bool(set(roles.values()) - {"", "maybe"})
     for column in [c for c in roles if roles[c] == "maybe" and not (sure and kinds[c])]:
         name, (times, in_order) = table.names[column], _times_and_order(table, column, owners)

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from dro_transformer._support import Floats, LimitError, PathLike, atomic_write, instance_of
-from dro_transformer.data import Dataset, arrangement_of, plain
+from dro_transformer.data import Dataset, arrangement_of, name_key, names_or_numbers
 from dro_transformer.tables.reading import TEXTS, Inputs, is_archive
-from dro_transformer.tables.table import POSITION, SEQUENCE, WEIGHT, guarded, names_or_numbers
+from dro_transformer.tables.table import POSITION, SEQUENCE, WEIGHT, guarded
 
 
 def write_dataset(path: PathLike, data: Dataset) -> None:
@@ -42,7 +42,7 @@ def write_dataset(path: PathLike, data: Dataset) -> None:
         *names_or_numbers(None, "y", data.y.shape[2]),
     ]
     own = [*(data.input_names or ()), *(data.target_names or ())]
-    distinct = {plain(name) for name in own} - {SEQUENCE, POSITION, WEIGHT, ""}
+    distinct = {name_key(name) for name in own} - {SEQUENCE, POSITION, WEIGHT, ""}
     names = own if len(distinct) == len(numbered) else numbered
     parts = [data.x, data.y]
     if np.ptp(data.weights) > 0:

@@ -13,17 +13,15 @@ import numpy as np
 from numpy.random import Generator
 
 from dro_transformer._support import (
-    NOTHING,
     Budget,
     InputError,
     Seed,
     catching_interrupt,
     generator,
     one_blas_thread,
-    seen_by,
 )
 from dro_transformer.control import Interrupted, Outcome, Problem, Solution, make_solution
-from dro_transformer.data import Dataset, split
+from dro_transformer.data import NOTHING, Dataset, seen_by, split
 from dro_transformer.model import MAX_WIDTH, Status, Transformer, having_seen, with_provenance
 from dro_transformer.refinement import MixingProposer
 from dro_transformer.robust import (

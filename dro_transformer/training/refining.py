@@ -21,9 +21,9 @@ from dro_transformer._support import (
     one_blas_thread,
     real_number,
     require_extra,
-    seen_by,
 )
 from dro_transformer.control import Problem, Solution, samples_of
+from dro_transformer.data import seen_by
 from dro_transformer.layers import ActionSet
 from dro_transformer.model import Status, Transformer, setting_of
 from dro_transformer.refinement import (

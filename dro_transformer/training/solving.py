@@ -16,10 +16,9 @@ from dro_transformer._support import (
     generator,
     instance_of,
     read_only,
-    seen_by,
 )
 from dro_transformer.control import Interrupted, Problem, Solution, empirical_law, keeping
-from dro_transformer.data import Dataset, by_names, fold_rows
+from dro_transformer.data import Dataset, by_names, fold_rows, seen_by
 from dro_transformer.model import Transformer, having_seen, network_of, setting_of, with_provenance
 from dro_transformer.robust import (
     SUPPORTS,

@@ -10,8 +10,8 @@ from scipy.stats import binom
 import dro_transformer as dt
 from dro_transformer._support.betting import upper_mean_of_sample
 from dro_transformer._support.files import to_json
-from dro_transformer._support.origin import marked
 from dro_transformer.certificates.confidence import lower_limit, upper_limit
+from dro_transformer.data import marked
 
 Ball = dt.WassersteinBall
 ACTIONS = dt.ActionSet.sample(6, dim=1, rng=1)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer._support import NOTHING, Seen, seen_by
+from dro_transformer.data import NOTHING, Seen, seen_by
 from dro_transformer.data.splitting import check_is_new
 
 ACTIONS = dt.ActionSet.sample(1, dim=1, rng=0)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dro_transformer as dt
-from dro_transformer._support import marked
+from dro_transformer.data import marked
 from dro_transformer.report.certificate import (
     certificate_notes,
     certificate_summary,

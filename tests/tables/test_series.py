@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import dro_transformer as dt
-from dro_transformer._support import seen_by
+from dro_transformer.data import seen_by
 
 
 def lines(*rows):
