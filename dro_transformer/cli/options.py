@@ -31,13 +31,14 @@ from dro_transformer.data import (
     Dataset,
     Scaling,
     arrangement_of,
+    input_columns,
     name_key,
     names_or_numbers,
     shown_targets,
 )
 from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import Transformer, setting_of
-from dro_transformer.robust import SUPPORTS, WassersteinBall
+from dro_transformer.robust import SUPPORTS, WassersteinBall, shift_sizes
 from dro_transformer.search import estimate as estimate_search
 from dro_transformer.studies import TASKS, stamp, unit_shift
 from dro_transformer.tables import Inputs, Layout, Reading, Trained, read_source
@@ -149,7 +150,6 @@ def require_one_source(task: str | None, data: Path | None) -> None:
 SAMPLED_ACTIONS = 100
 _RANGES = ("low", "high", "target_low", "target_high")
 _OF_EVERY_MODEL = (*_RANGES, "causal", "scored_tokens", "scored", "movable")
-_MOST = {"hidden": 1024, "width": 64, "heads": 64}
 _LATTICE_BITS = 47  # about the most that one layer is proved for in minutes
 
 _NAMED = ", ".join(SUPPORTS)
@@ -220,9 +220,6 @@ class ModelOptions:
     resolution: Annotated[int | None, _model("ℓ, of masses.", show_default="tokens")] = None
 
     def __post_init__(self) -> None:
-        for name, most in _MOST.items():
-            if (size := getattr(self, name)) is not None and size > most:
-                raise LimitError(f"--{name} {size} is above the limit of {most:,}. Give less.")
         if self.lattice is not None:
             whole_number(self.lattice, "--lattice", least=2)
             if self.actions is not None:
@@ -292,7 +289,9 @@ class ModelOptions:
                 f"--low and --high do not fit the {data.y.shape[2]} target coordinates. Give "
                 "--target-low and --target-high as well."
             )
-        return Scaling(*inputs, target_low=low, target_high=high)
+        columns, sources = input_columns(names_or_numbers(data.input_names, "x", data.x.shape[2]))
+        ends = (end[sources] if len(end) == len(columns) else end for end in inputs)
+        return Scaling(*ends, target_low=low, target_high=high)
 
     def _lattice(self, levels: int, dim: int) -> ActionSet:
         """Return a lattice with one key coordinate, and by default hidden units within reach."""
@@ -376,7 +375,9 @@ class BallOptions:
             if radii or self.of_search:
                 other = flag(self.of_search[0]) if self.of_search else "--radius"
                 raise InputError(f"--shift and {other} both give the ball. Leave out one.")
-            return [WassersteinBall.from_shift(_parse_shift(self.shift, subject))]
+            ball = WassersteinBall.from_shift(_parse_shift(self.shift))
+            shift_sizes(ball, subject)  # checks its names before any work
+            return [ball]
         if usual.shift is not None and not self.of_search:
             usual = unit_shift(subject)
         else:
@@ -397,20 +398,16 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _parse_shift(text: str, subject: Problem | Transformer) -> float | list[float]:
-    """Read one size for all inputs, one for each, or pairs ``name=size`` in any case."""
+def _parse_shift(text: str) -> float | list[float] | dict[str, float]:
+    """Read one size for all inputs, one for each, or pairs ``name=size``."""
     if "=" not in text:
-        sizes = _numbers(text, "--shift").tolist()
-        return sizes[0] if len(sizes) == 1 else sizes  # type: ignore[no-any-return]
-    names = names_or_numbers(subject.input_names, "x", setting_of(subject).input_dim)
+        sizes: list[float] = _numbers(text, "--shift").tolist()
+        return sizes[0] if len(sizes) == 1 else sizes
     pairs = [part.rpartition("=") for part in text.split(",")]
-    given = {name_key(name): _numbers(size, "--shift")[0] for name, _, size in pairs}
-    if len(given) < len(pairs) or not given.keys() <= set(map(name_key, names)):
-        raise InputError(
-            f"--shift {text} is not allowed. Give name=size, once each, for some of the inputs "
-            f"{', '.join(names)}."
-        )
-    return [given.get(name_key(name), 0.0) for name in names]
+    given = {name.strip(): float(_numbers(size, "--shift")[0]) for name, _, size in pairs}
+    if len(given) < len(pairs) or "" in given:
+        raise InputError(f"--shift {text} is not allowed. Give name=size, once for each name.")
+    return given
 
 
 def radius_option(text: str, default: str) -> Any:
@@ -474,7 +471,9 @@ def _mask(
     chosen = {name_key(name) for name in text.split(",")} - {""}
     if not chosen <= set(map(name_key, names)):
         raise InputError(f"{option} {text} is not allowed. Choose from {', '.join(names)}.")
-    return [name_key(name) in chosen for name in names]
+    columns, sources = input_columns(names)
+    pairs = zip(names, sources, strict=True)
+    return [name_key(name) in chosen or name_key(columns[c]) in chosen for name, c in pairs]
 
 
 _search = panel("Search")

@@ -1,12 +1,14 @@
 """Datasets, their scaling, windows of a series, splits without leaks, and what data chose what."""
 
 from dro_transformer.data.dataset import (
+    AHEAD,
     Arrangement,
     Dataset,
     arranged,
     arrangement_of,
     by_names,
     column_indices,
+    input_columns,
     name_key,
     names_or_numbers,
     printable,

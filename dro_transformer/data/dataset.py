@@ -22,6 +22,8 @@ from dro_transformer._support import (
 )
 from dro_transformer.data.origin import Fingerprints, Seen
 
+AHEAD = " (ahead)"  # ends the name of the input that holds a known column at the targets' steps
+
 
 @dataclass(frozen=True)
 class Arrangement:
@@ -242,6 +244,22 @@ def column_indices(
 def names_or_numbers(names: Sequence[str] | None, prefix: str, count: int) -> tuple[str, ...]:
     """Return the user's names, or else ones like x1, x2."""
     return tuple(names or (f"{prefix}{index + 1}" for index in range(count)))
+
+
+def input_columns(names: Sequence[str]) -> tuple[list[str], list[int]]:
+    """Return the columns that these inputs are read from, and each input's index among them.
+
+    A column that is known in advance gives two inputs: its past, and its values `AHEAD`.
+
+    Examples
+    --------
+    >>> input_columns(["valve", "level", "valve (ahead)"])
+    (['valve', 'level'], [0, 1, 0])
+    """
+    ahead = {name + AHEAD: place for place, name in enumerate(names)}
+    sources = [ahead.get(name, place) for place, name in enumerate(names)]
+    columns = sorted(set(sources))
+    return [names[place] for place in columns], [columns.index(place) for place in sources]
 
 
 def printable(name: object) -> str:

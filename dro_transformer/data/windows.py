@@ -44,7 +44,8 @@ def cut_windows(
         The series to predict. By default `series` itself.
     horizon : int, optional
         How many steps the target window lies after the input window. By default `window`. With
-        fewer, the inputs show some of the targets, unless the model is causal.
+        fewer, the inputs show some of the targets, unless the model is causal. At 0, no target may
+        be among the inputs.
     stride : int, optional
         The steps from one sample to the next. By default `window`, so that windows are disjoint.
     times : sequence, optional
@@ -75,6 +76,11 @@ def cut_windows(
     starts, horizon, stride = place_windows(np.array([len(inputs)]), window, horizon, stride, width)
     equal = ([i for i, own in enumerate(inputs.T) if (own == past).all()] for past in outputs.T)
     sources = tuple(found[0] if found else None for found in equal)
+    if horizon == 0 and any(found is not None for found in sources):
+        raise InputError(
+            "At horizon=0 a model would copy its targets from its inputs. Give a horizon of at "
+            "least 1, or targets= that the series does not hold."
+        )
     data = Dataset(
         windows_at(inputs, starts, window),
         windows_at(outputs, starts + horizon, window),

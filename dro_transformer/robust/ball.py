@@ -24,6 +24,7 @@ from dro_transformer.data import (
     Dataset,
     Seen,
     by_names,
+    input_columns,
     name_key,
     names_or_numbers,
     seen_by,
@@ -119,7 +120,8 @@ class WassersteinBall:
         ----------
         shift : float, sequence of float, or dict
             One size for all inputs, one for each, or sizes by name. Inputs that are not named, or
-            have the size 0, stay as they are.
+            have the size 0, stay as they are. The size of a column that is ``known`` in advance
+            is for its past and for its values ahead, which count as two inputs.
 
         Returns
         -------
@@ -195,7 +197,7 @@ def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem)
     else:
         movable = subject.movable[: setting_of(subject).input_dim]
     names, given = list(names_or_numbers(own, "x", len(movable))), _as_given(ball.shift)
-    listed = ", ".join(map(repr, names))
+    listed, (columns, sources) = ", ".join(map(repr, names)), input_columns(names)
     if isinstance(given, dict):
         spelling = {name_key(name): name for name in names}
         named = [name if name in names else spelling.get(name_key(name), name) for name in given]
@@ -204,7 +206,10 @@ def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem)
         if len(set(named)) < len(named):
             raise InputError(f"The shift names an input twice. Give each of {listed} one size.")
         by_name = dict(zip(named, given.values(), strict=True))
-        given = [by_name.get(name, 0.0) for name in names]
+        own_or_column = zip(names, sources, strict=True)
+        given = [by_name.get(name, by_name.get(columns[c], 0.0)) for name, c in own_or_column]
+    elif isinstance(given, list) and len(given) == len(columns):
+        given = [given[column] for column in sources]
     elif isinstance(given, list) and len(given) != len(names):
         raise InputError(
             f"The shift has {len(given)} sizes, but there are {len(names)} inputs: {listed}. Give "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dro_transformer._support import Array, Floats, InputError, Ints, require_memory
-from dro_transformer.data import name_key
+from dro_transformer.data import AHEAD, name_key
 from dro_transformer.tables.table import (
     POSITION,
     SEQUENCE,
@@ -46,7 +46,9 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
     labels, owners = _read_labels(table, keys, by_name=targeted)
     inputs = table.columns(layout.columns, "Check columns=.")
     targets = table.columns(layout.targets, "Check targets=.") if targeted else []
-    known = table.columns(layout.known, "Check known=.")
+    known = list(dict.fromkeys(table.columns(layout.known, "Check known=.")))
+    if taken := [name + AHEAD for name in table.titles(known) if table.has(name + AHEAD)]:
+        raise InputError(f"known= makes an input {taken[0]!r}. Rename the column of that name.")
     if not cut:
         if known or layout.horizon is not None or layout.stride is not None:
             raise InputError("horizon=, stride= and known= are for a series. Give window= as well.")
@@ -63,11 +65,17 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
     if cut:
         free = [column for column in free if column not in {*time.columns, *time.spare}]
         time, found = _find_time_and_measurements(table, free, owners, time, bool(inputs + targets))
-        inputs = inputs or sorted({*(column for column, _ in found), *targets, *known})
+        past = targets if layout.horizon != 0 else []
+        inputs = inputs or sorted({*(column for column, _ in found), *past, *known})
         inputs += [column for column in known if column not in inputs]
     targets = targets or [column for column in inputs if not (targeted and column in known)]
     if targeted and (not targets or {*known} & {*targets}):
         raise InputError("a column that is known= in advance is no target. Name other targets=.")
+    if targeted and layout.horizon == 0 and (shown := [c for c in targets if c in inputs]):
+        raise InputError(
+            f"at horizon=0 a model would copy {table.listing(shown)} from its inputs. Give a "
+            "horizon of at least 1, or targets= that are not among the columns=."
+        )
     return Columns(keys, labels, owners, time, inputs, targets, known, found)
 
 

@@ -23,10 +23,12 @@ from dro_transformer._support import (
     warn,
 )
 from dro_transformer.data import (
+    AHEAD,
     Arrangement,
     Dataset,
     arranged,
     by_names,
+    input_columns,
     name_key,
     overlap_evidently,
     place_windows,
@@ -119,8 +121,9 @@ def read_dataset(
         The columns of the inputs and of the targets. In a series the inputs default to every
         column of measurements, and the targets to the inputs that are not `known`.
     known : str or sequence of str, optional
-        Inputs of a series that are known in advance, such as a planned valve setting. A window
-        holds their values at the steps of its targets, `horizon` steps after its other inputs.
+        Inputs of a series that are known in advance, such as a planned valve setting. Each gives
+        a further input, such as ``"valve (ahead)"``, with its values at the steps of the targets.
+        A shift of ``"valve"`` moves both.
     sequence_column : str, optional
         The column that names a row's sequence or, with `window`, its series. No window crosses
         from one series to the next.
@@ -131,7 +134,7 @@ def read_dataset(
     decimal : {".", ","}, optional
         Needed only if every number can be read both ways, as ``1,234`` can.
     window, horizon, stride : int, optional
-        As in `cut_windows`.
+        As in `cut_windows`. At horizon 0 the default inputs leave out the `targets`.
     missing : float, str or sequence of these, optional
         The codes that stand for a missing value; ``""`` if there are only empty cells. Samples that
         touch a code, an empty cell or a word like ``NaN`` are left out, and a warning counts them.
@@ -210,8 +213,8 @@ def _layout_as_trained(table: Table, trained: Trained) -> Layout:
         usual["window"] = trained.window
     elif layout.window is None:
         usual.update(horizon=None, stride=None, known=None)
-    sides = ("columns", trained.input_names, "x1"), ("targets", trained.target_names, "y1")
-    for option, names, first in sides:
+    inputs = input_columns(trained.input_names)[0] if usual["known"] else trained.input_names
+    for option, names, first in ("columns", inputs, "x1"), ("targets", trained.target_names, "y1"):
         if names and (table.has(*names) or not table.has(first)):
             usual[option] = names
     return replace(
@@ -262,7 +265,7 @@ def _read_windows(
     order, numbers = _read_steps(table, columns, targeted, horizon)
     owners = owners[order]
     cuts = np.flatnonzero(find_gaps(table, time, order, owners) | (np.diff(owners, prepend=-1) > 0))
-    lengths, width = np.diff(cuts, append=len(order)), len(inputs + targets)
+    lengths, width = np.diff(cuts, append=len(order)), len(inputs + known + targets)
     # To predict, a window needs no steps after it but those of the known inputs.
     ahead = horizon if targeted or known else 0
     starts, ahead, _ = place_windows(lengths, window, ahead, layout.stride, width, dense)
@@ -270,7 +273,10 @@ def _read_windows(
         table.warn(
             f"{len(short):,} of the series, such as {labels[short[0]]!r}, are too short to use."
         )
-    sides = [(c, ahead * (c in known)) for c in inputs], [(c, ahead * targeted) for c in targets]
+    sides = (
+        [(c, 0) for c in inputs] + [(c, ahead) for c in known],
+        [(c, ahead * targeted) for c in targets],
+    )
     holes = (windows_at(np.isnan(numbers[c]), starts + lag, window) for c, lag in chain(*sides))
     starts = starts[_not_missing(table, holes, "windows")]
     x, y = (
@@ -364,6 +370,7 @@ def _dataset(
 ) -> Dataset:
     """Return a dataset with the table's names, which records its layout and what was `found`."""
     inputs, targets = table.titles(columns.inputs), table.titles(columns.targets)
+    inputs += [name + AHEAD for name in table.titles(columns.known)]
     data, layout = Dataset(x, y, input_names=inputs, target_names=targets, **fields), table.layout
     options = {name: getattr(layout, name, None) for name in vars(Arrangement())}
     options["missing"] = None if layout.missing is None else listed(layout.missing)

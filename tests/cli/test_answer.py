@@ -52,26 +52,26 @@ def test_no_shift_of_the_stated_size_beats_a_row_s_worst_case(run):
     record = json.loads(Path("out/results.json").read_text())
     rows = rows_of(record)
     assert {"Transformer", "robust Transformer", "last value", "robust linear"} <= rows.keys()
-    assert (record["shift"], record["recommended"] in rows.values()) == ([0.5, 0], True)
+    assert (record["shift"], record["recommended"] in rows.values()) == ([0.5, 0, 0.5], True)
     assert "0.5 in valve" in text
     assert f"'{record['recommended']['name']}'" in text
     assert "estimate" in text
     assert "units of the box" not in text
     assert max(map(len, text.splitlines())) <= 100
     test = dt.read_dataset("later.csv", window=3, stride=1, targets="level", known="valve")
-    noise = np.random.default_rng(1).choice([-0.5, 0.5], test.x.shape[:2])
-    gain = test.x[..., 0] * 0.5 / np.sqrt(np.mean(test.x[..., 0] ** 2))
+    noise = np.random.default_rng(1).choice([-0.5, 0.5], test.x[..., ::2].shape)
+    gain = test.x[..., ::2] * 0.5 / np.sqrt(np.mean(test.x[..., ::2] ** 2))
     for name, row in rows.items():
         stem = f"model-radius-{row['radius']:g}" if "radius" in row else f"baseline-{name}"
         model = dt.Transformer.load(f"out/{stem.replace(' ', '-')}.npz")
         errors = []
         for move in (0.0, 0.5, -0.5, noise, gain):
             x = test.x.copy()
-            x[..., 0] += move
+            x[..., ::2] += move  # the valve's past and its plan
             errors.append(np.sqrt(np.mean((model.predict(x) - test.y) ** 2)))
         assert errors[0] == pytest.approx(row["test_rmse"][0])
         assert max(*errors, row["worst_rmse_lower"][0]) <= row["worst_rmse_upper"][0] * (1 + 1e-9)
-    last = np.sqrt(np.mean((test.x[:, -1:, 1:] - test.y) ** 2))
+    last = np.sqrt(np.mean((test.x[:, -1:, 1:2] - test.y) ** 2))
     assert rows["last value"]["test_rmse"] == pytest.approx([last])
     line = "evaluate out/recommended.npz --data later.csv --stride 1 --shift valve=0.5 --out attack"
     (worst,) = run(f"{line} --json")["worst_cases"]
@@ -87,7 +87,7 @@ def test_the_answer_depends_neither_on_the_units_nor_on_the_test_data(run):
     write("plant.csv", valve=valve, level=np.r_[level[:130], level[:129:-1]])
     spoiled = run(f"compare {PLANT} --json")
     assert first["recommended"]["test_rmse"][0] < 0.2
-    assert converted["shift"] == pytest.approx(np.multiply(first["shift"], [1000, 1.8]))
+    assert converted["shift"] == pytest.approx(np.multiply(first["shift"], [1000, 1.8, 1000]))
     assert len({record["recommended"]["name"] for record in (first, converted, spoiled)}) == 1
     for name, row in rows_of(first).items():
         assert rows_of(spoiled)[name]["validation_rmse"] == row["validation_rmse"]

@@ -23,7 +23,7 @@ def test_a_wild_value_is_refused_by_name(wild):
     ids=["heavy tail", "pulses", "one event"],
 )
 def test_extremes_that_belong_to_the_data_set_the_range(series):
-    assert dt.Scaling.fit(dt.cut_windows(series, 1, horizon=0)).high == series.max()
+    assert dt.Scaling.fit(dt.Dataset(*[series[:, None, None]] * 2)).high == series.max()
 
 
 def test_any_model_predicts_a_constant_target():

@@ -71,21 +71,50 @@ PLANT["valve"] = PLANT.level + 0.0
 PLANNED = PLANT.assign(level=PLANT.level[:8])
 
 
-def test_a_known_input_is_read_at_the_steps_of_the_targets(tmp_path):
+def test_a_known_input_shows_its_past_and_the_steps_of_the_targets(tmp_path):
     dt.write_dataset(tmp_path / "data.npz", dt.read_dataset(PLANT, window=3, known="Valve"))
     data = dt.read_dataset(tmp_path / "data.npz")
-    assert (data.input_names, data.target_names) == (("level", "valve"), ("level",))
-    assert steps(data.x) == [[2, 3, 4], [5, 6, 7]]
-    assert steps(data.x[..., 1:]) == steps(data.y) == [[5, 6, 7], [8, 9, 10]]
+    assert data.input_names == ("level", "valve", "valve (ahead)")
+    assert data.target_names == ("level",)
+    assert steps(data.x) == steps(data.x[..., 1:]) == [[2, 3, 4], [5, 6, 7]]
+    assert steps(data.x[..., 2:]) == steps(data.y) == [[5, 6, 7], [8, 9, 10]]
     assert (arrangement_of(data).known, arrangement_of(data).sources) == (["valve"], [0])
     with pytest.raises(dt.InputError, match="is no target"):
         dt.read_dataset(PLANT, window=3, known="valve", targets="valve")
 
 
+@pytest.mark.parametrize("shift", [{"valve": 0.5}, [0, 0.5]])
+def test_a_shift_of_a_known_input_covers_an_offset_of_its_whole_column(shift):
+    valve = np.random.default_rng(0).uniform(size=40)
+    frame = pd.DataFrame({"level": np.convolve(valve, [1, 2])[:40], "valve": valve})
+    data, off = (
+        dt.read_dataset(frame.assign(valve=valve + size), window=1, known="valve")
+        for size in (0, 0.5)
+    )
+    model = dt.robust_linear(data, dt.WassersteinBall.from_shift(1e-9)).model
+    assert model.predict(data.x) == pytest.approx(data.y, abs=1e-5)  # which takes both inputs
+    assert model.predict(off.x) == pytest.approx(data.y + 1.5, abs=1e-5)
+    # By Cauchy and Schwarz, two moves of mean square 0.5² change v' + 2 v by at most this.
+    worst = dt.worst_case(model, data, ball := dt.WassersteinBall.from_shift(shift))
+    assert worst.rmse_upper == pytest.approx([0.5 * np.sqrt(2 * 5)], rel=1e-3)
+    later = dt.read_dataset(frame * 1.01, window=1, known="valve")
+    low, high = dt.predict_interval(dt.calibrate(model, later, ball), data.x)
+    assert high - low == pytest.approx(3, rel=1e-3)
+
+
+def test_at_horizon_0_no_target_is_an_input():
+    data = dt.read_dataset(PLANT, window=2, horizon=0, targets="level")
+    assert (data.input_names, steps(data.x)) == (("valve",), steps(data.y))
+    with pytest.raises(dt.InputError, match="would copy 'level'"):
+        dt.read_dataset(PLANT, window=2, horizon=0)
+    with pytest.raises(dt.InputError, match="would copy"):
+        dt.cut_windows(PLANT.level, 2, horizon=0)
+
+
 @pytest.mark.parametrize(("known", "valve"), [(None, [6, 7]), (["valve"], [8, 9])])
 def test_future_rows_do_not_cost_the_latest_readings(known, valve):
     inputs = to_predict(PLANNED, ("level", "valve"), known=known)
-    assert (steps(inputs.x)[-1], steps(inputs.x[..., 1:])[-1]) == ([6, 7], valve)
+    assert (steps(inputs.x)[-1], steps(inputs.x[..., -1:])[-1]) == ([6, 7], valve)
     outputs = np.zeros((len(inputs.x), 2, 1))
     assert prediction_header(inputs, outputs, ["level"]) == [
         "window_start",
