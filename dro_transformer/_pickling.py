@@ -26,13 +26,18 @@ _classes: dict[str, type] = {}
 
 
 def register(*candidates: object) -> None:
-    """Let the classes among `candidates` that hold data pickle under their bare names."""
+    """Let the classes among `candidates` that hold data pickle under their public names."""
     for cls in candidates:
         if isinstance(cls, type) and not issubclass(cls, BaseException):
-            _classes[cls.__name__] = cls
+            _classes[_public_name(cls)] = cls
             copyreg.pickle(cls, _reduce)
             if dataclasses.is_dataclass(cls) or hasattr(cls, "get_params"):
                 setattr(cls, "__setstate__", load_old_state)  # noqa: B010
+
+
+def _public_name(cls: type) -> str:
+    """Return a class's name in the package: ``ecct`` has a `Certificate` of its own."""
+    return "ecct." * cls.__module__.startswith(f"{__package__}.ecct.") + cls.__name__
 
 
 def _reduce(instance: Any) -> tuple[Any, ...]:
@@ -44,13 +49,13 @@ def _reduce(instance: Any) -> tuple[Any, ...]:
         arrays: dict[str, Array] = {}
         return _unpickle, ("Family", (describe(instance, arrays, brief=True), arrays))
     if hasattr(instance, "_asdict"):
-        return _unpickle, (cls.__name__, instance._asdict())
+        return _unpickle, (_public_name(cls), instance._asdict())
     state = {
         name: value
         for name, value in vars(instance).items()
         if not isinstance(getattr(cls, name, None), cached_property)
     }
-    return _unpickle, (cls.__name__, state)
+    return _unpickle, (_public_name(cls), state)
 
 
 def _unpickle(name: str, state: Any) -> Any:
@@ -70,7 +75,8 @@ def _unpickle(name: str, state: Any) -> Any:
 
 def _class_named(name: str) -> type | None:
     """Return a registered class, or a public one that the package loads on first use."""
-    return _classes.get(name) or getattr(sys.modules[__package__], name, None)
+    loaded = getattr(sys.modules[__package__], name.partition(".")[0], None)
+    return _classes.get(name, None if "." in name else loaded)
 
 
 _unpickle.__module__ = __package__

@@ -9,6 +9,7 @@ Only training and decoding with a Transformer need the ``torch`` extra.
 - The paper's bounds: `lipschitz` and `theorems`.
 """
 
+from dro_transformer._pickling import register as _register
 from dro_transformer.ecct.architecture import Architecture
 from dro_transformer.ecct.baselines import BeliefPropagation, HardDecision, OrderedStatistics
 from dro_transformer.ecct.codes import Code, attention_mask, noise_level, transmit
@@ -67,3 +68,4 @@ __all__ = [
     "train",
     "transmit",
 ]
+_register(*map(globals().get, __all__))

@@ -1,7 +1,7 @@
 """A trained Transformer decoder: its decisions, its norms and its file."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -72,13 +72,6 @@ class Decoder:
         }
         largest = _checked_float32(self.largest_input, "largest_input", (self.code.tokens,))
         vars(self).update(weights=weights, largest_input=largest)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Only the fields are kept, so that a pickle needs no torch and the network is built anew.
-        vars(self).update({field.name: state[field.name] for field in fields(self)})
 
     def __repr__(self) -> str:
         return f"<Decoder for {self.code.name}: {self.name}, {self.training.steps:,} steps>"

@@ -129,7 +129,10 @@ def test_a_decoder_stopped_midway_decodes_and_resumes_as_before():
     pytest.importorskip("torch")
     path, said = shutil.copy(FOLDERS["0.2.0"] / "decoder.npz", "."), SAID["0.2.0"]["decoder"]
     pickled = pickle.loads((FOLDERS["0.2.0"] / "decoder.pickle").read_bytes())
-    for decoder in dt.ecct.Decoder.load(path), pickled:
+    others = dt.ecct.certify(pickled, words=9), dt.ecct.BeliefPropagation(pickled.code)
+    assert modules_named([pickled, *others]) == {"dro_transformer"}
+    assert pickle.loads(pickle.dumps(others))[0].ber_bound == others[0].ber_bound
+    for decoder in dt.ecct.Decoder.load(path), pickled, pickle.loads(pickle.dumps(pickled)):
         assert released.decode(decoder) == pytest.approx(said["logits"], abs=1e-5)
     ended = released.train_decoder(path, resume=True)
     assert released.decode(ended) == pytest.approx(said["resumed"], abs=1e-4)
