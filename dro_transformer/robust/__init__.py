@@ -14,6 +14,8 @@ from dro_transformer.robust.ball import (
     checked_balls,
     dataset_distance,
     ground_cost,
+    input_units,
+    is_quadratic,
     kind_of,
     radius_in_units,
     shape_of,
@@ -39,13 +41,6 @@ from dro_transformer.robust.linear import (
     with_linear_path,
 )
 from dro_transformer.robust.relaxed.quadratic import diagonally_dominant
-from dro_transformer.robust.relaxed.raw import (
-    Multipliers,
-    RawAdversary,
-    dual_bounds,
-    input_units,
-    is_quadratic,
-    largest_moves,
-)
+from dro_transformer.robust.relaxed.raw import Multipliers, RawAdversary, dual_bounds, largest_moves
 from dro_transformer.robust.stability import empirical_minimizers, stable_radius
 from dro_transformer.robust.support import Support

@@ -24,6 +24,7 @@ _STEPS = 400  # for each smoothing
 _FLOPS = 4e10  # for all steps together, which only hundreds of outputs reach
 _JITTER = 1e-12  # the share of the budget that goes to noise, in the law of the lower bound
 _RIDGE = 1e-7  # keeps the factor of collinear inputs invertible
+_LEAST_MULTIPLIER = 1e-120  # so that the square of a margin does not underflow
 TOLERANCE = 1e-6  # a relative gap this small counts as optimal
 
 
@@ -54,7 +55,7 @@ def affine_worst_case(gain: Floats, residuals: Floats, weights: Floats) -> Affin
 
 def _best_multiplier(squares: Floats, energies: Floats) -> tuple[float, Floats]:
     """Return the ``λ`` at which the best responses spend the budget, and each ``λ - σ_j²``."""
-    top = float(squares.max())
+    top = max(float(squares.max()), _LEAST_MULTIPLIER)
     gaps, pulls = top - squares, energies * squares
     low, high = np.log(1e-13 * top), np.log(2 * np.sqrt(pulls.sum()) + top)
 
@@ -129,9 +130,8 @@ def _minimize(data: _Moments, budget: Budget) -> tuple[Floats, float]:
     if not data.units.any():
         B, ends = np.zeros((outputs, inputs)), data.allowed.sum(axis=1)
         for end in np.unique(ends[ends > 0]):
-            B[ends == end, :end] = np.linalg.lstsq(data.x[:, :end], data.y[:, ends == end], 1e-10)[
-                0
-            ].T
+            rows = ends == end
+            B[rows, :end] = np.linalg.lstsq(data.x[:, :end], data.y[:, rows], 1e-10)[0].T
         return B, _least_squares_error(data.x, data.y, data.allowed, data.units)
     whiten = whitening(data.x, data.units, outputs)
 

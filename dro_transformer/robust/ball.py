@@ -42,6 +42,7 @@ Shift = float | tuple[float, ...] | tuple[tuple[str, float], ...]
 
 _LABEL_WEIGHTS = (1e-12, 1e12)  # beyond these, costs and their slopes leave the range of floats
 _UNBOUNDED = 1e100  # a radius whose ball holds every law, and whose square is still finite
+_LARGEST_MOVE = 1e20  # in the box, for a model with a linear path
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class WassersteinBall:
         statement about moves of real samples. At order 2 with fixed targets, inputs may leave the
         box too. The others start from the data rounded to the grid, and go to any pair of grid
         sequences; to any pair of quantized measures, which only tiny problems allow; or to the
-        samples of a list of scenarios and of the data.
+        samples of a list of scenarios and of the data. With a linear path, what the box limits is
+        not a moving target, but the residual that the path leaves of it at the sample.
     shift : optional
         Set by `from_shift`. The radius is then a multiple of the shift.
 
@@ -222,6 +224,30 @@ def shift_sizes(ball: WassersteinBall, subject: Dataset | Transformer | Problem)
             "the shift, or make it movable."
         )
     return np.asarray(sizes, np.float64)
+
+
+def is_quadratic(ball: WassersteinBall) -> bool:
+    """Whether a ball has order 2, fixed targets and raw data, as those of shifts do."""
+    return (ball.order, ball.label_weight, ball.support) == (2, math.inf, "continuous")
+
+
+def input_units(ball: WassersteinBall, subject: Transformer | Problem) -> Floats:
+    """Return the offset of each input alone, in its own units, that is a distance of 1."""
+    if ball.shift is not None:
+        sizes = shift_sizes(ball, subject)
+        return sizes * math.sqrt(np.count_nonzero(sizes))
+    setting = setting_of(subject)
+    return np.asarray(setting.inputs.scale * setting.movable[: setting.input_dim])
+
+
+def require_finite_moves(model: Transformer, ball: WassersteinBall) -> None:
+    """Refuse a ball so large that a linear path, which no box cuts off, would overflow bounds."""
+    farthest = float((input_units(ball, model) / setting_of(model).inputs.scale).max())
+    if model.linear is not None and ball.radius * farthest > _LARGEST_MOVE:
+        raise InputError(
+            f"A linear path is unbounded, and so is its error in {ball!r}. Give a radius or a "
+            f"shift of at most {_LARGEST_MOVE:g} in the units of the box."
+        )
 
 
 def budget_of(ball: WassersteinBall) -> float:

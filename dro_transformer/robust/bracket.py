@@ -32,26 +32,24 @@ from dro_transformer.robust.ball import (
     WassersteinBall,
     budget_of,
     checked_balls,
+    input_units,
+    is_quadratic,
     kind_of,
+    require_finite_moves,
     shape_of,
     support_around,
 )
 from dro_transformer.robust.envelopes import Attack, Plan
 from dro_transformer.robust.exact.tables import Table, solve_transport
 from dro_transformer.robust.linear import from_scikit_learn
-from dro_transformer.robust.relaxed.raw import (
-    MAX_NUMBERS,
-    Multipliers,
-    RawAdversary,
-    has_quadratic_bound,
-    input_units,
-    is_quadratic,
-)
+from dro_transformer.robust.relaxed.increments import obstacle
+from dro_transformer.robust.relaxed.raw import MAX_NUMBERS, Multipliers, RawAdversary
 from dro_transformer.robust.support import Support
 
 _CURVE_RADII = 13
 _FINE_ROUNDING = 0.05  # of the bound's root
 _LP_TOLERANCE = 1e-8  # relative
+_SETTLED = "optimal", "gap_reached"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -240,7 +238,7 @@ def worst_cases(
     the other adversaries follow, and each result takes the better bound on either side.
     """
     if not isinstance(model, Transformer) and all(map(is_quadratic, balls)):
-        model = from_scikit_learn(model, instance_of(data, "data", Dataset)) or model
+        model = from_scikit_learn(model, instance_of(data, "data", Dataset), balls) or model
     network, data = _checked(model, data, balls, quantized)
     found: dict[int, WorstCase] = {}
     rest = dict(enumerate(balls))
@@ -335,13 +333,8 @@ def _checked(
             f"The base model has no grid, but the ball has support={gridded[0].support!r}. "
             "Give support='continuous'."
         )
-    if model.linear is not None and any(
-        is_quadratic(ball) and ball.radius > 1e20 for ball in balls
-    ):
-        raise InputError(
-            "A linear path is unbounded, so its worst case at so large a radius is too. Give a "
-            "radius of at most 1e20."
-        )
+    for ball in filter(is_quadratic, balls):
+        require_finite_moves(model, ball)
     return network_of(model, bool(quantized)), by_names(data, model.input_names, model.target_names)
 
 
@@ -381,7 +374,7 @@ def _suits_quadratic_bound(model: Transformer, data: Dataset, ball: WassersteinB
     """Whether to run `RawAdversary`: for any shift, and wherever its bound covers a raw ball."""
     units = sum(weights.b.size + model.width for weights in model.weights) + 2 * model.width
     fits = model.linear is not None or units * data.x[..., 0].size <= MAX_NUMBERS
-    covered = ball.support == "continuous" and fits and has_quadratic_bound(model)
+    covered = ball.support == "continuous" and fits and not obstacle(network_of(model))
     return covered or ball.shift is not None
 
 
@@ -399,7 +392,8 @@ def _by_quadratic_bound(adversary: RawAdversary, budget: Budget) -> WorstCase:
         squares[target] = own.lower, min(own.upper, whole.upper)
     rmse_lower, rmse_upper = np.sqrt(squares.T) * setting.targets.scale
     gap = whole.upper - whole.lower
-    status: Status = "gap_reached" if gap <= budget.gap else "bracketed"
+    ending: Status = "time_limit" if adversary.budget.seconds_left <= 0 else "bracketed"
+    status: Status = "gap_reached" if gap <= budget.gap else ending
     return WorstCase(
         lower=whole.lower,
         upper=whole.upper,
@@ -424,7 +418,7 @@ def _is_final(result: WorstCase, adversary: RawAdversary) -> bool:
     """
     if not is_quadratic(result.ball):
         return False
-    if result.status != "bracketed":
+    if result.status in _SETTLED:
         return True
     coarse_for_others = adversary.setting.linear is not None or result.ball.shift is not None
     if result.multipliers is None or not coarse_for_others:
@@ -437,9 +431,7 @@ def _better_of(quadratic: WorstCase, other: WorstCase) -> WorstCase:
     own_ball = quadratic.ball.shift is None
     harmful = other if own_ball and other.lower >= quadratic.lower * (1 - 1e-12) else quadratic
     upper = min(quadratic.upper, other.upper)
-    status = (
-        other.status if own_ball or other.status not in ("optimal", "gap_reached") else "bracketed"
-    )
+    status = other.status if own_ball or other.status not in _SETTLED else quadratic.status
     curve = harmful.curve.copy()
     curve[2] = np.minimum(curve[2], upper)
     return replace(

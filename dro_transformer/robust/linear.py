@@ -19,11 +19,18 @@ from dro_transformer.model import (
     setting_of,
 )
 from dro_transformer.robust.affine import TOLERANCE, fit_affine
-from dro_transformer.robust.ball import WassersteinBall, ball_record
-from dro_transformer.robust.relaxed.raw import RawAdversary, input_units, is_quadratic
+from dro_transformer.robust.ball import (
+    WassersteinBall,
+    ball_record,
+    input_units,
+    is_quadratic,
+    shift_sizes,
+)
+from dro_transformer.robust.relaxed.raw import RawAdversary
 
 FINE_LEVELS = MAX_LEVELS - 1  # odd, so that the middle of the box is a level
 MAX_READINGS = 4096  # tokens times inputs, and tokens times targets
+_LONGEST_STEP = 1e50  # in an input, by which another library's model is probed
 _AFFINE_STEPS = {"StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "PCA"}
 
 
@@ -84,9 +91,7 @@ def robust_linear(
 
 
 @one_blas_thread()
-def best_linear(
-    problem: Problem, ball: WassersteinBall, budget: Budget, note: str = ""
-) -> Solution:
+def best_linear(problem: Problem, ball: WassersteinBall, budget: Budget) -> Solution:
     """Do `robust_linear` for the data, the box and the masks of a problem."""
     if not is_quadratic(ball) or ball.radius == math.inf:
         raise InputError(
@@ -121,7 +126,7 @@ def best_linear(
     if value - lower <= TOLERANCE * value + setting.tolerance:
         status = "optimal"
     outcome = Outcome((0,), value, lower, status, own_lower_bound=value)
-    return make_solution(linear, outcome, budget.seconds, note=note, **ball_record(ball))
+    return make_solution(linear, outcome, budget.seconds, **ball_record(ball))
 
 
 def linear_model(problem: Problem, B: Floats, c: Floats) -> Transformer:
@@ -176,26 +181,34 @@ def _problem_without_layers(data: Dataset, **options: Any) -> Problem:
     return Problem(data, ActionSet(V=np.zeros((1, width, width))), 1, **options)
 
 
-def from_scikit_learn(estimator: Any, data: Dataset) -> Transformer | None:
+def from_scikit_learn(
+    estimator: Any, data: Dataset, balls: list[WassersteinBall]
+) -> Transformer | None:
     """Return a fitted linear model of scikit-learn as ours, in the data's own units, or None.
 
     It may end a pipeline of affine steps. Its coefficients are read off its predictions, and are
-    checked on the data and far from it, which rules out classifiers, links and clipping.
+    checked on the data and far from it. The steps for both are at least as long as the moves of the
+    `balls`, since round-off would hide the coefficient of an input that is 0 in all the data.
     """
     *steps, last = [step for _, step in getattr(estimator, "steps", [("", estimator)])]
-    if not type(last).__module__.startswith(
-        ("sklearn.linear_model", "sklearn.cross_decomposition")
-    ):
+    module = type(last).__module__
+    if not module.startswith(("sklearn.linear_model", "sklearn.cross_decomposition")):
         return None
-    if hasattr(last, "classes_") or any(type(step).__name__ not in _AFFINE_STEPS for step in steps):
+    if hasattr(last, "classes_") or "glm" in module:  # a classifier, or a model with a link
+        return None
+    if any(type(one).__name__ not in _AFFINE_STEPS or getattr(one, "clip", False) for one in steps):
         return None
     predict, shape = as_predictor(estimator, data.input_names), data.x.shape[1:]
 
     def flat(x: Floats) -> Floats:
         return predict(x.reshape(-1, *shape)).reshape(len(x), -1)
 
-    x = data.x.reshape(len(data), -1)
-    centre, size = x.mean(axis=0), np.maximum(abs(x).max(axis=0), 1e-100)
+    size = np.maximum(abs(data.x).max(axis=0), 1e-100)
+    for ball in balls:
+        sizes = 1.0 if ball.shift is None else shift_sizes(ball, data)
+        size = np.maximum(size, np.minimum(min(ball.radius, _LONGEST_STEP) * sizes, _LONGEST_STEP))
+    x, size = data.x.reshape(len(data), -1), size.ravel()
+    centre = x.mean(axis=0)
     at_centre = flat(centre[None])[0]
     if len(at_centre) != data.y[0].size:
         raise InputError(
@@ -209,5 +222,6 @@ def from_scikit_learn(estimator: Any, data: Dataset) -> Transformer | None:
     )
     if (abs(flat(trials) - trials @ B.T - c) > 1e-9 * (abs(trials) @ abs(B).T + abs(c))).any():
         return None
-    edge = max(float(abs(data.x).max()), float(abs(data.y).max())) or 1.0
+    # With a power of 2 at its ends, the grid has a level of exactly 0 for the layer to put out.
+    edge = 2.0 ** math.frexp(max(abs(data.x).max(), abs(data.y).max()))[1]
     return linear_model(_problem_without_layers(data, grid=Grid(-edge, edge, 3)), B, c)

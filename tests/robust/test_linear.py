@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 import dro_transformer as dt
 
@@ -104,7 +104,34 @@ def test_the_worst_case_of_a_scikit_learn_model_is_exact(estimator):
     assert (worst.rmse_lower[1], worst.rmse_upper[1]) == pytest.approx((alone, alone), rel=1e-6)
 
 
-@pytest.mark.parametrize("estimator", [PoissonRegressor(), LogisticRegression()])
+@pytest.mark.parametrize("reading", [0.0, 1e-17])
+def test_an_input_that_rests_in_the_data_keeps_its_coefficient(reading):
+    x = np.random.default_rng(0).normal(size=(20, 2))
+    estimator = Ridge(1e-12).fit(x, x @ [1, 100] + 3)
+    x[:, 1] = reading
+    data = dt.Dataset(x[:, None], estimator.predict(x))
+    worst = dt.worst_case(estimator, data, dt.WassersteinBall.from_shift([0, 0.5]))
+    assert (worst.rmse_lower[0], worst.rmse_upper[0]) == pytest.approx((50, 50))
+
+
+def test_large_inputs_leave_no_round_off_in_small_targets():
+    edges = np.random.default_rng(0).uniform(1e12, 2e12, 10**6)
+    edge = edges[np.argmax(32767 * (edges / 32767) != edges)]  # its grid's middle is not 0
+    estimator = Ridge().fit([[0], [1]], [0, 0])
+    data = dt.Dataset([[[edge]]], [[[1e-6]]])
+    worst = dt.worst_case(estimator, data, dt.WassersteinBall.from_shift(1))
+    assert worst.rmse_upper[0] == pytest.approx(1e-6)
+
+
+def test_a_scaler_that_clips_far_from_the_data_is_refused():
+    estimator = make_pipeline(MinMaxScaler(clip=True), Ridge()).fit([[-100], [100]], [-1, 1])
+    with pytest.raises(dt.InputError, match="linear model"):
+        dt.worst_case(estimator, dt.Dataset([[[1]]], [[[0]]]), dt.WassersteinBall.from_shift(1))
+
+
+@pytest.mark.parametrize(
+    "estimator", [PoissonRegressor(), PoissonRegressor(alpha=1e7), LogisticRegression()]
+)
 def test_a_model_that_is_not_affine_is_refused(estimator):
     x = samples(4).x
     data = dt.Dataset(x, (x[:, -1, 0] > 0) * 1.0)
@@ -128,8 +155,16 @@ def test_readings_far_from_zero_keep_true_bounds(seed, offset):
     assert worst.lower <= worst.upper == pytest.approx(dt.robust_linear(near, ball).value, rel=0.01)
 
 
-def test_an_infinite_radius_is_refused():
-    data, ball = samples(0), dt.WassersteinBall(0.1, math.inf, 2, "continuous")
-    model = dt.robust_linear(data, ball).model
-    with pytest.raises(dt.InputError, match="unbounded"):
-        dt.worst_case(model, data, dt.WassersteinBall(math.inf, math.inf, 2, "continuous"))
+def test_extreme_balls_get_a_true_bound_or_none():
+    data, held = samples(0), samples(1)
+    model = dt.robust_linear(data, dt.WassersteinBall.from_shift(0.01)).model
+    clean = math.sqrt(data.weights @ ((model.predict(data.x) - data.y) ** 2).mean(axis=(1, 2)))
+    for size in (1e-100, 1e-158):
+        worst = dt.worst_case(model, data, dt.WassersteinBall.from_shift(size))
+        assert worst.rmse_upper[0] == pytest.approx(clean)
+    everything = dt.WassersteinBall(math.inf, math.inf, 2, "continuous")
+    for ball in (everything, dt.WassersteinBall.from_shift(1e120)):
+        with pytest.raises(dt.InputError, match="unbounded"):
+            dt.worst_case(model, data, ball)
+    certificate = dt.certify(model, holdout=dt.Dataset(held.x, held.y), ball=everything)
+    assert certificate.shift_mse_bound == math.inf

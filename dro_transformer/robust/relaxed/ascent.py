@@ -87,8 +87,10 @@ class PerturbationSet:
             seen = np.where(stays, own, np.clip(own, seen - half, seen + half))
         return np.where(setting.movable, seen, own)
 
-    def best_targets(self, outputs: Floats, y: Floats, multiplier: Floats) -> Floats:
-        """Return the allowed targets of greatest ``loss - multiplier · squared move``."""
+    def best_targets(self, outputs: Floats, y: Floats, multiplier: Floats | None) -> Floats:
+        """Return the allowed targets of greatest ``loss - multiplier · squared move``, or `y`."""
+        if multiplier is None:
+            return y
         setting, grid = self.network.setting, self.network.setting.grid
         targets = best_response(outputs, y, multiplier, grid.low, grid.high)
         if self.on_grid:
@@ -164,11 +166,7 @@ def _ascend(
             setting.layer, network.weights, clip_to(setting.grid, x + moves)
         )
         outputs = outputs + linear_change(setting, moves)
-        targets = (
-            y
-            if target_multipliers is None
-            else perturbations.best_targets(outputs, y, target_multipliers)
-        )
+        targets = perturbations.best_targets(outputs, y, target_multipliers)
         seeds = (outputs - targets) * perturbations.shares[:, None] * setting.scored
         slopes = np.nan_to_num(pullback(seeds))
         if setting.linear is not None:
@@ -210,11 +208,7 @@ def _lagrangian(
 ) -> Floats:
     """Return ``loss - multiplier · cost`` of moves to `inputs`, with the targets' response."""
     outputs, loss = perturbations.outputs(inputs, x), perturbations.network.setting.loss
-    targets = (
-        y
-        if target_multipliers is None
-        else perturbations.best_targets(outputs, y, target_multipliers)
-    )
+    targets = perturbations.best_targets(outputs, y, target_multipliers)
     moved = np.zeros(len(x)) if target_multipliers is None else loss(targets, y)
     return loss(outputs, targets) - multiplier * perturbations.cost(
         perturbations.squared(inputs - x), moved

@@ -204,10 +204,8 @@ class QuadraticBound:
         best = _Trial(np.inf, multipliers, np.zeros_like(centres.slopes))
         for stage, barrier in enumerate(_BARRIERS):
             # The first stage keeps θ = 0, which is quick, and brings the multipliers to scale.
-            groups, inner_steps = (
-                last_groups if stage > 1 else maps.kinds,
-                _INNER_STEPS * (stage > 0),
-            )
+            inner_steps = _INNER_STEPS if stage else 0
+            groups = last_groups if stage > 1 else maps.kinds
             objective = _Objective(
                 self, centres, weights, transport, groups, inner_steps, barrier, best
             )

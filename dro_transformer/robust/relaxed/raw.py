@@ -21,16 +21,21 @@ from dro_transformer._support import (
     at_most,
     one_blas_thread,
 )
-from dro_transformer.control import Problem
 from dro_transformer.data import Dataset
 from dro_transformer.layers import clip_to, image, linearize
-from dro_transformer.model import Transformer, network_of, scored_entries, setting_of
+from dro_transformer.model import Transformer, network_of, scored_entries
 from dro_transformer.robust.affine import affine_worst_case
-from dro_transformer.robust.ball import WassersteinBall, shift_sizes
+from dro_transformer.robust.ball import (
+    WassersteinBall,
+    input_units,
+    is_quadratic,
+    require_finite_moves,
+)
 from dro_transformer.robust.relaxed.increments import Increments, obstacle
 from dro_transformer.robust.relaxed.quadratic import Centres, QuadraticBound
 
 MAX_NUMBERS = 2**26  # samples times variables, which the proof keeps
+_BATCH_NUMBERS = 2**22  # of those, at a time, where only the samples' values are kept
 _ATTACK_STEPS = 24
 _ATTACK_PATIENCE, _ATTACK_PROGRESS = 4, 1e-3  # steps, and the share of the risk that they must add
 _FAR = 1e30  # a distance in the box from which on the bound is not computed
@@ -75,20 +80,6 @@ class Multipliers:
     rounding: float
 
 
-def is_quadratic(ball: WassersteinBall) -> bool:
-    """Whether a ball has order 2, fixed targets and raw data, as those of shifts do."""
-    return (ball.order, ball.label_weight, ball.support) == (2, math.inf, "continuous")
-
-
-def input_units(ball: WassersteinBall, subject: Transformer | Problem) -> Floats:
-    """Return the offset of each input alone, in its own units, that is a distance of 1."""
-    if ball.shift is not None:
-        sizes = shift_sizes(ball, subject)
-        return sizes * math.sqrt(np.count_nonzero(sizes))
-    setting = setting_of(subject)
-    return np.asarray(setting.inputs.scale * setting.movable[: setting.input_dim])
-
-
 class Proof(NamedTuple):
     """An upper bound, its multipliers, and the moves ``δ`` at which the relaxation attains it."""
 
@@ -122,7 +113,7 @@ class RawAdversary:
         quantized: bool = True,
     ):
         network = network_of(model, quantized)
-        self.network, self.data, self.ball, self._budget = network, data, ball, budget
+        self.network, self.data, self.ball, self.budget = network, data, ball, budget
         setting = self.setting = network.setting
         setting.loss.require_quadratic("The quadratic bound")
         if not setting.matched or setting.resolution % setting.tokens:
@@ -202,13 +193,11 @@ class RawAdversary:
         centres = self._centres._replace(residuals=self._centres.residuals[rows])
         if maps.A.shape[0]:
             bound, start = QuadraticBound(maps), None if target is None else self._tuned
-            if (
-                factor := bound.tune(centres, weights, self.transport, self._budget, start)
-            ) is None:
+            if (factor := bound.tune(centres, weights, self.transport, self.budget, start)) is None:
                 return Proof(math.inf, None, None)
             if target is None:
                 self._tuned = factor.multipliers  # they hold for any one target too
-            values, theta, moves = bound.duals(factor, centres, self._budget)
+            values, theta, moves = bound.duals(factor, centres, self.budget)
             lam, T, moves = factor.multipliers[0], factor.multipliers[maps.inputs :], moves.T
             value = (lam * self.transport + weights @ values) * (1 + _ROUND_OFF)
         else:
@@ -294,7 +283,7 @@ class RawAdversary:
                 best = moves
             values.append(max(value, values[-1]))
             stalled = values[-1] <= (1 + _ATTACK_PROGRESS) * values[-1 - _ATTACK_PATIENCE]
-            if stalled or self._budget.seconds_left <= 0:
+            if stalled or self.budget.seconds_left <= 0:
                 break
             moves = spending(moves + spending(gradient) * 4 / (1 + step))
         return best
@@ -348,30 +337,35 @@ def dual_bounds(
     network = network_of(model)
     if not is_quadratic(ball):
         raise InputError(f"The quadratic bound needs order 2, raw data and fixed targets: {ball}.")
+    require_finite_moves(model, ball)
     if guide is None:
         guide = _synthetic_samples(model)
     adversary = RawAdversary(model, guide, ball, budget)
+    if not adversary.unit.any():
+        raise InputError("No input is movable, so the ball holds no shift. Make some movable.")
     increments, scored = adversary.increments, scored_entries(network.setting)
     # Weight the rows so that their squares sum to the mean squared error in the user's units.
     scale = np.broadcast_to(network.setting.targets.scale, scored.shape) / math.sqrt(scored.sum())
     rows = (scale[scored] / scale.max() / increments.row_weight)[:, None]
     unit, rounding = float(scale.max()) ** 2, np.linalg.norm((scale * increments.rounding)[scored])
 
-    def centres(samples: Dataset) -> Centres:
-        found = increments.centres(samples.x, samples.y)
+    def centres(samples: Dataset, part: slice = slice(None)) -> Centres:
+        found = increments.centres(samples.x[part], samples.y[part])
         return found._replace(residuals=rows * found.residuals)
 
     bound = QuadraticBound(increments.maps._replace(C=increments.maps.C.multiply(rows).tocsr()))
-    factor = bound.tune(centres(guide), guide.weights, max(adversary.transport, 1e-12), budget)
+    tuning = centres(guide)
+    factor = bound.tune(tuning, guide.weights, max(adversary.transport, 1e-12), budget)
     if factor is None:
         raise InputError("The model is too steep for the quadratic bound in floating point.")
-    values = unit * bound.duals(factor, centres(data), Budget()).values * (1 + _ROUND_OFF)
-    transport, gain = (
-        unit * factor.multipliers[0] * adversary.transport,
-        bound.amplification(factor),
-    )
+    size = max(_BATCH_NUMBERS // len(factor.multipliers), 1)
+    batches = (centres(data, slice(start, start + size)) for start in range(0, len(data), size))
+    values = np.concatenate([bound.duals(factor, one, Budget()).values for one in batches])
+    values *= unit * (1 + _ROUND_OFF)
+    transport = unit * factor.multipliers[0] * adversary.transport
+    gain = bound.amplification(factor)
     # (√v + ε)² ≤ (1 + t) v + (1 + 1/t) ε² for any t > 0, which keeps the bound a mean.
-    typical = math.sqrt(transport + unit * guide.weights @ (centres(guide).residuals ** 2).sum(0))
+    typical = math.sqrt(transport + unit * guide.weights @ (tuning.residuals**2).sum(0))
     t = max(rounding / (typical or 1.0), _ROUND_OFF)
     return DualBounds(
         float((1 + t) * transport + (1 + 1 / t) * rounding**2),
@@ -398,9 +392,11 @@ def largest_moves(model: Transformer, ball: WassersteinBall) -> Floats:
     radius. The result has shape (tokens, target_dim), in the targets' units. If the quadratic bound
     does not cover the model, the layers' part is the whole width of their range.
     """
-    network = network_of(model)
-    setting, units = network.setting, input_units(ball, model)
-    sizes = ball.radius * units / (1 if ball.shift is None else math.sqrt(np.count_nonzero(units)))
+    require_finite_moves(model, ball)
+    network, units = network_of(model), input_units(ball, model)
+    setting, sizes = network.setting, min(ball.radius, _FAR) * units
+    if ball.shift is not None:
+        sizes /= math.sqrt(np.count_nonzero(units))
     low, high = setting.grid.low, setting.grid.high
     for weights in network.weights:
         low, high = image(setting.layer, weights, low, high)
@@ -411,8 +407,3 @@ def largest_moves(model: Transformer, ball: WassersteinBall) -> Floats:
         propagated = Increments(network, sizes / setting.inputs.scale).largest_moves()
         moves = np.minimum(moves, propagated * setting.targets.scale)
     return np.asarray(moves * (1 + _ROUND_OFF) * sizes.any())
-
-
-def has_quadratic_bound(model: Transformer) -> bool:
-    """Whether the quadratic bound covers the model."""
-    return obstacle(network_of(model)) is None

@@ -42,10 +42,8 @@ _ASPECT = 7.0  # a subdomain's box is kept this much wider than its range of len
 _HIGHEST = 0.7  # a sample's subdomains are split together down to this share of its greatest excess
 _FINER = 1.5  # how much finer the work must be for the same moves to be bounded again
 _TOLERANCE = 0.14  # of attention terms, in resolutions
-_CUTS, _QUERIES = (
-    3.7,
-    1.3,
-)  # times the root of a subdomain's length in resolutions, and per squared cut
+_CUTS = 3.7  # times the root of a subdomain's length in resolutions
+_QUERIES = 1.3  # for each squared cut
 _LEAST_ROUND, _MOST_ROUND = 48, 2048  # subdomains that are split in one round
 _CLIMBING, _LEAST_CLIMB = 0.15, 1e6  # the share of work for the lower bound, and its least portion
 _DISCOUNT, _SLACK = 0.85, 0.25  # steer the multiplier at which subdomains are chosen
