@@ -10,4 +10,3 @@ from dro_transformer.certificates.constants import (
     quantization_errors,
 )
 from dro_transformer.certificates.paper import PaperBound, paper_bound
-from dro_transformer.training import training_ball

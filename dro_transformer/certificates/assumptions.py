@@ -14,7 +14,6 @@ from dro_transformer.certificates.paper import ball_obstacle, is_raw
 from dro_transformer.data import Dataset, are_same, by_names
 from dro_transformer.layers import distinct_count, family_of
 from dro_transformer.model import (
-    Network,
     Training,
     Transformer,
     describe_action_sets,
@@ -33,6 +32,8 @@ from dro_transformer.training import training_ball
 _SLACK = 1e-6  # of the range, as for the model's own: float32 data may pass an end by rounding
 _MARGIN, _GROWTH, _REST = 0.1, 3.0, 0.2  # of a fitted range; `of_model` says how
 
+Known = dict[str, Dataset | None]  # samples, by what a message calls them
+
 
 @dataclass(frozen=True, eq=False)
 class TargetRange:
@@ -41,7 +42,8 @@ class TargetRange:
     A bound that rests on it may spend only `share` of its ``δ``. A `guessed` one was not stated.
 
     A linear path follows its inputs out of any range. So for such a model a stated range must hold
-    the predictions too, and a guessed one only limits the errors of `network`, to half its width.
+    the predictions too, and a guessed one only limits the errors of `model` and of its base model,
+    to half its width.
     """
 
     low: Floats
@@ -49,11 +51,11 @@ class TargetRange:
     scored: Bools
     share: float = 1.0
     guessed: bool = False
-    network: Network | None = None
+    model: Transformer | None = None
 
     @classmethod
     def stated(
-        cls, ends: tuple[ArrayLike, ArrayLike], scored: Bools, known: dict[str, Dataset | None]
+        cls, ends: tuple[ArrayLike, ArrayLike], scored: Bools, known: Known
     ) -> "TargetRange":
         """Check the argument `target_range`, also against the `known` samples."""
         try:
@@ -67,34 +69,44 @@ class TargetRange:
                 f"its low: one of each for all of the targets' {dim} coordinates, or one for each."
             )
         stated = cls(np.broadcast_to(low, dim), np.broadcast_to(high, dim), scored)
-        for name, data in known.items():
-            if data is not None and (outside := stated.describe_outside(data)):
-                raise InputError(f"In the {name}, {outside}. Give a target_range= that holds all.")
+        if outside := stated.contradiction(known):
+            raise InputError(f"{outside}. Give a target_range= that holds all.")
         return stated
 
     @classmethod
-    def of_model(cls, model: Transformer, holdout: Dataset | None) -> "TargetRange":
-        """Return the model's range or, if that was fitted, a wider one that holds the hold-out.
+    def of_model(cls, model: Transformer, known: Known) -> "TargetRange":
+        """Return the model's range or, if that was fitted, a wider one that holds the samples.
 
         New targets are sure to leave a fitted range. It is widened at both ends by 10%, 30%, 90%, …
         of itself. These are fixed before the hold-out is seen, and share ``δ`` as 0.8, 0.16, ….
         """
         setting = setting_of(model)
         low, high, scored = setting.targets.low, setting.targets.high, scored_entries(setting)
-        network = None if model.linear is None else network_of(model)
-        if model.provenance.scaling != "chosen" and network is None:
+        unbounded, training = None if model.linear is None else model, model.provenance.training
+        if model.provenance.scaling != "chosen" and unbounded is None:
             return cls(low, high, scored)
+        # A saved model has no samples, but their mean error can refute a limit on all errors too.
+        recorded = (unbounded and training and training.train_mse) or 0.0
         margin, share = _MARGIN * (high - low), 1 - _REST
         while True:
-            wider = cls(low - margin, high + margin, scored, share, True, network)
-            if holdout is None or not wider.describe_outside(holdout) or share < 1e-6:
+            wider = cls(low - margin, high + margin, scored, share, True, unbounded)
+            holds = recorded <= wider._mean_square(wider._error_limits)
+            if (holds and not wider.contradiction(known)) or share < 1e-6:
                 return wider
             margin, share = margin * _GROWTH, share * _REST
 
-    def describe_outside(self, data: Dataset) -> str | None:
+    def contradiction(self, known: Known) -> str | None:
+        """Say which of the `known` samples contradict the assumption, if any do."""
+        for name, data in known.items():
+            if data is not None and (outside := self._describe_outside(data)):
+                return f"In the {name}, {outside}"
+        return None
+
+    def _describe_outside(self, data: Dataset) -> str | None:
         """Say how many targets contradict the assumption, if any do."""
-        if self.network is not None:
-            errors = abs(self.network.predict(data.x, quiet=True) - data.y)
+        if self.model is not None:
+            networks = (network_of(self.model, quantized) for quantized in (True, False))
+            errors = np.maximum(*(abs(n.predict(data.x, quiet=True) - data.y) for n in networks))
             count = np.count_nonzero((errors > self._error_limits) & self.scored)
             if not count:
                 return None
@@ -112,7 +124,7 @@ class TargetRange:
     def condition(self, clipped: bool) -> str:
         """Word the assumption as a clause, which also says if predictions must be `clipped`."""
         clause = f"all targets lie in {describe_range(*self.ends)}"
-        if self.network is not None:
+        if self.model is not None:
             clause = f"no prediction is off by more than {self._describe_limits()}"
         elif clipped:
             clause += " and the predictions are clipped to that range"
@@ -138,7 +150,7 @@ class TargetRange:
 
     def largest_model_error(self, model: Transformer, quantized: bool) -> float:
         """Bound that error from the outputs that a model is proved, or assumed, to stay within."""
-        if self.network is not None:
+        if self.model is not None:
             return self._mean_square(self._error_limits)
         if model.linear is not None:
             return self.largest_error(self.low, self.high)
@@ -365,15 +377,16 @@ class Hypotheses:
     @cached_property
     def refutation(self) -> str | None:
         """Why the targets' range cannot be right, if the samples show that."""
-        if self.holdout is None or not (outside := self.targets.describe_outside(self.holdout)):
+        samples = {"hold-out set": self.holdout, "training data": self.data}
+        if not (outside := self.targets.contradiction(samples)):
             return None
         return (
-            f"In the hold-out set, {outside}, so that range bounds no error. Certify with a "
-            "target_range= that holds every possible target, or read the bounds on quantiles."
+            f"{outside}, so that range bounds no error. Certify with a target_range= that holds "
+            "every possible target, or read the bounds on quantiles."
         )
 
     def unrefuted_range(self) -> TargetRange:
-        """Return the targets' range, or withhold the route if the hold-out set contradicts it."""
+        """Return the targets' range, or withhold the route if the samples contradict it."""
         if self.refutation:
             raise Withheld(self.refutation)
         return self.targets

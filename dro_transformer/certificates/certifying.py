@@ -94,7 +94,8 @@ def certify(
         predictions clipped to this range; by default they assume that no error exceeds half of it.
     ball : WassersteinBall, optional
         The shifts of the true law to certify. By default the ball of training; radius 0 skips this
-        route, which costs one attack. All but its radius must be fixed without the samples.
+        route, which costs one attack. All but its radius must be fixed without the samples. For
+        the ball of a shift, or with a linear path, the radius must not depend on `holdout` either.
     data : Dataset, optional
         The training samples, which a solution holds. A model alone needs them for the route under
         shift, and gets a tighter finite-class bound from them. For a model of any other kind, the
@@ -160,10 +161,10 @@ def certify(
         data = subject.problem.data
     if empirical is not None:
         check_empirical(model, searched := _model_of(empirical, "empirical"))
+    samples = {"hold-out set": holdout, "training data": data}
     if target_range is None:
-        targets = TargetRange.of_model(model, holdout)
+        targets = TargetRange.of_model(model, samples)
     else:
-        samples = {"hold-out set": holdout, "training data": data}
         targets = TargetRange.stated(target_range, scored_entries(setting_of(model)), samples)
     known = Hypotheses(
         model=model,

@@ -47,7 +47,7 @@ def quadratic_shift_bound(known: Hypotheses, delta: float, budget: Budget) -> Pr
     except InputError as uncovered:
         raise Withheld(str(uncovered)) from None
     evidence, largest = known.on_holdout, known.largest_mse[True]
-    if known.targets.network is not None:
+    if known.targets.model is not None:
         largest = duals.ceiling(largest)
     terms = {"transport": duals.transport, "empirical_dual": float(duals.values.mean())}
     terms |= {"radius": known.ball.radius, "largest_dual": largest, **evidence.terms(delta)}

@@ -12,7 +12,6 @@ from dro_transformer.certificates import (
     is_training_set,
     lipschitz_constants,
     quantization_errors,
-    training_ball,
 )
 from dro_transformer.certificates import certify as make_certificate
 from dro_transformer.cli import options as shared
@@ -40,7 +39,7 @@ from dro_transformer.model import Transformer
 from dro_transformer.report import certificate as report
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import stamp
-from dro_transformer.training import solve_with
+from dro_transformer.training import solve_with, training_ball
 
 _DEFAULT_HOLDOUT = 0.25
 _SAMPLED = SearchOptions(

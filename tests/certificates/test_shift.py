@@ -61,6 +61,32 @@ def test_a_linear_path_leaves_only_bounds_on_the_error_and_says_what_they_rest_o
     assert far.largest_mse > errors(solution.model, 1e3 * held.x, held.y).max()
 
 
+def test_a_guess_is_widened_until_it_holds_the_training_errors():
+    x = np.random.default_rng(0).uniform(-1, 1, (500, 1, 1))
+    data = dt.Dataset(x, -x)
+    found = dt.solve(dt.Problem(data, dt.ActionSet(V=[[[0.0]]]), 1, linear=([[9.0]], [0.0])))
+    for subject in (found, found.model):  # the truth is E (10 x)² = 100 / 3
+        assert 100 / 3 < dt.certify(subject, assume_fixed=True).mse_bound < math.inf
+
+
+def test_a_guess_holds_the_errors_of_the_base_model_too():
+    # The grid rounds these inputs to 0. The base model amplifies them to 1, for an error of 1.4.
+    x = np.random.default_rng(0).uniform(0.03, 0.045, (100, 1, 1))
+    data = dt.Dataset(x, np.full_like(x, -0.4))
+    problem = dt.Problem(data[:9], dt.ActionSet(V=[[[40.0]]]), 1, linear=([[0.0]], [0.0]))
+    assert dt.certify(problem.model([0]), holdout=data[9:]).base_mse_bound >= 1.4**2
+
+
+def test_a_ball_that_moves_nothing_withholds_its_route():
+    data, options = draw(9, 0), {"movable": [False], "linear": True}
+    problem = dt.Problem(
+        data, dt.ActionSet(V=[[[0.0]]]), 1, scaling=dt.Scaling.fit(data), **options
+    )
+    ball = dt.WassersteinBall(0.1, math.inf, 2, "continuous")
+    certificate = dt.certify(problem.model([0]), holdout=draw(30, 1), ball=ball)
+    assert "No input is movable" in certificate.routes["shift_mse"].withheld
+
+
 def test_a_quantile_holds_under_the_shift(solution):
     certificate, new = dt.certify(solution, holdout=draw(500, 1)), draw(5000, 2)
     shifted = errors(solution.model, new.x + 0.1, new.y)
