@@ -88,11 +88,8 @@ class MixingProposer:
 
         def change(problem: Problem) -> float:
             after = network_of(problem.model([0, 0]), False).predict(x, quiet=True)
-            return float(
-                (
-                    ((after - before) / self._setting.targets.scale)[:, self._descent.scored] ** 2
-                ).sum()
-            )
+            moves = (after - before) / self._setting.targets.scale
+            return float((moves[:, self._descent.scored] ** 2).sum())
 
         return min(self._shrunken(self._descend(point, _REFIT_STEPS, budget)[0]), key=change)
 

@@ -197,11 +197,7 @@ class CertifiedDescent:
         linear = (model.B[-rows:] @ x + model.c[-rows:, None]).reshape(y.shape)
         residuals = (linear + last.output - y) * root
         value, d_residuals = float(np.vdot(residuals, residuals)), 2 * residuals
-        gradient, d_B, d_c = (
-            np.zeros_like(point),
-            np.zeros_like(model.B),
-            np.zeros(self.scored.shape),
-        )
+        gradient, d_B = np.zeros_like(point), np.zeros_like(model.B)
         if robust and self.units.any():
             value += self._add_excess(point, model, residuals, (gradient, d_B, d_residuals))
         if value == np.inf:
@@ -210,6 +206,7 @@ class CertifiedDescent:
         d_second, d_hidden = second.backward(last, d_output)
         d_first, _ = first.backward(hidden, d_hidden)
         d_B[-rows:] += d_output.reshape(rows, -1) @ x.T
+        d_c = np.zeros(self.scored.shape)
         d_c[-len(y) :] = d_output.sum(axis=2)
         path = self._path.gradient(d_B), self._path.offset_gradient(d_c)
         d_weights = _flatten([d_first, d_second, *path])

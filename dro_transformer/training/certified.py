@@ -58,19 +58,18 @@ def train_certified(
     returned, the `note` in its training record says why.
 
     Without `validation`, a fifth of the data decides, and the winner is then fitted to all of it. A
-    `start` from this function has been validated, so it is only fitted further.
+    `start` from this function has been validated, so it is only fitted further. If that start is
+    the linear model, its verdict stands.
     """
     ball, rng = ball or _NO_BALL, generator(rng)
     best = linear = best_linear(problem, ball, budget.share(0.3))
-    note, verdict = "no Transformer beat it on validation data", None
+    note = "no Transformer beat it on validation data"
     seen = NOTHING if validation is None else seen_by(validation)
     seen |= NOTHING if start is None else seen_by(start.provenance)
-    if start is not None and is_linear(start):
-        record, start = start.provenance.training, None
-        verdict = record and record.note
+    record = start.provenance.training if start is not None and is_linear(start) else None
     with catching_interrupt() as interruption:
-        if verdict:  # the start is this function's own fall-back to the linear model
-            note = verdict.removeprefix(_LINEAR).removesuffix(".")
+        if record and record.note:
+            note = record.note.removeprefix(_LINEAR).removesuffix(".")
         elif not effort:
             note = "the effort is 0"
         elif linear.problem.width > MAX_WIDTH:

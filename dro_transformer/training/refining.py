@@ -34,7 +34,7 @@ from dro_transformer.refinement import (
     WeightSpace,
     descend_to_floor,
 )
-from dro_transformer.robust import WassersteinBall, is_quadratic, kind_of
+from dro_transformer.robust import WassersteinBall, is_linear, is_quadratic, kind_of
 from dro_transformer.robust.floor import has_floor, transformer_floor
 from dro_transformer.training.certified import train_certified
 from dro_transformer.training.gradient import STEPS, train_by_gradient
@@ -91,7 +91,8 @@ def refine(
         The number of rounds is proportional to it. It counts work and not time, so a seed repeats.
     rng : int or Generator
     start : Transformer, optional
-        A model of the same depth and width. It is tried first, and fitted further.
+        A model of the same depth and width. It is tried first, and fitted further. Training on the
+        quadratic bound goes on only from one of its own Transformers, and ignores any other.
     time_limit : float, optional
         Seconds after which the best model so far is returned.
     use_torch : bool
@@ -133,7 +134,6 @@ def refine_with(
     use_torch: bool = False,
 ) -> Solution:
     """Do `refine` within a budget."""
-
     instance_of(problem, "problem", Problem)
     ball = None if ball is None else instance_of(ball, "ball", WassersteinBall)
     start = None if start is None else instance_of(start, "start", Transformer)
@@ -144,6 +144,8 @@ def refine_with(
             return refine_on_grid(problem, ball, budget, effort, random, start, use_torch)
         if use_torch:
             raise InputError(f"Training for {ball!r} makes no use of torch. Leave out use_torch.")
+        # A linear start would end the training at once, and each run begins with one anyway.
+        start = None if start is None or is_linear(start) else start
         return train_certified(problem, ball, effort=effort, rng=random, budget=budget, start=start)
 
 

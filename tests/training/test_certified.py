@@ -98,8 +98,15 @@ def test_no_time_gives_a_true_linear_answer():
 
 def test_the_linear_model_as_a_start_does_not_hold_training_back():
     problem = plant(abs)
-    start = dt.robust_linear(problem, BALL).model
+    start = dt.refine(problem, BALL, time_limit=0).model
+    assert is_linear(start)
     assert not is_linear(dt.refine(problem, BALL, effort=0.1, start=start).model)
+
+
+def test_a_proof_that_the_clock_cuts_short_says_so(curved):
+    worst = dt.worst_case(curved.model, curved.problem.data, BALL, time_limit=0)
+    assert worst.upper > curved.value
+    assert worst.status == "time_limit"
 
 
 def test_an_interrupted_proof_keeps_true_bounds(curved):
