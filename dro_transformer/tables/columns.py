@@ -30,11 +30,12 @@ class Columns(NamedTuple):
 
     keys: list[int]
     labels: list[str]
-    owners: Ints
+    owners: Array
     time: Time
     inputs: list[int]
     targets: list[int]
     known: list[int]
+    weight: list[int]
     parsed: dict[tuple[int, str], Floats]  # the numbers of inputs, by column and decimal mark
 
 
@@ -76,7 +77,8 @@ def choose_columns(table: Table, targeted: bool) -> Columns:
             f"at horizon=0 a model would copy {table.listing(shown)} from its inputs. Give a "
             "horizon of at least 1, or targets= that are not among the columns=."
         )
-    return Columns(keys, labels, owners, time, inputs, targets, known, found)
+    weight = [table.column(WEIGHT)] if targeted and not cut and table.has(WEIGHT) else []
+    return Columns(keys, labels, owners, time, inputs, targets, known, weight, found)
 
 
 def _numbered_columns(table: Table, letter: str, option: str) -> list[int]:
@@ -127,36 +129,37 @@ def _column_kind(name: str, numbers: Floats, owners: Ints) -> str:
     That is "text", an "identifier" or weight by its name, a "constant", a "counter" in even steps
     (which is "unordered" unless it rises in each series), the numbers of "runs", or "values".
     """
-    given = numbers[~np.isnan(numbers)]
-    if name_key(name) == WEIGHT or (re.fullmatch(_IDENTIFIER, name) and not (given % 1).any()):
+    if name_key(name) == WEIGHT or (
+        re.fullmatch(_IDENTIFIER, name) and not (numbers % 1 > 0).any()
+    ):
         return "identifier"
-    if not len(given):
+    if np.isnan(numbers).all():
         return "text"
     if len(numbers) >= _LEAST_ROWS:
-        if given.min() == given.max():
+        if np.nanmin(numbers) == np.nanmax(numbers):
             return "constant"
-        steps, rising = _steps_within(numbers, owners), np.argsort(numbers)
-        ranked = _steps_within(numbers[rising], owners[rising])
-        if _are_even(steps) or (ranked.all() and _are_even(ranked)):
-            return "counter" if (steps > 0).all() else "unordered"
-        if _is_run_number(numbers) and given.max() > 1:  # 0 and then 1 may be a switch
+        if _counts(numbers, owners) or _counts(numbers, owners, ranked=True):
+            return "counter" if (_steps_within(numbers, owners) > 0).all() else "unordered"
+        if _is_run_number(numbers) and numbers.max() > 1:  # 0 and then 1 may be a switch
             return "runs"
     return "values" if name else "identifier"
 
 
-def _steps_within(numbers: Floats, owners: Array) -> Floats:
-    """Return the steps from each row to the next of the same owner."""
-    order = np.argsort(owners, kind="stable")
+def _steps_within(numbers: Floats, owners: Array, ranked: bool = False) -> Floats:
+    """Return the steps from each row to the next of the same owner, or to the next in size."""
+    numbers = numbers[np.lexsort([numbers, owners] if ranked else [owners])]
     with np.errstate(over="ignore"):
-        return np.asarray(np.diff(numbers[order])[np.diff(owners[order]) == 0])
+        numbers = np.diff(numbers)
+    return np.asarray(numbers[np.diff(np.sort(owners)) == 0])
 
 
-def _are_even(steps: Floats) -> bool:
-    """Return whether nine in ten steps are within 2% of one step, which is not 0."""
-    if len(steps) < _LEAST_ROWS - 1 or not np.isfinite(steps).all():
+def _counts(numbers: Floats, owners: Array, ranked: bool = False) -> bool:
+    """Return whether nine in ten `_steps_within` are within 2% of one step, which is not 0."""
+    steps = _steps_within(numbers, owners, ranked)
+    if len(steps) < _LEAST_ROWS - 1 or not np.isfinite(steps).all() or (ranked and not steps.all()):
         return False
-    usual = np.quantile(steps, 0.5, method="lower")
-    return bool(np.mean(abs(steps - usual) < 0.02 * abs(usual)) >= 0.9)
+    steps -= (usual := np.quantile(steps, 0.5, method="lower"))
+    return bool(np.mean(abs(steps) < 0.02 * abs(usual)) >= 0.9)
 
 
 def _is_run_number(numbers: Floats) -> bool:
@@ -216,16 +219,16 @@ def _is_run_label(
         leads = column == 0 and _in_blocks(cells)
         found = len(cells) >= _LEAST_ROWS and (leads or _is_run_number(numbers[column]))
     others = [c for c in kinds if max(c, column) < 4 and kinds[c] != "counter"]
-    return bool(found) or any(_are_even(_steps_within(numbers[c], cells)) for c in others)
+    return bool(found) or any(_counts(numbers[c], cells) for c in others)
 
 
-def _read_labels(table: Table, keys: list[int], *, by_name: bool) -> tuple[list[str], Ints]:
+def _read_labels(table: Table, keys: list[int], *, by_name: bool) -> tuple[list[str], Array]:
     """Return the distinct labels in the columns `keys`, and each row's index among them.
 
     They are in order of appearance or, if `by_name`, in natural order: "s2" before "s10".
     """
     if not keys:
-        return [""], np.zeros(len(table), np.int64)
+        return [""], np.broadcast_to(np.int32(0), len(table))
     for column in keys:
         if (empty := (hashes := table.hashes(column)) == hash("")).any():
             raise table.fault(empty.argmax(), column, "the cell is empty. Label every row.")
@@ -238,7 +241,7 @@ def _read_labels(table: Table, keys: list[int], *, by_name: bool) -> tuple[list[
     if by_name:
         labels.sort(key=lambda text: f"{re.sub('[0-9]+', _sortable, text)}\0\0{text}")
     index = {label: place for place, label in enumerate(labels)}
-    return labels, np.array([index[text] for text in tidy])[codes]
+    return labels, np.array([index[text] for text in tidy], np.int32)[codes]
 
 
 def _sortable(digits: re.Match[str]) -> str:

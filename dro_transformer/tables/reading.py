@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from statistics import mode
@@ -12,7 +11,6 @@ import numpy as np
 
 from dro_transformer._support import (
     Array,
-    Bools,
     Floats,
     InputError,
     Ints,
@@ -40,7 +38,6 @@ from dro_transformer.tables.sources import MAX_TABLE_BYTES, read_table
 from dro_transformer.tables.table import (
     POSITION,
     SEQUENCE,
-    WEIGHT,
     Codes,
     Layout,
     Names,
@@ -224,13 +221,9 @@ def _layout_as_trained(table: Table, trained: Trained) -> Layout:
 
 def _read_sequences(table: Table, columns: Columns, targeted: bool) -> tuple[Dataset, Inputs]:
     """Make a sample of the rows of each label."""
-    keys, labels, owners, time, inputs, targets, *_ = columns
-    weight = [table.column(WEIGHT)] if targeted and table.has(WEIGHT) else []
-    decimal = find_decimal_mark(table, inputs + targets + weight)
-    numbers = {c: parse_column(table, c, decimal) for c in dict.fromkeys(inputs + targets + weight)}
-    for column in numbers:
-        check_column(table, column, numbers[column], decimal, np.zeros(len(table), bool))
-    order, lengths = sorted_rows(table, owners, time), np.bincount(owners)
+    keys, labels, owners, time, *_ = columns
+    order, numbers = _read_rows(table, columns, targeted)
+    lengths = np.bincount(owners)
     if len(odd := np.flatnonzero(lengths != (usual := mode(lengths.tolist())))):
         text = (
             f"sequence {labels[odd[0]]!r} has {lengths[odd[0]]} rows, but "
@@ -238,18 +231,14 @@ def _read_sequences(table: Table, columns: Columns, targeted: bool) -> tuple[Dat
             "length, or cut them with window=, and check the spelling of their labels."
         )
         raise table.fault(np.argmax(owners == odd[0]), keys[0], text)
-    rows = order.reshape(len(labels), usual)
-    holes = [np.isnan(own)[rows] for own in numbers.values()]
-    rows = rows[_not_missing(table, holes, "sequences")]
-    masses = numbers[weight[0]][rows] if weight else np.ones((1, 1))
-    if (wrong := (masses != masses[:, :1]) | (masses < 0)).any():
-        raise table.fault(rows[wrong].min(), weight[0], "give a sequence one weight of at least 0.")
-    x, y = (_stacked((numbers[c][rows] for c in side), len(side)) for side in (inputs, targets))
-    del numbers
-    names = [labels[owner] for owner in owners[rows[:, 0]]]
-    data = _dataset(
-        table, columns, {}, x, y, weights=masses[:, 0] if weight else None, labels=names
-    )
+    sides = [[(c, 0) for c in side] for side in (columns.inputs, columns.targets, columns.weight)]
+    starts, (x, y, masses) = _cut(table, numbers, sides, np.arange(0, len(order), usual), usual)
+    rows = windows_at(order, starts, usual)
+    if (wrong := ((masses != masses[:, :1]) | (masses < 0)).any(axis=2)).any():
+        text = "give a sequence one weight of at least 0."
+        raise table.fault(rows[wrong].min(), columns.weight[0], text)
+    names, weights = [labels[o] for o in starts // usual], masses[:, 0, 0] if masses.size else None
+    data = _dataset(table, columns, {}, x, y, weights=weights, labels=names)
     key, place = ",".join(table.titles(keys)), ",".join(table.titles(time.columns))
     positions = table.text(time.columns[0], rows) if place and not targeted else None
     return data, Inputs(data.x, data.labels, positions, (key, place or POSITION))
@@ -258,11 +247,11 @@ def _read_sequences(table: Table, columns: Columns, targeted: bool) -> tuple[Dat
 def _read_windows(
     table: Table, columns: Columns, targeted: bool, dense: bool
 ) -> tuple[Dataset, Inputs]:
-    """Cut each series into windows that cross no gap and touch no missing value."""
-    keys, labels, owners, time, inputs, targets, known, _ = columns
+    """Cut each series into windows that cross no gap."""
+    keys, labels, owners, time, inputs, targets, known, *_ = columns
     layout, window = table.layout, table.layout.window or 0
     horizon = window if layout.horizon is None else layout.horizon
-    order, numbers = _read_steps(table, columns, targeted, horizon)
+    order, numbers = _read_rows(table, columns, targeted, horizon if known and not targeted else 0)
     owners = owners[order]
     cuts = np.flatnonzero(find_gaps(table, time, order, owners) | (np.diff(owners, prepend=-1) > 0))
     lengths, width = np.diff(cuts, append=len(order)), len(inputs + known + targets)
@@ -273,32 +262,22 @@ def _read_windows(
         table.warn(
             f"{len(short):,} of the series, such as {labels[short[0]]!r}, are too short to use."
         )
-    sides = (
-        [(c, 0) for c in inputs] + [(c, ahead) for c in known],
-        [(c, ahead * targeted) for c in targets],
-    )
-    holes = (windows_at(np.isnan(numbers[c]), starts + lag, window) for c, lag in chain(*sides))
-    starts = starts[_not_missing(table, holes, "windows")]
-    x, y = (
-        _stacked((windows_at(numbers[c], starts + lag, window) for c, lag in side), len(side))
-        for side in sides
-    )
-    del numbers
-    steps = starts - np.searchsorted(owners, owners[starts])
-    series = [labels[owner] for owner in owners[starts]]
-    if time.columns:
-        names = table.joined(keys + time.columns, order[starts])
-    else:
-        names = [f"{name} {step + 1}".strip() for name, step in zip(series, steps, strict=True)]
     found = {
         "horizon": int(horizon),
         "known": tuple(table.titles(known)) or None,
         "season": season_length(time, order[owners == owners[starts[0]]]),
         "sources": tuple(inputs.index(c) if c in inputs else None for c in targets),
     }
-    data = _dataset(
-        table, columns, found, x, y, labels=names, series=series if keys else None, starts=steps
-    )
+    read = [(c, 0) for c in inputs] + [(c, ahead) for c in known]
+    sides = [read, [(c, ahead * targeted) for c in targets]]
+    starts, (x, y) = _cut(table, numbers, sides, starts, window)
+    steps = starts - np.searchsorted(owners, owners[starts])
+    series = [labels[owner] for owner in owners[starts]] if keys else None
+    if time.columns:
+        names = table.joined(keys + time.columns, order[starts])
+    else:
+        names = [f"{labels[o]} {n + 1}".strip() for o, n in zip(owners[starts], steps, strict=True)]
+    data = _dataset(table, columns, found, x, y, labels=names, series=series, starts=steps)
     key_names, times = (*[",".join(table.titles(keys))] * bool(keys), "window_start", "step"), None
     if time.kind and not targeted:
         times = forecast_times(table, time, order, owners, cuts, starts, horizon)
@@ -306,63 +285,74 @@ def _read_windows(
     return data, Inputs(data.x, data.labels, None, key_names, data.series, times)
 
 
-def _read_steps(
-    table: Table, columns: Columns, targeted: bool, horizon: int
-) -> tuple[Ints, dict[int, Floats]]:
-    """Return the rows of the series in the order of time, and each used column's numbers in it.
+def _read_rows(
+    table: Table, columns: Columns, targeted: bool, planned: int = 0
+) -> tuple[Array, dict[int, Floats]]:
+    """Return the rows by label and time, and each used column's numbers in that order.
 
     Rows at the end of a series are future rows if they have no target or, when predicting, lack an
-    input that is not known in advance. Only a prediction keeps some, for its known inputs.
+    input that is not known in advance. Only the first `planned` are kept, for the known inputs.
     """
-    _, labels, owners, time, inputs, targets, known, parsed = columns
-    decimal = find_decimal_mark(table, inputs + targets)
+    keys, labels, owners, time, inputs, targets, known, weight, parsed = columns
+    decimal = find_decimal_mark(table, inputs + targets + weight)
     numbers = {
         c: parsed.pop((c, decimal)) if (c, decimal) in parsed else parse_column(table, c, decimal)
-        for c in dict.fromkeys(inputs + targets)
+        for c in dict.fromkeys(inputs + targets + weight)
     }
-    order = sorted_rows(table, owners, time)
-    empty = [np.isnan(numbers[column][order]) for column in targets if column not in known]
-    seen = np.flatnonzero(~(np.all if targeted else np.any)(empty or [order < 0], axis=0))
-    latest = np.full(len(labels), len(order))
-    latest[owners[order[seen]]] = seen
-    ahead = np.arange(len(order)) - latest[owners[order]]
+    order, ahead = sorted_rows(table, owners, time), np.arange(len(table), dtype=np.int32)
+    measured = [column for column in targets if column not in known and table.layout.window]
+    empty = [np.isnan(numbers[column])[order] for column in measured] or [order < 0]
+    seen = ~(np.all if targeted else np.any)(empty, axis=0)
+    latest = np.full(len(labels), len(order), np.int32)
+    latest[owners[order[seen]]] = ahead[seen]
+    ahead -= latest[owners[order]]
     future = np.zeros(len(order), bool)
     future[order] = ahead > 0
+    order = order[ahead <= planned]
     for column in numbers:
         check_column(table, column, numbers[column], decimal, future)
+        numbers[column] = numbers[column][order]
+        if column not in keys + time.columns:
+            table.cells[column] = b""  # its text is not needed again, and the samples need the room
     if targeted and future.any():
         row = table.row_numbers[future.argmax()]
         table.warn(
             f"{future.sum():,} last rows, such as row {row}, have no target and are not used."
         )
-    planned = horizon if known and not targeted else 0
-    if planned and empty and (fewest := np.bincount(owners, future).min()) < planned:
+    if planned and measured and (fewest := np.bincount(owners, future).min()) < planned:
         table.warn(
             f"a forecast from the latest readings needs {table.listing(known)} in {planned} rows "
             f"after them, but there are {fewest:.0f}. Add rows that leave the other columns empty."
         )
-    order = order[ahead <= planned]
-    return order, {column: numbers.pop(column)[order] for column in list(numbers)}
+    return order, numbers
 
 
-def _stacked(columns: Iterator[Floats], count: int) -> Floats:
-    """Stack arrays on a last axis, one at a time, and lock it so that a `Dataset` need not copy."""
-    for index, column in enumerate(columns):
-        if not index:
-            stack = np.empty((*column.shape, count))
-        stack[..., index] = column
-    return read_only(stack)
+def _cut(
+    table: Table,
+    numbers: dict[int, Floats],
+    sides: list[list[tuple[int, int]]],
+    starts: Ints,
+    tokens: int,
+) -> tuple[Ints, list[Floats]]:
+    """Return the `starts` of the samples that touch no missing value, and an array for each side.
 
-
-def _not_missing(table: Table, holes: Iterable[Bools], noun: str) -> Bools:
-    """Mark the samples with no missing value in any column, and warn of the others."""
-    whole = ~np.any([column.any(axis=1) for column in holes], axis=0)
+    A side lists a column and a lag for each coordinate. `numbers` is emptied, to save memory.
+    """
+    whole, noun = np.ones(len(starts), bool), "windows" if table.layout.window else "sequences"
+    for column, lag in chain(*sides):
+        whole &= ~windows_at(np.isnan(numbers[column]), starts + lag, tokens).any(axis=1)
     count = f"{(~whole).sum():,} of the {len(whole):,} {noun} touch a missing value"
     if not whole.any():
         raise InputError(f"{count}. Choose other columns=, or use shorter {noun}.")
     if not whole.all():
         table.warn(f"{count}, and are left out.")
-    return np.asarray(whole)
+    starts = starts[whole]
+    arrays = [np.empty((len(starts), tokens, len(side))) for side in sides]
+    for array, side in zip(arrays, sides, strict=True):
+        for index, (column, lag) in enumerate(side):
+            array[..., index] = windows_at(numbers[column], starts + lag, tokens)
+    numbers.clear()
+    return starts, list(map(read_only, arrays))  # so that a Dataset need not copy them
 
 
 def _dataset(
@@ -379,7 +369,7 @@ def _dataset(
 
 def _describe(table: Table, columns: Columns, data: Dataset, targeted: bool) -> str:
     """Say in one line how a table was read."""
-    keys, labels, _, time, inputs, targets, known, _ = columns
+    keys, labels, _, time, inputs, targets, known, *_ = columns
     parts = ["rows in their order", "one series", f"inputs {table.listing(inputs)}"]
     if time.columns:
         first, last = table.joined(time.columns, np.lexsort(time.keys[::-1])[[0, -1]])

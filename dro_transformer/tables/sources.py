@@ -141,7 +141,7 @@ def _from_frame(name: str, layout: Layout, frame: Any) -> Table:
     if frame.empty:
         raise InputError("it is empty. Give at least one sample.")
     names = tuple(" ".join(map(str, n if isinstance(n, tuple) else [n])).strip() for n in frame)
-    columns = []
+    columns: list[Any] = []
     for _, cells in frame.items():
         cells = cells.dt.total_seconds() if cells.dtype.kind == "m" else cells
         cells = cells.dt.start_time if cells.dtype.name.startswith("period") else cells
@@ -281,7 +281,7 @@ def _table_below_header(source: str, layout: Layout, rows: Iterator[Row], header
                 "window= for a series. If a row holds a whole sequence, save x and y as an .npz."
             )
         warn(f"{source}: there is no header, so row {header.row + 2} is read as data.")
-    width, numbers, blanks, skipped = len(header.names), array("q"), array("q"), []
+    width, numbers, blanks, skipped = len(header.names), array("i"), array("i"), []
 
     def data_rows() -> Iterator[Row]:
         for number, row in islice(zip(count(1), rows), header.row + 1, None):
@@ -315,7 +315,7 @@ def _table_below_header(source: str, layout: Layout, rows: Iterator[Row], header
         warn(f"{source}: row {skipped[0]} has no numbers, and is skipped as a heading.{more}")
     if not numbers:
         raise InputError("there is a header but no rows below it. Give rows of numbers.")
-    return Table(source, layout, header.names, columns, np.asarray(numbers), after_blanks=blanks)
+    return Table(source, layout, header.names, [*columns], np.asarray(numbers), after_blanks=blanks)
 
 
 def _is_comment(row: Row, header: Header) -> bool:

@@ -78,7 +78,7 @@ class Table:
     source: str
     layout: Layout
     names: tuple[str, ...]
-    cells: Sequence[bytes | bytearray | Floats]
+    cells: list[bytes | bytearray | Floats]
     row_numbers: Ints
     separator: str = ","
     after_blanks: Sequence[int] = ()  # the rows that follow a row of empty cells
@@ -129,7 +129,9 @@ class Table:
         wanted = np.zeros(len(self), bool)
         wanted[rows := np.asarray(rows)] = True
         cells = compress(chain.from_iterable(self.blocks(column)), wanted.tobytes())
-        return np.asarray(np.fromiter(cells, object)[np.cumsum(wanted)[rows] - 1], object)
+        return np.asarray(
+            np.fromiter(cells, object)[wanted.nonzero()[0].searchsorted(rows)], object
+        )
 
     def cell(self, column: int, row: int | np.integer) -> str:
         return str(self.text(column, [int(row)])[0])

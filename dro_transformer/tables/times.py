@@ -188,9 +188,9 @@ def time_role(name: str) -> str:
 def read_time(table: Table, columns: list[int]) -> Time:
     """Read the time from these columns, the slowest first."""
     if not columns:
-        return Time([], [], np.zeros(len(table)), "")
-    keys, (months, seconds) = list[Floats](), np.zeros((2, len(table)))
-    kind = ""
+        return Time([], [], np.broadcast_to(0.0, len(table)), "")
+    keys, kind = list[Floats](), ""
+    months, seconds = np.zeros(len(table)), np.zeros(len(table))
     for column in columns:
         times, style = _read_times(table, column)
         role, in_seconds = time_role(table.names[column]), style != "number"
@@ -209,8 +209,8 @@ def read_time(table: Table, columns: list[int]) -> Time:
         else:
             seconds += times * _SECONDS.get(role, 0)
         keys.append(times)
-    line = seconds + months.astype("M8[M]").astype("M8[s]").astype(float)
-    return Time(columns, keys, line, kind)
+    seconds += months.astype("M8[M]").astype("M8[s]").view(np.int64)
+    return Time(columns, keys, seconds if columns[1:] else keys[0], kind)
 
 
 def find_time(table: Table, free: list[int], owners: Ints) -> Time:
@@ -261,20 +261,21 @@ def count_ties(*keys: Array) -> int:
     return int(_sorted_with_ties(*keys)[1].sum())
 
 
-def _sorted_with_ties(*keys: Array) -> tuple[Ints, Bools]:
+def _sorted_with_ties(*keys: Array) -> tuple[Array, Bools]:
     """Return the order of the rows by these keys, and whether each ties with the next in it."""
-    order = np.lexsort(keys[::-1])
+    order = np.lexsort(keys[::-1]).astype(np.int32)
     return order, np.all([np.diff(key[order]) == 0 for key in keys], axis=0)
 
 
 def _usual_steps(line: Floats, owners: Ints) -> Floats:
     """Return the median step of each series, whose times stand together and in order."""
-    import pandas as pd
-
-    steps = np.diff(line)
-    real = (np.diff(owners) == 0) & (steps > 0)
-    medians = pd.Series(steps[real]).groupby(owners[1:][real]).median()
-    return np.asarray(medians.reindex(range(owners[-1] + 1)).fillna(medians.median()).fillna(1))
+    real = (np.diff(owners) == 0) & (line[1:] > line[:-1])
+    steps, owners, count = np.diff(line)[real], owners[1:][real], owners[-1] + 1
+    if not len(steps):
+        return np.ones(count)
+    steps, ends = steps[np.lexsort([steps, owners])], owners.searchsorted(np.arange(count + 1))
+    medians = steps[(ends[:-1] + ends[1:] - [[1], [0]]).clip(0, 2 * len(steps) - 1) // 2].mean(0)
+    return np.where(np.diff(ends), medians, np.median(medians[np.diff(ends) > 0]))
 
 
 def find_gaps(table: Table, time: Time, order: Ints, owners: Ints) -> Bools:
@@ -283,14 +284,17 @@ def find_gaps(table: Table, time: Time, order: Ints, owners: Ints) -> Bools:
     A gap is a step of over 1.5 times the usual one that is no regular pause. If the steps are
     mostly uneven, it takes 10 times. Without a time, a gap is a row of empty cells.
     """
-    inner, line = np.diff(owners) == 0, time.line[order]
+    inner = np.diff(owners) == 0
     if not time.keys:  # a text with a blank line after every row has no gaps
         gaps = inner & np.isin(order[1:], table.after_blanks)
         gaps &= len(order) < 3 or not gaps[inner].all()
         cause = "follows a blank row"
     else:
-        ratios = np.diff(line) / _usual_steps(line, owners)[owners[1:]] * inner
-        even = 2 * np.count_nonzero(abs(ratios - 1) < 0.25) >= np.count_nonzero(ratios) - 1
+        ratios = inner / _usual_steps(line := time.line[order], owners)[owners[1:]]
+        ratios *= np.diff(line)
+        even = (
+            2 * np.count_nonzero((ratios > 0.75) & (ratios < 1.25)) >= np.count_nonzero(ratios) - 1
+        )
         if not even:
             table.warn(
                 f"the steps in {table.listing(time.columns)} are uneven, but count as equal."

@@ -131,10 +131,8 @@ def test_a_terminal_code_in_a_name_is_written_out(read):
 
 
 def test_reading_takes_at_most_eight_times_the_size_of_the_file(tmp_path):
-    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(10_000, 4)), columns=[*"abcd"])
-    frame.set_index(pd.date_range("2024", periods=len(frame), freq="min")).to_csv(
-        file := tmp_path / "a.csv"
-    )
+    cells = np.random.default_rng(0).integers(1000, 9000, (40_000, 4))  # of five bytes each
+    pd.DataFrame(cells, columns=[*"abcd"]).to_csv(file := tmp_path / "a.csv", index=False)
     check(io.StringIO(FRAME.to_csv(index=False)))  # which loads the libraries
     tracemalloc.start()
     dt.read_dataset(file, window=4)
