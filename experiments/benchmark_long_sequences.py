@@ -42,16 +42,12 @@ CASES = [
     Case("attention", 8, 1.5, quantized=False),
     Case("teacher", 16, 4),
     Case("teacher", 16, 2, robust=True),
-    Case("filter", 16, 2, levels=61, robust=True),
     Case("attention", 16, 4, levels=201, order=2, radius=0.1),
 ]
 
 
 def problem_of(case, samples, seed):
     """Return the built-in task's problem, but with any number of tokens."""
-    if case.task == "filter":
-        sizes = {"samples": samples, "levels": case.levels, "width": 2, "heads": 1}
-        return dt.make_task("filter", seed, **sizes).problem
     rng, unit = np.random.default_rng(seed), [np.eye(2)]
     teacher = dt.ActionSet(Q=unit, K=unit, V=unit)
     if case.task == "teacher":

@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +9,8 @@ from dro_transformer import ecct
 from dro_transformer.report import plot_error_rates
 from experiments._harness import start
 
-# Layers, the recipe, and the words at each Eb/N0.
-SHORT = 4, ecct.Recipe(cpu_seconds=180, ebn0=(3, 4, 5)), {4: 30_000, 5: 60_000, 6: 200_000}
-LONG = 8, ecct.Recipe(cpu_seconds=1800, learning_rate=0.006, ebn0=(3, 4)), {4: 150_000, 5: 100_000}
+RECIPE = ecct.Recipe(cpu_seconds=180, ebn0=(3, 4, 5))
+WORDS = {4: 30_000, 5: 60_000, 6: 200_000}  # to test on, at each Eb/N0
 
 
 def rows_of(decoder, words: dict[int, int], seed: int, rates: dict) -> list[dict]:
@@ -32,19 +30,18 @@ def rows_of(decoder, words: dict[int, int], seed: int, rates: dict) -> list[dict
 
 
 def main() -> None:
-    run = start(__file__, __doc__, long="train a deeper decoder for longer")
+    run = start(__file__, __doc__)
     tiny, seed = run.options.tiny, run.options.seed
-    run = replace(run, name=run.name + "_long" * run.options.long)
     given = ecct.load_code("BCH(63,45)")
-    code, (layers, recipe, words) = given.low_weight(), LONG if run.options.long else SHORT
-    shape = ecct.Architecture(layers=layers, width=16, heads=2, expansion=2)
+    code = given.low_weight()
+    shape = ecct.Architecture(layers=4, width=16, heads=2, expansion=2)
     if tiny:
         decoder = ecct.train(code, shape, ecct.Recipe(steps=2), rng=seed)
     else:
         file = run.options.out / f"{run.name}.seed{seed}.npz"
-        decoder = ecct.train(code, shape, recipe, rng=seed, checkpoint=file, resume=True)
+        decoder = ecct.train(code, shape, RECIPE, rng=seed, checkpoint=file, resume=True)
     others = ecct.BeliefPropagation(code), ecct.BeliefPropagation(given)
-    words, rates = dict.fromkeys(words, 50) if tiny else words, {}
+    words, rates = dict.fromkeys(WORDS, 50) if tiny else WORDS, {}
     rows = [
         row
         for each in (decoder, *others, ecct.OrderedStatistics(code), ecct.HardDecision(code))
