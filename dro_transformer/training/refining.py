@@ -71,7 +71,8 @@ def refine(
     For the ball of a shift, or any of order 2 with fixed targets and the support ``"continuous"``,
     it trains a linear path and a small Transformer on the quadratic bound instead. That model has
     its own depth, width and fine grid. If it does not beat `robust_linear` on validation data, the
-    linear model is returned, and ``model.provenance.training.note`` says so.
+    linear model is returned, and ``model.provenance.training.note`` says so. Its status and
+    lower bound are then about affine models only.
 
     With any other ball, gradient descents on the worst case start from the law of `robust_floor`,
     and the rounds end early once the worst case is within 3% of that floor. Where the worst case
