@@ -34,7 +34,6 @@ from dro_transformer.data import (
     input_columns,
     name_key,
     names_or_numbers,
-    shown_targets,
 )
 from dro_transformer.layers import ACTIVATIONS, MAX_ACTIONS, ActionSet, Grid
 from dro_transformer.model import Transformer, setting_of
@@ -42,7 +41,7 @@ from dro_transformer.robust import SUPPORTS, WassersteinBall, shift_sizes
 from dro_transformer.search import estimate as estimate_search
 from dro_transformer.studies import TASKS, stamp, unit_shift
 from dro_transformer.tables import Inputs, Layout, Reading, Trained, read_source
-from dro_transformer.training import default_problem
+from dro_transformer.training import default_problem, needs_mask
 
 TASK_HELP = f"{', '.join(TASKS[:-1])} or {TASKS[-1]}."
 
@@ -240,12 +239,7 @@ class ModelOptions:
         given = self._changes(data) | {"layers": self._depth, "width": self.width}
         if margin and "scaling" not in given:
             given["scaling"] = Scaling.fit(data, margin=margin)
-        if (
-            data.windows
-            and self.scored_tokens is None
-            and 0 < shown_targets(data) < data.x.shape[1]
-        ):
-            # Under the mask no step can copy its target from a later input, so all are forecasts.
+        if self.scored_tokens is None and needs_mask(data):
             given.setdefault("causal", True)
         return default_problem(data, actions, self._levels, self.position, given, refined)
 
@@ -335,7 +329,7 @@ class BallOptions:
     ] = None
     label_weight: Annotated[
         float | None,
-        _ball("κ, the price of moving targets; inf fixes them.", show_default="inf on a file"),
+        _ball("κ, the cost of moving targets; inf fixes them.", show_default="inf on a file"),
     ] = None
     order: Annotated[
         int | None, _ball("Of the Wasserstein distance.", show_default="2 on a file")

@@ -22,8 +22,7 @@ from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, split, without_latest
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import FITTED_TASKS, RADII, Task, make_task, unit_shift
-
-_MARGIN = 0.25  # of a fitted range: the quadratic bound is tighter away from the edge of the box
+from dro_transformer.training import SHIFT_MARGIN, following_drift, keeps_positions
 
 _file = partial(data_option, metavar="FILE")
 
@@ -164,12 +163,15 @@ class Study:
                 train = without_latest(train, _dropped(seed - self.source.seed))
             train, test = split(train, self.source.holdout, generator(seed).spawn(1)[0])
         if self.under_shift:
-            problem = self.model.for_data(train, seed, refined=False, margin=_MARGIN)
+            problem = self.model.for_data(train, seed, refined=False, margin=SHIFT_MARGIN)
             usual = unit_shift(problem)
         else:
             problem, usual = self.model.for_data(train, seed, self.effort > 0), WassersteinBall(0.0)
-            if train.windows and self.effort and self.radii == [0]:
+            robust = self.radii != [0]
+            if train.windows and self.effort and not robust and keeps_positions(problem):
                 problem = problem.replace(linear=True)  # it follows a trend out of the box
+            if self.model.low is None:
+                problem = following_drift(problem, robust)
         balls = self._balls([replace(usual, radius=radius) for radius in RADII], problem)
         return Task(name=self.name, problem=problem, test=test, balls=balls)
 

@@ -18,7 +18,6 @@ from dro_transformer.data.origin import (
     NOTHING,
     ORIGINS,
     Choice,
-    Fingerprints,
     Origin,
     Seen,
     combined_origin,
@@ -37,6 +36,7 @@ from dro_transformer.data.splitting import (
 )
 from dro_transformer.data.windows import (
     cut_windows,
+    drifts,
     naive_forecast,
     overlap_evidently,
     place_windows,

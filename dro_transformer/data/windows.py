@@ -20,6 +20,7 @@ from dro_transformer.data.dataset import Arrangement, Dataset, arranged, arrange
 
 _DENSE_WINDOWS = 3000  # about as many as training needs
 _LABEL_BYTES = 128
+_LEAST_LATE_STEPS = 8  # fewer may lie outside the range of the others by chance
 
 
 def cut_windows(
@@ -175,6 +176,24 @@ def overlap_evidently(data: Dataset) -> bool:
         for rows in (slice(None), np.random.default_rng(0).permutation(len(data)))
     )
     return bool(own - by_chance > max(0.3, 2 / len(data) ** 0.5))
+
+
+def drifts(data: Dataset) -> bool:
+    """Tell whether a target leaves its earlier range for most of a series' latest quarter.
+
+    Examples
+    --------
+    >>> [drifts(cut_windows(series, 2)) for series in (np.arange(40), np.arange(40) % 7)]
+    [True, False]
+    """
+    late = np.zeros(len(data), bool)
+    for rows in series_rows(data) if data.windows else ():
+        late[rows[len(rows) - len(rows) // 4 :]] = True
+    earlier, later = data.y[~late], data.y[late]
+    if later[..., 0].size < _LEAST_LATE_STEPS:
+        return False
+    outside = (later < earlier.min(axis=(0, 1))) | (later > earlier.max(axis=(0, 1)))
+    return bool(outside.mean(axis=(0, 1)).max() > 0.5)
 
 
 def shown_targets(data: Dataset) -> int:

@@ -3,7 +3,7 @@
 from dro_transformer.training.certified import train_certified
 from dro_transformer.training.gradient import train_by_gradient
 from dro_transformer.training.intervals import calibrate, calibrated, predict_interval
-from dro_transformer.training.refining import refine
+from dro_transformer.training.refining import keeps_positions, refine
 from dro_transformer.training.solving import (
     RadiusChoice,
     best_ball,
@@ -15,4 +15,11 @@ from dro_transformer.training.solving import (
     solve_with,
     training_ball,
 )
-from dro_transformer.training.trainer import Trainer, default_problem, with_radius_zero
+from dro_transformer.training.trainer import (
+    SHIFT_MARGIN,
+    Trainer,
+    default_problem,
+    following_drift,
+    needs_mask,
+    with_radius_zero,
+)

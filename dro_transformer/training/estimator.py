@@ -26,7 +26,7 @@ from dro_transformer._support import (
     whole_number,
 )
 from dro_transformer.control import Problem, Solution
-from dro_transformer.data import Dataset, Scaling, shown_targets, split
+from dro_transformer.data import Dataset, Scaling, split
 from dro_transformer.layers import ActionSet
 from dro_transformer.model import setting_of, token_dim
 from dro_transformer.robust import WassersteinBall, WorstCase, is_quadratic, worst_case
@@ -34,13 +34,17 @@ from dro_transformer.training.certified import train_certified
 from dro_transformer.training.intervals import calibrated, predict_interval
 from dro_transformer.training.refining import refine_on_grid
 from dro_transformer.training.solving import solve_with, training_ball
-from dro_transformer.training.trainer import default_problem
+from dro_transformer.training.trainer import (
+    SHIFT_MARGIN,
+    default_problem,
+    following_drift,
+    needs_mask,
+)
 
 _ARCHITECTURE = (
     "layers", "levels", "actions", "position", "width", "heads", "residual", "beta", "activation",
     "position_weight",
 )  # fmt: skip
-_MARGIN = 0.25  # of the data's range, at both ends. The bound is tighter away from the box's edge.
 _LEAST_CALIBRATION, _MOST_CALIBRATION = 9, 1000  # samples. Fewer give no interval of 90%.
 
 
@@ -77,7 +81,8 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         By default, from the training data. Outside it the Transformer saturates, with a warning.
     linear : bool, optional
         Whether there is a linear path, which follows inputs out of that range. By default there is,
-        except in a search on a grid that has a radius, a `scaling` or an effort of 0.
+        except in a search on a grid that has a radius, a `scaling` or an effort of 0. On a
+        series that drifts, and without a `scaling`, such a search gets one too, or is refused.
     calibration : float
         The share of the samples, up to 1,000 of them, that is kept out of training for
         `predict_interval`: the latest, of a series. None are if that would be fewer than 9.
@@ -285,16 +290,13 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
     def _train(self, data: Dataset, budget: Budget, rng: np.random.Generator) -> Solution:
         """Train on the quadratic bound or, if some option rules that out, by searches on a grid."""
         ball, effort = self._ball(), real_number(self.effort, "effort")
-        causal = self.causal
-        if causal is None:
-            causal = data.windows and 0 < shown_targets(data) < data.x.shape[1]
         given: dict[str, Any] = {
-            "causal": causal,
+            "causal": needs_mask(data) if self.causal is None else self.causal,
             "scored_tokens": self.scored_tokens,
             "scaling": self.scaling,
         }
         if not (options := self._options_for_search()):
-            given["scaling"] = self.scaling or Scaling.fit(data, margin=_MARGIN)
+            given["scaling"] = self.scaling or Scaling.fit(data, margin=SHIFT_MARGIN)
             dim = token_dim(data.x.shape[2], data.y.shape[2], position=False)
             problem = Problem(data, ActionSet(V=np.zeros((1, dim, dim))), **given)
             return train_certified(problem, ball, effort=effort, rng=rng, budget=budget)
@@ -346,7 +348,10 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
             linear = refined and covered and len(data) > 2 * data.x[0].size
         position = self.position if self.actions is None else bool(self.position)
         given["linear"] = bool(linear)
-        return default_problem(data, actions, self.levels, position, given, refined)
+        problem = default_problem(data, actions, self.levels, position, given, refined)
+        if self.linear is None and self.scaling is None:
+            return following_drift(problem, robust=self.radius > 0)
+        return problem
 
 
 register(DPTransformerRegressor)

@@ -154,8 +154,13 @@ def trains_on_bound(problem: Problem, ball: WassersteinBall | None) -> bool:
     """Whether `refine` trains on the quadratic bound: for order 2, raw data and fixed targets."""
     if ball is None or not is_quadratic(ball):
         return False
+    return ball.shift is not None or keeps_positions(problem)
+
+
+def keeps_positions(problem: Problem) -> bool:
+    """Whether each token keeps its position and its mass, as a linear path needs."""
     setting = setting_of(problem)
-    return ball.shift is not None or (setting.matched and setting.resolution % setting.tokens == 0)
+    return setting.matched and setting.resolution % setting.tokens == 0
 
 
 def refine_on_grid(

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 
 from dro_transformer._support import Budget, Floats, InputError, Progress, real_number
 from dro_transformer.control import Arguments, Interrupted, Outcome, Problem, Solution, keeping
-from dro_transformer.data import Dataset, Scaling, split
+from dro_transformer.data import Dataset, Scaling, drifts, shown_targets, split
 from dro_transformer.layers import ActionSet, Grid
 from dro_transformer.model import Status, Transformer, setting_of, token_dim
 from dro_transformer.robust import WassersteinBall, kind_of, shape_of, solution_for, stays_open
-from dro_transformer.training.refining import refine_with, trains_on_bound
+from dro_transformer.training.refining import keeps_positions, refine_with, trains_on_bound
 from dro_transformer.training.solving import (
     best_ball,
     checked_validation,
@@ -25,6 +25,7 @@ from dro_transformer.training.solving import (
     solve_with,
 )
 
+SHIFT_MARGIN = 0.25  # of a fitted range: the quadratic bound is tighter away from the box's edge
 _LEVELS = (21, 41, 101, 201)
 _STEPS_PER_DEVIATION = 4  # of the noise: three roundings then add under 2% to its variance
 _ORDER_GAIN = 0.9  # order matters if reading it leaves at most this share of the squared error
@@ -72,6 +73,29 @@ def default_problem(
         levels = np.full(setting.dim, next((n for n in _LEVELS if n > wanted), _LEVELS[-1]))
         levels[-1] = max(levels[-1], position * tokens)
     return problem if levels is None else problem.replace(grid=Grid(levels=levels))
+
+
+def needs_mask(data: Dataset) -> bool:
+    """Whether a causal mask is what keeps a model from copying targets from later inputs."""
+    return data.windows and 0 < shown_targets(data) < data.x.shape[1]
+
+
+def following_drift(problem: Problem, robust: bool) -> Problem:
+    """Give a search on a fitted range a linear path if its series drifts, or else refuse it.
+
+    Without that path the forecasts would be flat, and their risk 0, since the targets are clipped
+    alike. A `robust` search cannot have one.
+    """
+    if problem.linear is not None or not drifts(problem.data):
+        return problem
+    if robust or not keeps_positions(problem):
+        raise InputError(
+            "The series drifts: most of its latest targets lie outside the range of the earlier "
+            "ones, and this search would clip its forecasts to the range that it has seen. Leave "
+            "out the options of the search and give shift=, or give a range whose low= and high= "
+            "cover the future."
+        )
+    return problem.replace(linear=True)
 
 
 def _linear_errors(data: Dataset, given: Arguments) -> Floats:

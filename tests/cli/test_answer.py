@@ -44,6 +44,23 @@ def test_a_growing_series_is_forecast_as_growing(run, options):
     assert "clipped" not in run.err
 
 
+def test_a_search_follows_a_trend_or_refuses_it(run):
+    write("trend.csv", gdp=2000 + 40 * np.arange(80) + np.random.default_rng(0).normal(0, 5, 80))
+    search = "--data trend.csv --window 3 --effort 0 --actions 10"
+    run(f"train {search}")
+    write("later.csv", gdp=[20_000, 20_040, 20_080])
+    forecast = np.ravel(run("predict model.npz --data later.csv --json")["y"])
+    assert forecast == pytest.approx([20_160] * 3, rel=0.1)  # sampled weights correct it poorly
+    assert "--shift, --low, --high" in run(f"compare {search}", 2)
+    assert "drifts" in run(f"train {search} --resolution 4 --overwrite", 2)
+    run(f"compare {search} --low 0 --high 9000 --dry-run")
+
+
+@pytest.mark.parametrize("option", ["--position-weight 0", "--resolution 4"])
+def test_a_series_gets_no_linear_path_that_an_option_rules_out(run, option):
+    run(f"train --data load.csv --window 3 {option} --dry-run")
+
+
 def test_no_shift_of_the_stated_size_beats_a_row_s_worst_case(run):
     valve, level = plant()
     write("plant.csv", valve=valve[:120], level=level[:120])

@@ -110,6 +110,15 @@ def test_a_growing_series_is_forecast_as_growing(make):
     assert fitted.solution_.problem.data.x.max() < data.x[100].max()  # the latest are set aside
 
 
+def test_a_search_follows_a_trend_or_refuses_it():
+    data = dt.cut_windows(40.0 * np.arange(100), 2, stride=1)
+    fitted = quick(effort=0).fit(data.x[:60], data.y[:60])
+    np.testing.assert_allclose(fitted.predict(data.x[-5:]), data.y[-5:], atol=1)
+    with pytest.raises(dt.InputError, match="drifts"):
+        quick(radius=0.05).fit(data.x, data.y)
+    assert quick(effort=0, linear=False).fit(data.x, data.y).model_.linear is None
+
+
 def test_targets_that_the_inputs_show_are_not_copied():
     data = dt.cut_windows(np.random.default_rng(0).normal(size=400), 4, horizon=1, stride=1)
     fitted = default().fit(data.x, data.y)
