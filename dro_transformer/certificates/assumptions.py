@@ -55,9 +55,13 @@ class TargetRange:
 
     @classmethod
     def stated(
-        cls, ends: tuple[ArrayLike, ArrayLike], scored: Bools, known: Known
+        cls,
+        ends: tuple[ArrayLike, ArrayLike],
+        scored: Bools,
+        known: Known,
+        model: Transformer | None = None,
     ) -> "TargetRange":
-        """Check the argument `target_range`, also against the `known` samples."""
+        """Check the argument `target_range`, also for a `contradiction`."""
         try:
             low, high = ends
         except (TypeError, ValueError):
@@ -69,7 +73,7 @@ class TargetRange:
                 f"its low: one of each for all of the targets' {dim} coordinates, or one for each."
             )
         stated = cls(np.broadcast_to(low, dim), np.broadcast_to(high, dim), scored)
-        if outside := stated.contradiction(known):
+        if outside := stated.contradiction(known, model):
             raise InputError(f"{outside}. Give a target_range= that holds all.")
         return stated
 
@@ -82,24 +86,38 @@ class TargetRange:
         """
         setting = setting_of(model)
         low, high, scored = setting.targets.low, setting.targets.high, scored_entries(setting)
-        unbounded, training = None if model.linear is None else model, model.provenance.training
+        unbounded = None if model.linear is None else model
         if model.provenance.scaling != "chosen" and unbounded is None:
             return cls(low, high, scored)
-        # A saved model has no samples, but their mean error can refute a limit on all errors too.
-        recorded = (unbounded and training and training.train_mse) or 0.0
         margin, share = _MARGIN * (high - low), 1 - _REST
         while True:
             wider = cls(low - margin, high + margin, scored, share, True, unbounded)
-            holds = recorded <= wider._mean_square(wider._error_limits)
-            if (holds and not wider.contradiction(known)) or share < 1e-6:
+            if not wider.contradiction(known, model) or share < 1e-6:
                 return wider
             margin, share = margin * _GROWTH, share * _REST
 
-    def contradiction(self, known: Known) -> str | None:
-        """Say which of the `known` samples contradict the assumption, if any do."""
+    def contradiction(self, known: Known, model: Transformer | None) -> str | None:
+        """Say what contradicts the assumption, if the `known` samples or a model's record do."""
         for name, data in known.items():
             if data is not None and (outside := self._describe_outside(data)):
                 return f"In the {name}, {outside}"
+        return None if model is None else self._describe_record(model)
+
+    def _describe_record(self, model: Transformer) -> str | None:
+        """Say so if a model recorded a mean error above the largest that the assumption allows.
+
+        That is all that a saved model knows of its samples. It says nothing of clipped predictions.
+        """
+        training, clipped = model.provenance.training, model.linear and self.model is None
+        if training is None or clipped:
+            return None
+        for quantized, error in ((True, training.train_mse), (False, training.base_train_mse)):
+            largest = self.largest_model_error(model, quantized)
+            if error and error > largest * (1 + 10 * _SLACK):
+                return (
+                    f"In training, the {'' if quantized else 'base '}model's mean squared error "
+                    f"was {error:.4g}, but none is above {largest:.4g} if {self.condition(False)}"
+                )
         return None
 
     def _describe_outside(self, data: Dataset) -> str | None:
@@ -378,7 +396,7 @@ class Hypotheses:
     def refutation(self) -> str | None:
         """Why the targets' range cannot be right, if the samples show that."""
         samples = {"hold-out set": self.holdout, "training data": self.data}
-        if not (outside := self.targets.contradiction(samples)):
+        if not (outside := self.targets.contradiction(samples, self.model)):
             return None
         return (
             f"{outside}, so that range bounds no error. Certify with a target_range= that holds "
@@ -463,6 +481,12 @@ class Hypotheses:
                 f"assume that {self.targets.condition(False)}. One rare sample beyond that can "
                 "make the error larger than any bound; quantiles are not affected. If you know the "
                 "range, certify with target_range=."
+            )
+        if not (self.targets.guessed or self.dependent_samples or setting.linear is None):
+            caveats.append(
+                "A linear path can leave the targets' range, and predict does not clip it. The "
+                "bounds on the mean squared error hold only if you do. The measured error is that "
+                "of the unclipped predictions."
             )
         if self.assume_fixed and "unknown" in (provenance.actions, provenance.scaling):
             caveats.append(

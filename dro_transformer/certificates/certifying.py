@@ -165,7 +165,8 @@ def certify(
     if target_range is None:
         targets = TargetRange.of_model(model, samples)
     else:
-        targets = TargetRange.stated(target_range, scored_entries(setting_of(model)), samples)
+        scored = scored_entries(setting_of(model))
+        targets = TargetRange.stated(target_range, scored, samples, model)
     known = Hypotheses(
         model=model,
         data=data,

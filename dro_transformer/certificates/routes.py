@@ -272,7 +272,9 @@ class Prover:
             delta *= known.unrefuted_range().share
             largest, name = known.largest_mse[rule.quantized], "largest_mse"
         losses = known.losses(evidence.data, rule.quantity, rule.quantized)
-        terms = {f"empirical_{rule.quantity}": float(np.mean(losses)), name: largest}
+        # Where predictions are taken as clipped, the unclipped errors may exceed the largest.
+        mean = float(np.mean(np.minimum(losses, largest)))
+        terms = {f"empirical_{rule.quantity}": mean, name: largest}
         return evidence.upper_limit(losses, largest, delta), terms | evidence.terms(delta)
 
     def best_policy(self, rule: Rule) -> Proved:

@@ -77,6 +77,32 @@ def test_a_guess_holds_the_errors_of_the_base_model_too():
     assert dt.certify(problem.model([0]), holdout=data[9:]).base_mse_bound >= 1.4**2
 
 
+def test_a_guess_holds_the_base_error_that_a_saved_model_recorded():
+    x = np.random.default_rng(0).uniform(0.03, 0.045, (100, 1, 1))
+    data = dt.Dataset(x, np.full_like(x, -0.4))
+    found = dt.solve(dt.Problem(data, dt.ActionSet(V=[[[40.0]]]), 1, linear=([[0.0]], [0.0])))
+    assert dt.certify(found.model, assume_fixed=True).base_mse_bound >= 1.4**2
+
+
+def test_a_recorded_error_refutes_a_range_without_the_samples():
+    x = np.linspace(-1, 1, 51).reshape(-1, 1, 1)
+    data, zero = dt.Dataset(x, x), dt.ActionSet(V=[[[0.0]]])
+    with pytest.raises(dt.InputError, match=r"error was 0.3467, but none is above 0.01"):
+        dt.certify(dt.solve(dt.Problem(data, zero, 1)).model, target_range=(-0.1, 0.1))
+    steep = dt.solve(dt.Problem(data, zero, 1, linear=([[1e6]], [0.0]))).model
+    assert dt.certify(steep, assume_fixed=True).mse_bound == math.inf  # past the widest guess
+
+
+def test_a_bound_on_clipped_predictions_warns_that_predict_does_not_clip():
+    x = np.linspace(-1, 1, 500).reshape(-1, 1, 1)
+    problem = dt.Problem(dt.Dataset(x, x), dt.ActionSet(V=[[[0.0]]]), 1, linear=([[1.0]], [0.0]))
+    x = np.append(np.random.default_rng(0).uniform(-1, 1, 499), 1e3).reshape(-1, 1, 1)
+    held = dt.Dataset(x, x.clip(-1, 1))
+    certificate = dt.certify(problem.model([0]), holdout=held, target_range=(-1, 1))
+    assert certificate.mse_limit < certificate.mse_bound < 0.1 < certificate.measured_mse
+    assert any("predict does not clip" in caveat for caveat in certificate.caveats)
+
+
 def test_a_ball_that_moves_nothing_withholds_its_route():
     data, options = draw(9, 0), {"movable": [False], "linear": True}
     problem = dt.Problem(
