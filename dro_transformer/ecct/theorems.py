@@ -100,7 +100,8 @@ def generalization_bound(theorem: int = 3, **settings: Unpack[BoundSettings]) ->
     """Evaluate a theorem exactly as printed, in logarithms.
 
     The theorems cover only the analysed decoder, in a class whose norms are fixed before the data
-    are seen. They are usually vacuous; `certify` gives a bound that is not.
+    are seen. They are usually vacuous. They have no margin, so a small value is no guarantee: a
+    decoder with small logits can violate it. `certify` gives a bound that holds.
 
     Parameters
     ----------
