@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 
 from dro_transformer._support import (
     WORK_LIMIT,
-    Array,
     Budget,
     Floats,
     InputError,
@@ -274,7 +273,8 @@ def worst_cases(
             r if r.status == "optimal" else replace(r, status="interrupted") for r in results
         ]
         raise AttackInterrupted(stopped)
-    if (widest := max(results, key=lambda result: result.gap)).status == "work_limit":
+    if cut_short := [result for result in results if result.status == "work_limit"]:
+        widest = max(cut_short, key=lambda result: result.gap)
         warn(
             "The attack stopped at the default amount of work, with the worst case at radius "
             f"{widest.ball.radius:g} between {widest.lower:.6g} and {widest.upper:.6g}. Give a "
@@ -299,12 +299,9 @@ def dual_upper_bounds(
     """
     network, multipliers = network_of(model, quantized), np.asarray(gammas, np.float64)
     setting = network.setting
+    setting.refuse_linear_path("An attack on each sample")
     centre = kind_of(ball).centred(setting.to_box(data, clip=False), setting)
-    first: Array
-    copy_of: Array
     first, copy_of = distinct_rows(np.stack([centre.x, centre.y], axis=1))
-    if kind_of(ball).listed and setting.linear is not None:  # its distances are of raw samples
-        first = copy_of = np.arange(len(data))
     distinct = Dataset(data.x[first], data.y[first], np.bincount(copy_of, data.weights))
     attack = support_around(distinct, setting, ball).attack(network)
     work = WORK_LIMIT / (10 if quantized else 100) if budget.time_limit is None else math.inf

@@ -152,7 +152,7 @@ class Attack(ABC):
     """An adversary's bounds on one model's worst-case risk, for any transport budget `max_cost`.
 
     The lower bound comes from `envelopes`, the moves found so far. Each subclass states its own
-    upper bounds, `upper` and `dual`, which must be proved at every moment.
+    upper bounds, `upper` and for certificates `dual`, which must be proved at every moment.
     """
 
     closes = False  # whether enough work can be expected to make the bounds meet
@@ -176,18 +176,17 @@ class Attack(ABC):
         """Return a proved upper bound. It equals the plan's value once that is proved the worst."""
 
     @abstractmethod
-    def dual(self, multiplier: float) -> Floats:
-        """Return a proved upper bound on each sample's ``φ_γ``, at ``γ = multiplier``."""
-
-    @abstractmethod
     def tighten(self, max_costs: Sequence[float], budget: Budget, work: float = math.inf) -> None:
         """Narrow the gaps to ``budget.gap``, unless the budget ends or `work` is spent first."""
 
-    @abstractmethod
-    def tighten_duals(
+    def dual(self, multiplier: float) -> Floats:
+        """Return a proved upper bound on each sample's ``φ_γ``, at ``γ = multiplier``."""
+        return np.full(len(self.weights), math.inf)
+
+    def tighten_duals(  # noqa: B027
         self, multipliers: Floats, max_cost: float, budget: Budget, work: float
     ) -> None:
-        """Tighten `dual` at `multipliers`, in the order that serves `max_cost` best."""
+        """Tighten `dual` at `multipliers`, if it can be, in the best order for `max_cost`."""
 
     def gap(self, max_cost: float) -> float:
         return self.upper(max_cost) - self.plan(max_cost).value
@@ -222,11 +221,6 @@ class ExactAttack(Attack):
         return self.envelopes.dual(multiplier)
 
     def tighten(self, max_costs: Sequence[float], budget: Budget, work: float = math.inf) -> None:
-        pass
-
-    def tighten_duals(
-        self, multipliers: Floats, max_cost: float, budget: Budget, work: float
-    ) -> None:
         pass
 
     def steepest(self, budget: Budget) -> tuple[float, bool]:

@@ -134,9 +134,8 @@ def test_beyond_enumeration_a_linear_path_gets_a_true_bracket(seed, monkeypatch)
     worst, truth = dt.worst_case(model, data, ball), oracle.value(table, losses, data.weights, ball)
     assert worst.status == "bracketed"
     assert 0.97 * truth <= worst.lower <= truth + 1e-9 < worst.upper
-    multipliers = [0.0, 1.0, 5.0, 100.0]
-    bounds = dual_upper_bounds(model, data, ball, multipliers, Budget())
-    assert (bounds >= [oracle.duals(table, losses, one) for one in multipliers]).all()
+    with pytest.raises(dt.InputError, match="linear path"):
+        dual_upper_bounds(model, data, ball, [1.0], Budget())
     solution = dt.solve(problem, ball)
     monkeypatch.undo()
     assert solution.lower_bound - 1e-9 <= dt.solve(problem, ball).value <= solution.value

@@ -182,6 +182,19 @@ def test_threads_change_nothing_even_when_the_work_runs_out(monkeypatch):
     np.testing.assert_array_equal(one.law.x, three.law.x)
 
 
+def test_a_wider_bracket_of_another_ball_does_not_hide_that_the_work_ran_out(monkeypatch):
+    rng = np.random.default_rng(0)
+    data = dt.Dataset(*rng.uniform(-1, 1, (2, 3, 2, 1)))
+    actions = dt.ActionSet(W=[[[1, -1]]], A=[[[1], [-1]]], b=[[0.3, 0.2]])
+    model = dt.Problem(data, actions, 1, grid=dt.Grid(levels=65535)).model([0])
+    monkeypatch.setattr(budgets_module, "WORK_LIMIT", 0)
+    balls = [dt.WassersteinBall.from_shift(3.0), dt.WassersteinBall(1e-7)]
+    with pytest.warns(dt.DROWarning, match="default amount of work"):
+        wide, narrow = dt.worst_case_path(model, data, balls)
+    assert (wide.status, narrow.status) == ("bracketed", "work_limit")
+    assert wide.gap > narrow.gap
+
+
 def test_a_gap_or_a_time_limit_leaves_a_true_bracket():
     model, data = attention(7, samples=8)
     ball = dt.WassersteinBall(0.1)

@@ -323,29 +323,19 @@ class TriangleAttack(AscentAttack):
         setting, x = perturbations.network.setting, perturbations.centre.x
         self._inner, self._gain = inner, linear_gain(setting)
         farthest = np.maximum(x - setting.grid.low, setting.grid.high - x) * setting.movable
-        self._longest = perturbations.squared(farthest)  # each sample's longest move, squared
+        longest = float(perturbations.squared(farthest).max())  # move in the box, squared
         # A move's squared length is at most this much times its cost.
-        self._per_cost = float(self._longest.max()) ** (1 - perturbations.cost.order / 2)
-        if perturbations.unbounded:
-            self._longest = np.full(len(x), np.inf)
+        self._per_cost = longest ** (1 - perturbations.cost.order / 2)
+        self._longest = math.inf if perturbations.unbounded else longest
 
     def upper(self, max_cost: float) -> float:
         found = self.plan(max_cost).value
         if max_cost == 0:
             return found
-        moved = min(self._per_cost * max_cost, float(self._longest.max()))
+        moved = min(self._per_cost * max_cost, self._longest)
         bound = (math.sqrt(self._inner.upper(max_cost)) + self._gain * math.sqrt(moved)) ** 2
         tolerance = self.perturbations.network.setting.tolerance + 1e-11 * bound
         return found if bound - at_most(found, bound, 1e3 * tolerance) <= tolerance else bound
-
-    def dual(self, multiplier: float) -> Floats:
-        """Use ``(u + v)² ≤ (1 + a) u² + (1 + 1/a) v²``, with the best of some ``a`` by sample."""
-        bounds = []
-        for a in np.geomspace(1e-3, 1e3, 37).tolist():
-            left = multiplier - (1 + 1 / a) * self._gain**2 * self._per_cost
-            unpaid = -left / self._per_cost * self._longest if left < 0 else 0.0
-            bounds.append((1 + a) * self._inner.dual(max(left, 0.0) / (1 + a)) + unpaid)
-        return np.asarray(np.min(bounds, axis=0))
 
     def can_tighten(self, max_cost: float, gap: float) -> bool:
         own = self.gap(max_cost)
@@ -371,8 +361,3 @@ class TriangleAttack(AscentAttack):
             self._gather([known, *budget.map(jobs, cluster=True)])
             budget.spend(self._climbing - before)
             self.report(max_costs[-1], budget)
-
-    def tighten_duals(
-        self, multipliers: Floats, max_cost: float, budget: Budget, work: float
-    ) -> None:
-        self._inner.tighten_duals(np.append(multipliers, 0.0), max_cost, budget, work)
