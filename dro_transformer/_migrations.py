@@ -51,11 +51,13 @@ def upgrade_header(header: dict[str, Any]) -> None:
         header["training"]["recipe"]["method"] = "plain"
     if header["kind"] == "checkpoint" and "search" in header["sections"]:
         record = header["sections"]["search"]["record"]
-        if "orders" in record:  # 0.2.0 began each with the name of a class
-            record["orders"] = [
-                order.replace("_Whole ", "factors ").replace("_Rows ", "rows ")
-                for order in record["orders"]
-            ]
+        record.setdefault("reduced", True)
+        for name, empty in ("orders", [""] * 64), ("rows", []), ("subsets", []):  # 0.1.0 lacks them
+            record.setdefault(name, empty)
+        record["orders"] = [  # 0.2.0 began each with the name of a class
+            order.replace("_Whole ", "factors ").replace("_Rows ", "rows ")
+            for order in record["orders"]
+        ]
 
 
 def load_old_state(instance: Any, state: dict[str, Any]) -> None:

@@ -47,7 +47,7 @@ def _reduce(instance: Any) -> tuple[Any, ...]:
         return _unpickle, ("Transformer", model_to_bytes(instance))
     if isinstance(instance, Family):
         arrays: dict[str, Array] = {}
-        return _unpickle, ("Family", (describe(instance, arrays, brief=True), arrays))
+        return _unpickle, ("Family", (describe(instance, arrays), arrays))
     if hasattr(instance, "_asdict"):
         return _unpickle, (_public_name(cls), instance._asdict())
     state = {

@@ -11,7 +11,7 @@ import statistics
 import numpy as np
 
 import dro_transformer as dt
-from dro_transformer.layers import Weights, distinct_count, factors_of, family_of, weights_at
+from dro_transformer.layers import Weights, distinct_scores, factors_of, family_of, weights_at
 from dro_transformer.model import setting_of
 from experiments._harness import clocked, peak_gigabytes, start
 from experiments.benchmark_search import baseline_seconds, isolated
@@ -85,6 +85,20 @@ def fit(problem, optimum, test, levels, seed, tiny):
     return row
 
 
+def distinct_actions(lattice, levels):
+    """Count a ReLU lattice's actions that differ unit by unit, in exact arithmetic, on [-1, 1]."""
+    dim, hidden = lattice[0].W.shape
+    columns, inputs, x = (
+        np.array(list(itertools.product(range(1 - count, count, 2), repeat=size)))
+        for count, size in ((levels, dim), (levels, dim + 1), (25, dim))
+    )
+    units = np.maximum(inputs[:, :-1] @ x.T + 24 * inputs[:, -1:], 0)
+    maps = (columns[:, None, :, None] * units[:, None]).reshape(len(columns) * len(units), -1)
+    singles, zero = len(np.unique(maps, axis=0)), levels % 2  # a V of 0 ignores the scores
+    mixers = len(distinct_scores(family_of(lattice))) * (levels ** (dim * dim) - zero) + zero
+    return math.comb(singles + hidden - 1, hidden) * mixers
+
+
 def measure(name, noise, levels, layers, seed, tiny):
     problem, test = make_problem(name, noise, levels, layers, seed, tiny)
     lattice = problem.actions[0]
@@ -93,7 +107,7 @@ def measure(name, noise, levels, layers, seed, tiny):
     peak = peak_gigabytes()
     sampled = dt.ActionSet.sample(1000, lattice.dim, rng=seed, key_dim=1)
     each, each_cpu = baseline_seconds(problem.replace(actions=sampled), 100 if tiny else 10_000)
-    distinct = distinct_count(family_of(lattice), setting_of(problem).layer) ** layers
+    distinct = distinct_actions(lattice, levels=2 if tiny else levels) ** layers
     return {
         "policies": problem.policy_count,
         "distinct_at_most": distinct,

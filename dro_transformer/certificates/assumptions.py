@@ -226,8 +226,8 @@ def empirical_search(model: Transformer) -> Training | None:
 
 def check_empirical(model: Transformer, other: Transformer) -> None:
     """Refuse `other` unless a search at radius 0 chose it, in the problem that `model` is from."""
-    # A file of format 1 has its sampled sets written out, so that form is compared if need be.
-    same = (_problem_of(other, brief) == _problem_of(model, brief) for brief in (True, False))
+    # Listing a sampled set is slow, and needed only if the other model holds it as a list.
+    same = (_problem_of(other, listed) == _problem_of(model, listed) for listed in (False, True))
     first, second = (trained_on(each.provenance).exact for each in (model, other))
     differ = first is not None and second is not None and set(first) != set(second)
     training = other.provenance.training
@@ -238,13 +238,13 @@ def check_empirical(model: Transformer, other: Transformer) -> None:
         )
 
 
-def _problem_of(model: Transformer, brief: bool) -> tuple[object, ...]:
+def _problem_of(model: Transformer, listed: bool) -> tuple[object, ...]:
     """Return what identifies a model's problem: its samples, its setting and its action sets."""
     provenance = model.provenance
     arrays: dict[str, Array] = {"samples": np.sort(trained_on(provenance).samples)}
     header = (
         describe_setting(setting_of(model)),
-        describe_action_sets(provenance.action_sets, arrays, brief),
+        describe_action_sets(provenance.action_sets, arrays, listed),
     )
     contents = [(array.shape, array.tobytes()) for array in arrays.values()]
     return to_json(header), provenance.equal_weights, contents

@@ -21,12 +21,22 @@ from dro_transformer.layers.factors import (
     distinct_scores,
     factors_of,
     hidden_units,
+    merging_margin,
     multiset_count,
     multisets,
+    near_border,
     neighbours,
     place_values,
 )
-from dro_transformer.layers.families import Family, Lattice, Listed, describe, restore, stacked
+from dro_transformer.layers.families import (
+    Family,
+    Lattice,
+    Listed,
+    describe,
+    restore,
+    stacked,
+    written_out,
+)
 from dro_transformer.layers.grid import (
     MAX_LEVELS,
     MAX_MAGNITUDE,
@@ -35,6 +45,7 @@ from dro_transformer.layers.grid import (
     clip_to,
     from_levels,
     in_steps,
+    level_range,
     to_levels,
     torch_level,
     with_dim,

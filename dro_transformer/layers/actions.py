@@ -135,8 +135,6 @@ class ActionSet(Choice):
 
         The set has a `covering_radius`, and is never written out. Its size is `levels` to the
         power of the number of entries: 9 at ``dim=1`` and 32 at ``dim=2``, with the default widths.
-        The search skips actions that repeat others only if `scale`, or its square, is a fraction
-        with a denominator of at most 1,000.
 
         Returns
         -------

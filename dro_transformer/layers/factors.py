@@ -1,7 +1,9 @@
 """The distinct actions of lattices and products, found from their factors.
 
 Every action left out computes the same as one with a lower index that is kept. So the first optimal
-policy is made of kept actions.
+policy is made of kept actions. For a lattice "the same" holds in exact arithmetic only: within
+`merging_margin` of a border between levels, two such actions may round differently. The search
+checks that no output that matters lies there.
 
 A lattice's feed-forward part is a multiset of hidden units. An action's index has the digits of
 ``W``, row by row, then those of ``A``, then those of ``b``. So among the orders of its units, the
@@ -11,13 +13,12 @@ unit that computes the same in a slot lowers the index too.
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Ints, distinct_rows
+from dro_transformer._support import Array, Bools, Floats, Ints, distinct_rows
 from dro_transformer.layers.families import (
     Family,
     Joined,
@@ -27,12 +28,13 @@ from dro_transformer.layers.families import (
     Sampled,
     entry_count,
 )
-from dro_transformer.layers.layer import Layer, score_matrices
+from dro_transformer.layers.grid import TIE_NUDGE, from_levels
+from dro_transformer.layers.layer import Layer, round_off, score_matrices
 
 MAX_UNITS = 2**16
 _MAX_KEYS = 2**23  # numbers that name the functions of a list
 _MAX_LISTED = 2**19  # choices of one factor
-_MAX_SENSITIVITY = 2.0**20  # times a rounding error of float64, this stays below the nudge for ties
+_MAX_ROUND_OFF = 2.0**-26  # grid steps: far below the margins of the float32 kernels
 
 
 class Places(NamedTuple):
@@ -95,12 +97,21 @@ class HiddenUnits:
         return np.asarray(self._digits @ np.column_stack([places.A, places.b]).T)
 
     def count(self) -> int:
-        """Bound from above the number of multisets of distinct maps ``w σ(a·x + b)``."""
-        (dim, hidden), levels = place_values(self.lattice).W.shape, self.lattice.levels
-        if (keys := self._keys(dim)) is not None:
-            return multiset_count(len(first_of_each(keys)), hidden)
-        alive = int(np.count_nonzero(~self._dead(self._integer_weights(self._digits))))
-        return multiset_count(alive * (levels**dim - levels % 2) + 1, hidden)
+        """Bound from above the number of feed-forward maps that differ in float64.
+
+        Units that vanish add nothing, and the first two terms of a sum commute. No other symmetry
+        holds bit for bit.
+        """
+        lattice, (dim, hidden, _) = self.lattice, self.lattice.widths
+        units = lattice.entries(digit_rows(lattice.levels, dim + 1))
+        alive = units.any(axis=1)
+        if self.layer.activation == "relu":  # summed as the layer does, at the best corner
+            grid = self.layer.grid
+            top = np.maximum(grid.high, from_levels(grid, grid.levels - 1))
+            terms = np.maximum(units[:, :-1] * grid.low, units[:, :-1] * top)
+            alive = sum(terms.T, units[:, -1]) > 0
+        singles = int(alive.sum()) * (lattice.levels**dim - lattice.levels % 2) + 1
+        return int(multiset_count(singles, min(hidden, 2)) * singles ** max(hidden - 2, 0))
 
     def feed_forward(self, outputs: Bools | None = None) -> Ints | None:
         """Return the least action index of each distinct feed-forward map, or None if too many.
@@ -218,8 +229,11 @@ def hidden_units(family: Family, layer: Layer) -> HiddenUnits | None:
     return HiddenUnits(family, layer) if _can_merge_actions(family, layer) else None
 
 
-def distinct_scores(family: Family) -> Ints | None:
-    """Return the first action with each ``QᵀK`` and position bias, or None if they are too many."""
+def distinct_scores(family: Family, *, bitwise: bool = False) -> Ints | None:
+    """Return the first action with each ``QᵀK`` and position bias, or None if they are too many.
+
+    A lattice's are compared in exact arithmetic, unless `bitwise`.
+    """
     if not isinstance(family, Lattice):
         if family.size > _MAX_LISTED:
             return None
@@ -231,16 +245,19 @@ def distinct_scores(family: Family) -> Ints | None:
     if family.levels ** (2 * places.Q.size) > _MAX_LISTED:
         return None
     digits = digit_rows(family.levels, places.Q.size)
-    whole = (2 * digits - (family.levels - 1)).reshape(-1, *places.Q.shape)
-    products = whole.mT[:, None] @ whole
-    query, key = np.divmod(first_of_each(products.reshape(len(whole) ** 2, -1)), len(whole))
+    entries = family.entries(digits) if bitwise else 2 * digits - (family.levels - 1)
+    each = entries.reshape(-1, *places.Q.shape)
+    pairs = family.take(np.zeros(1, np.int64))._replace(Q=each[:, None], K=each)
+    products = score_matrices(pairs).reshape(len(each) ** 2, -1)
+    query, key = np.divmod(first_of_each(products), len(each))
     return np.asarray(digits[query] @ places.Q.ravel() + digits[key] @ places.K.ravel())
 
 
 def distinct_count(family: Family, layer: Layer) -> int:
     """Bound from above the number of distinct maps that a family's actions make on the box.
 
-    Actions count as one only if they agree unit by unit, so that their intervals agree as well.
+    Actions count as one only if they agree unit by unit and bit for bit, so that their levels agree
+    even at rounding ties.
     """
     if isinstance(family, Joined):
         return sum(distinct_count(member, layer) for member in family.members)
@@ -249,7 +266,7 @@ def distinct_count(family: Family, layer: Layer) -> int:
     first, second, third = family.members if isinstance(family, Product) else [family] * 3
     units = hidden_units(first, layer)
     listed = _distinct_feed(first, layer, None) if units is None else None
-    scores, values = distinct_scores(second), _distinct_values(third, None)
+    scores, values = distinct_scores(second, bitwise=True), _distinct_values(third, None)
     feed = units.count() if units else 0 if listed is None else len(listed)
     if not feed or scores is None or values is None:
         return family.size
@@ -271,37 +288,45 @@ def neighbours(family: Family, index: int, count: int, rng: np.random.Generator)
     return np.asarray(digits @ places)
 
 
+def merging_margin(family: Family, layer: Layer) -> float:
+    """Bound, in grid steps, how far apart the outputs of actions that count as one can be.
+
+    Only a lattice's differ at all. The factor covers the rounding of its weights.
+    """
+    return 1.5 * _largest_round_off(family, layer) if _has_lattice(family) else 0.0
+
+
+def near_border(layer: Layer, feed: Floats, mixed: Floats, margin: float) -> bool:
+    """Tell whether any sum of a row of `feed` and one of `mixed` is within `margin` of a border.
+
+    Rows are the two terms of an output, with one column for each coordinate. Sorting one side
+    spares adding up all pairs. Borders outside the box count too.
+    """
+    grid = layer.grid
+    borders = np.sort(((grid.low - feed) / grid.step - 0.5 - TIE_NUDGE) % 1, axis=0)
+    for own, terms in zip(borders.T, (mixed / grid.step % 1).T, strict=True):
+        around = np.concatenate([own[-1:] - 1, own, own[:1] + 1, [np.inf]])
+        if (around[np.searchsorted(around, terms - margin)] <= terms + margin).any():
+            return True
+    return False
+
+
 def _can_merge_actions(family: Family, layer: Layer) -> bool:
-    """Tell whether actions that are equal in exact arithmetic may count as one.
-
-    That needs a lattice or a product, whose round-off stays below the nudge for ties.
-    """
-    if not (
-        isinstance(family, Lattice | Product) and layer.separable and _has_simple_scales(family)
-    ):
-        return False
-    (dim, hidden, key_dim), grid, weight = family.widths, layer.grid, _largest_weight(family)
-    norm = float(np.broadcast_to(np.maximum(abs(grid.low), abs(grid.high)), dim).sum())
-    score = layer.beta * key_dim * (weight * norm) * (weight * norm)
-    output = hidden * weight**2 * (norm + 1) + family.heads * weight * norm * (1 + score) + norm
-    return bool(output <= _MAX_SENSITIVITY * grid.step.min())
+    """Tell whether a set is a lattice or a product, whose round-off is small beside a step."""
+    structured = isinstance(family, Lattice | Product) and layer.separable
+    return structured and _largest_round_off(family, layer) <= _MAX_ROUND_OFF
 
 
-def _has_simple_scales(family: Family) -> bool:
-    """Tell whether each lattice's scale is a simple fraction, or the square root of one.
-
-    Actions that are equal in exact arithmetic can differ in the last bit, and so in the level of an
-    output that lies on a border. The tie nudge keeps round weights off the borders, but a scale
-    with many digits could be chosen to hit one.
-    """
+def _has_lattice(family: Family) -> bool:
     if isinstance(family, Product):
-        return all(map(_has_simple_scales, family.members))
-    if not isinstance(family, Lattice):
-        return True  # its actions count as one only if they are equal bit for bit
-    return any(
-        math.isclose(Fraction(value).limit_denominator(1000), value, rel_tol=1e-15)
-        for value in (family.scale, family.scale**2)
-    )
+        return any(isinstance(member, Lattice) for member in family.members)
+    return isinstance(family, Lattice)
+
+
+def _largest_round_off(family: Family, layer: Layer) -> float:
+    """Bound the `round_off` of every action in a set."""
+    largest, one = _largest_weight(family), family.take(np.zeros(1, np.int64))
+    return round_off(layer, one.map(lambda weight: np.full_like(weight, largest)))
 
 
 def _distinct_feed(family: Family, layer: Layer, outputs: Bools | None) -> Ints | None:

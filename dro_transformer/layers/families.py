@@ -244,18 +244,19 @@ def join(families: Sequence[Family]) -> Joined:
     return Joined(tuple(m for f in families for m in (f.members if isinstance(f, Joined) else [f])))
 
 
-def describe(family: Family, arrays: dict[str, Array], brief: bool = False) -> dict[str, Any]:
-    """Return a family as JSON, adding to `arrays` those that it names.
+def written_out(family: Family) -> Family:
+    """Return the same set with its sampled parts as lists, to compare sets by their numbers."""
+    if isinstance(family, Product | Joined):
+        return replace(family, members=tuple(map(written_out, family.members)))
+    return Listed(family.take(np.arange(family.size))) if isinstance(family, Sampled) else family
 
-    A sampled set is written out, as format 1 has it, unless `brief`.
-    """
+
+def describe(family: Family, arrays: dict[str, Array]) -> dict[str, Any]:
+    """Return a family as JSON, adding to `arrays` those that it names."""
     heads = {"heads": family.heads} if family.heads > 1 else {}
     if isinstance(family, Sampled):
-        if brief:
-            sizes = {"widths": family.widths, "size": family.size, "scale": family.scale}
-            state = [hex(word) for word in family.state]
-            return {"family": "sampled", **sizes, **heads, "state": state}
-        family = Listed(family.take(np.arange(family.size)))
+        sizes = {"widths": family.widths, "size": family.size, "scale": family.scale}
+        return {"family": "sampled", **sizes, **heads, "state": list(map(hex, family.state))}
     if isinstance(family, Listed):
         key = f"actions{len(arrays)}"
         arrays.update({f"{key}_{name}": w for name, w in family.weights._asdict().items()})
@@ -264,7 +265,7 @@ def describe(family: Family, arrays: dict[str, Array], brief: bool = False) -> d
     if isinstance(family, Lattice):
         sizes = {"widths": family.widths, "levels": family.levels, "scale": family.scale}
         return {"family": "lattice", **sizes, **heads}
-    members = [describe(member, arrays, brief) for member in family.members]
+    members = [describe(member, arrays) for member in family.members]
     return {"family": "product" if isinstance(family, Product) else "joined", "members": members}
 
 

@@ -15,7 +15,7 @@ def least_transport(cost: Floats, supply: Ints, demand: Ints) -> float:
     """Return the least cost of meeting whole-number demands, by successive shortest paths."""
     rows, columns = cost.shape
     flow, unmet = np.zeros((rows, columns), np.int64), demand.copy()
-    row_price, column_price = np.zeros(rows), np.zeros(columns)
+    row_dual, column_dual = np.zeros(rows), np.zeros(columns)
     row_distance, distance = np.empty(rows), np.empty(columns)
     from_column, from_row = np.empty(rows, np.int64), np.empty(columns, np.int64)
     settled = np.empty(columns, np.bool_)
@@ -24,24 +24,24 @@ def least_transport(cost: Floats, supply: Ints, demand: Ints) -> float:
         while left > 0:
             # Dijkstra's method on reduced costs, up to the nearest column with unmet demand.
             row_distance[:], distance[:], settled[:] = np.inf, np.inf, False
-            end, reach = -1, 0.0
+            end, nearest = -1, 0.0
             while end < 0 or unmet[end] == 0:
                 for i in range(rows):
                     if row_distance[i] == np.inf and (i == source if end < 0 else flow[i, end] > 0):
-                        row_distance[i], from_column[i] = reach, end
+                        row_distance[i], from_column[i] = nearest, end
                         for j in range(columns):
-                            through = reach + cost[i, j] - row_price[i] - column_price[j]
+                            through = nearest + cost[i, j] - row_dual[i] - column_dual[j]
                             if not settled[j] and through < distance[j]:
                                 distance[j], from_row[j] = through, i
-                reach = np.inf
+                nearest = np.inf
                 for j in range(columns):
-                    if not settled[j] and distance[j] < reach:
-                        end, reach = j, distance[j]
+                    if not settled[j] and distance[j] < nearest:
+                        end, nearest = j, distance[j]
                 settled[end] = True
             for i in range(rows):
-                row_price[i] += max(reach - row_distance[i], 0.0)
+                row_dual[i] += max(nearest - row_distance[i], 0.0)
             for j in range(columns):
-                column_price[j] -= max(reach - distance[j], 0.0)
+                column_dual[j] -= max(nearest - distance[j], 0.0)
             amount, i = min(left, unmet[end]), from_row[end]
             while i != source:
                 amount, i = min(amount, flow[i, from_column[i]]), from_row[from_column[i]]

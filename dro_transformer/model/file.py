@@ -37,6 +37,7 @@ from dro_transformer.layers import (
     family_of,
     restore,
     weight_shapes,
+    written_out,
 )
 from dro_transformer.model.setting import Setting, token_dim
 
@@ -182,14 +183,16 @@ def describe_setting(setting: Setting) -> dict[str, Any]:
 
 
 def describe_action_sets(
-    sets: tuple[ActionSet, ...], arrays: dict[str, Array], brief: bool = False
+    sets: tuple[ActionSet, ...], arrays: dict[str, Array], listed: bool = False
 ) -> dict[str, Any]:
-    """Return one set per layer as JSON, adding to `arrays`. A set that layers share stands once."""
+    """Return one set per layer as JSON, adding to `arrays`. A set that layers share stands once.
+
+    If `listed`, a sampled set gives the same record as the list of its actions.
+    """
     distinct = list(dict.fromkeys(sets))
+    families = {s: written_out(family_of(s)) if listed else family_of(s) for s in distinct}
     return {
-        "sets": [
-            {"origin": origin_of(s), **describe(family_of(s), arrays, brief)} for s in distinct
-        ],
+        "sets": [{"origin": origin_of(s), **describe(families[s], arrays)} for s in distinct],
         "set_of_layer": [distinct.index(actions) for actions in sets],
     }
 
@@ -212,7 +215,7 @@ def write_model(
         "setting": describe_setting(setting),
         "input_names": setting.input_names,
         "target_names": setting.target_names,
-        **describe_action_sets(provenance.action_sets, arrays, brief=True),
+        **describe_action_sets(provenance.action_sets, arrays),
         "policy": provenance.policy,
         "origins": {name: getattr(provenance, name) for name in ("actions", "scaling", "radius")},
         "samples": provenance.samples,

@@ -142,7 +142,10 @@ class Transformer(HasSetting):
     def to_torch(self, *, quantized: bool = True) -> "torch.nn.Module":
         """Return an ordinary float64 module with the outputs of `predict`.
 
-        Only the base model, ``quantized=False``, has useful gradients.
+        It sums in torch's order. So where a value lies within round-off of a border between two
+        levels, it may round to the other one, and differently for another order of the tokens.
+        Bounds are proved for `predict`. Only the base model, ``quantized=False``, has useful
+        gradients.
 
         Returns
         -------

@@ -33,7 +33,7 @@ _GPU_SCORES_AT_ONCE = 2**23
 class Backend:
     """The operations that the search spends its time in. The other back ends override them."""
 
-    can_screen = False
+    compiled = False  # if so it can screen, and its bounds allow for float32's round-off
     shares_moves = True
 
     def __init__(self, objective: Objective):

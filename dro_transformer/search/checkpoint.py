@@ -33,7 +33,7 @@ class Checkpoint:
 
     def __init__(self, path: PathLike, problem: Problem, *objective: Any):
         arrays: dict[str, Array] = {}
-        sets = describe_action_sets(problem.actions, arrays)
+        sets = describe_action_sets(problem.actions, arrays, listed=True)
         setting = describe_setting(setting_of(problem))
         law = stored(empirical_law(problem), problem.grid)
         self._path = Path(path)

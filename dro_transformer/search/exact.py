@@ -5,13 +5,13 @@ lowers the value, and to what raises the lower bound: sweeps under a low ceiling
 more, and searches on a few samples. The less likely the full sweep is to finish, the more they get.
 """
 
-import itertools
 import math
 import sys
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ from dro_transformer.search.jobs import (
 from dro_transformer.search.local_search import improve, initial_incumbent
 from dro_transformer.search.objective import Incumbent
 from dro_transformer.search.tree import LARGE, SMALL, Block, Tree, build_tree
-from dro_transformer.search.walk import Walk
+from dro_transformer.search.walk import OnBorder, Walk
 
 _WINDOW = 32  # jobs handed out ahead of their reports
 _TRIAL_WORK = 2e7  # of the full sweep, before its estimate is trusted and other work begins
@@ -67,14 +67,21 @@ def search(
     lower_bound: float = 0.0,
     above: float = -math.inf,
     checkpoint: Checkpoint | None = None,
+    reduced: bool = True,
 ) -> Outcome:
     """Minimize, over policies, the largest of the risks under `laws`.
 
     `hints` are policies to try first, and the outcome is never worse than they are. `lower_bound`
     is one already proved. With `above`, only values greater than it count, and the value is
     infinite if there is none. Ctrl-C gives the status "interrupted" instead of raising.
+
+    A `reduced` search skips a lattice's repeated actions. It starts again with them all if
+    round-off could tell them apart.
     """
-    tree, early = build_tree(problem, laws, budget), None
+    if checkpoint is not None and (section := checkpoint.get("search")):
+        reduced &= section[0]["reduced"]
+    again = partial(search, problem, laws, budget, above=above, checkpoint=checkpoint)
+    tree, early = build_tree(problem, laws, budget, reduced=reduced), None
     if tree.small:
         # Whether the kernels are at hand must not show in a result or in the work. So only a search
         # that runs to its one answer takes them, and it is charged the same on either back end.
@@ -96,13 +103,25 @@ def search(
     state = _Search(tree, budget, checkpoint, incumbent, lower_bound)
     state.resume(laws)
     status: Status = "interrupted"
+    on_border = False
     try:
         with catching_interrupt(), compiling_for(budget.seconds_left):
             status = state.finish()
     except OutOfTime:
         status = "work_limit" if budget.time_limit is None else "time_limit"
+    except OnBorder:
+        on_border = True
     finally:
         state.save()
+    if on_border:
+        hints = [*hints, *(policy for policy, _ in state.incumbent.candidates)]
+        outcome = again(hints=hints, lower_bound=state.lower, reduced=False)
+        if outcome.status in ("time_limit", "work_limit"):
+            warn(
+                "An output lies within round-off of a border between two levels, so the search "
+                "could not skip the lattice's repeated actions. Change beta or the box slightly."
+            )
+        return outcome
     candidates = state.incumbent.candidates or [(tried[0][0], math.inf)]
     policy, value = candidates[0 if status == "optimal" else -1]
     round_off = 1e3 * incumbent.tolerance + 1e-10 * value
@@ -289,6 +308,7 @@ class _Search:
                 "sweep": {"ceiling": self.sweep.ceiling, "done": self.sweep.done},
                 "low_sweep": low and {"ceiling": low.ceiling, "done": low.done},
                 "seed": self.local.seed,
+                "reduced": self.tree.reduced,
                 "orders": self.tree.orders,
                 "rows": self.rows.proved,
                 "subsets": self.subsets.proved,
@@ -299,7 +319,7 @@ class _Search:
     def _restore(self, record: dict[str, Any]) -> None:
         """Take up what `save` wrote. A sweep keeps its place as far as the numbering agrees."""
         # Places mean the same down to the first layer that is numbered in another way.
-        orders = zip(record.get("orders", itertools.repeat("")), self.tree.orders, strict=False)
+        orders = zip(record["orders"], self.tree.orders, strict=False)
         same = [saved == own for saved, own in orders][: self.tree.job_depth + 1]
         depth = [*same, False].index(False)
 
@@ -309,8 +329,8 @@ class _Search:
                 done[-1] -= 1
             return Sweep(self.tree, self.budget.stop_reason, float(saved["ceiling"]), tuple(done))
 
-        self.rows.restore(record.get("rows", []))
-        self.subsets.restore(record.get("subsets", []))
+        self.rows.restore(record["rows"])
+        self.subsets.restore(record["subsets"])
         policies = map(tuple, record["candidates"])
         self.incumbent = self.incumbent.offered((p, self.tree.value(p)) for p in policies)
         self.lower, self.proved = max(self.lower, float(record["lower_bound"])), record["proved"]

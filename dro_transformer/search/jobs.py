@@ -57,7 +57,8 @@ def do_job(tree: Tree, job: Job, seconds: float, halt: threading.Event | None = 
     def stop() -> bool:
         return time.monotonic() >= deadline or (halt is not None and halt.is_set())
 
-    walk = Walk(tree if job.part is None else tree.part(job.part), job.incumbent, stop)
+    tree = tree if job.part is None else tree.part(job.part)
+    walk = Walk(tree, job.incumbent, stop, proving=isinstance(job.task, Block))
     finished = False
     with suppress(OutOfTime), compiling_for(seconds):
         if isinstance(job.task, Block):
@@ -144,7 +145,7 @@ class Sweep(JobSource):
         super().__init__()
         self.ceiling, self.done, self.fraction = ceiling, done, 0.0
         self._first = math.inf  # the fraction at which this run took the pass up
-        self._walk = Walk(tree, Incumbent(0.0), stop)
+        self._walk = Walk(tree, Incumbent(0.0), stop, proving=True)
         self._blocks = self._job_blocks(tree, done)
 
     @property

@@ -37,12 +37,12 @@ FARTHEST = 1e9  # grid steps: a target beyond is bounded as if it were there, le
 class Scoring(NamedTuple):
     """The loss on levels in float32, as a multiple of `unit` that rounding cannot make too large.
 
-    `prices` is the cost of one squared level in each coordinate, and `travel` that of a change of
-    position. `targets` has one row for each sample.
+    `step_costs` is the cost of one squared level in each coordinate, and `travel` that of a change
+    of position. `targets` has one row for each sample.
     """
 
     targets: Singles
-    prices: Singles
+    step_costs: Singles
     masses: Singles
     travel: Singles
     unit: float
@@ -52,7 +52,7 @@ class Scoring(NamedTuple):
 class CompiledBackend(Backend):
     """The layers for which `Layer.has_kernels`, and the squared loss, in vector kernels."""
 
-    can_screen = True
+    compiled = True
 
     def prepare(self, weights: Weights) -> Layers:
         return pack(self.setting.layer, weights)
@@ -119,10 +119,10 @@ class CompiledBackend(Backend):
         """The targets and the loss's weights in float32, rounded so that losses can only fall."""
         setting, steps = self.setting, self.objective.steps.reshape(len(self.objective), -1)
         unit = setting.diameter**2
-        prices = setting.loss.step_costs / unit
+        step_costs = setting.loss.step_costs / unit
         travel = np.minimum(setting.metric.travel / unit, 1e6)
         # Tiny terms are dropped, since float32 does not round them to a relative error.
-        prices[prices < 1e-30], travel[travel < 1e-30] = 0.0, 0.0
+        step_costs[step_costs < 1e-30], travel[travel < 1e-30] = 0.0, 0.0
         roundings = setting.tokens + setting.dim + 8
         top = np.tile(setting.grid.levels - 1, setting.tokens)
         inside = np.clip(steps, 0, top)
@@ -133,7 +133,7 @@ class CompiledBackend(Backend):
             levels += np.trunc(offsets / quantum) * quantum
             roundings += int(4 * quantum * 2**23)
         steps = np.where(steps == inside, levels, towards_box(steps, top))
-        arrays = (steps, prices, setting.loss.masses, travel)
+        arrays = (steps, step_costs, setting.loss.masses, travel)
         singles = (np.array(array, np.float32, order="C") for array in arrays)
         return Scoring._make([*singles, unit * (1 - roundings * 2.0**-23), setting.matched])
 
@@ -242,15 +242,15 @@ class Queue(NamedTuple):
 
 
 @inner
-def _squared_gap(queue: Queue, prices: Singles, i: int, j: int, column: int) -> Lanes:
+def _squared_gap(queue: Queue, step_costs: Singles, i: int, j: int, column: int) -> Lanes:
     """Bound the squared distance from output token `i` to target token `j`, from below."""
-    dim, total = len(prices), lanes.full(0.0)
+    dim, total = len(step_costs), lanes.full(0.0)
     for c in range(dim):
         target = load(queue.y, j * dim + c, column)
         above = load(queue.low, i * dim + c, column) - target
         below = target - load(queue.high, i * dim + c, column)
         gap = lanes.maximum(lanes.maximum(above, below), 0.0)
-        total += gap * gap * prices[c]
+        total += gap * gap * step_costs[c]
     return total
 
 
@@ -262,7 +262,7 @@ def _bound_losses(queue: Queue, scoring: Scoring, count: int, offset: int) -> No
         sent = lanes.full(0.0)
         if scoring.matched:
             for i in range(len(masses)):
-                sent += _squared_gap(queue, scoring.prices, i, i, column) * masses[i]
+                sent += _squared_gap(queue, scoring.step_costs, i, i, column) * masses[i]
         else:
             # No plan is cheaper than sending each output, or each target, to its nearest partner.
             for j in range(len(masses)):
@@ -270,7 +270,9 @@ def _bound_losses(queue: Queue, scoring: Scoring, count: int, offset: int) -> No
             for i in range(len(masses)):
                 least = lanes.full(np.inf)
                 for j in range(len(masses)):
-                    cost = _squared_gap(queue, scoring.prices, i, j, column) + scoring.travel[i, j]
+                    cost = (
+                        _squared_gap(queue, scoring.step_costs, i, j, column) + scoring.travel[i, j]
+                    )
                     least = lanes.minimum(least, cost)
                     store(nearest, j, 0, lanes.minimum(load(nearest, j, 0), cost))
                 sent += least * masses[i]

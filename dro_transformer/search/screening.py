@@ -77,8 +77,8 @@ def screen(
     # Rounded up to float32, and clear of its denormal numbers.
     limit = min(threshold / scoring.unit * (1 + 2.0**-22) + 1e-35, 1e30)
     levels, sequences = table.reshape(len(table), -1).astype(np.float32), ids[:, samples].T.copy()
-    targets, prices, masses = scoring[:3]
-    loss = targets, tuple(masses), tuple(prices), tuple(range(groups))
+    targets, step_costs, masses = scoring[:3]
+    loss = targets, tuple(masses), tuple(step_costs), tuple(range(groups))
     moves = _screen(layers, last, levels, sequences, samples, weights, loss, limit, scratch, passed)
     return passed, moves
 
@@ -171,10 +171,10 @@ def _group_loss(
     last: LastLayer, column: int, scratch: _Scratch, k: int, group: int, sizes: tuple[_Sized, ...]
 ) -> Lanes:
     """Bound from below a group's losses under a vector of last actions, in the `k`-th sequence."""
-    masses, prices, groups = sizes
-    members, at = len(masses) // len(groups), len(masses) + 3 * len(prices) * group
+    masses, step_costs, groups = sizes
+    members, at = len(masses) // len(groups), len(masses) + 3 * len(step_costs) * group
     feed, V, sway, margin, top = last.feed, last.V, last.sway, last.margin, last.top
-    tilt, query, scores, dim = last.tilt, last.query, last.scores, len(prices)
+    tilt, query, scores, dim = last.tilt, last.query, last.scores, len(step_costs)
     moments, gaps, aims, rows = scratch.moments, scratch.gaps, scratch.aims, scratch.rows
     widest, deviation = lanes.full(0.0), lanes.full(0.0)  # of the scores
     for e in range(dim):
@@ -202,24 +202,24 @@ def _group_loss(
         under, over, squares = centre - radius, centre + radius, lanes.full(0.0)
         for i in range(group * members, (group + 1) * members):
             own, row = load(feed, rows[i] + c, column), i * dim + c
-            # Of the levels in reach, take the nearest to the target.
+            # Of the levels within the bounds, take the nearest to the target.
             near = lanes.maximum(own + under, aims[1, row])
             near = lanes.minimum(lanes.minimum(near, own + over), top[c])
             gap = lanes.floor(lanes.maximum(near, 0.0)) - aims[0, row]
             squares += gap * masses[i] * gap
-        loss += squares * prices[c]
+        loss += squares * step_costs[c]
     return loss
 
 
 @inlined
 def _equal_tokens_loss(
-    last: LastLayer, column: int, scratch: _Scratch, k: int, entry: int, prices: _Sized
+    last: LastLayer, column: int, scratch: _Scratch, k: int, entry: int, step_costs: _Sized
 ) -> Lanes:
     """Bound from below the losses of a sequence whose tokens are all equal, as `_group_loss` does.
 
     They share one output, whose loss is its distance to the targets' mean plus their variance.
     """
-    dim, loss, means = len(prices), lanes.full(0.0), scratch.means
+    dim, loss, means = len(step_costs), lanes.full(0.0), scratch.means
     for c in range(dim):
         centre, margin = load(last.feed, scratch.rows[0] + c, column), load(last.margin, c, column)
         for e in range(dim):
@@ -228,7 +228,7 @@ def _equal_tokens_loss(
         near = lanes.minimum(lanes.minimum(near, centre + margin), last.top[c])
         gap = lanes.absolute(lanes.floor(lanes.maximum(near, 0.0)) - means[entry, c])
         gap = lanes.maximum(gap - last.top[c] * np.float32(2.0**-23), 0.0)  # the mean's round-off
-        loss += (gap * gap + scratch.variances[entry, c]) * prices[c]
+        loss += (gap * gap + scratch.variances[entry, c]) * step_costs[c]
     return loss
 
 
@@ -252,8 +252,8 @@ def _screen(
     """
     x, moved, partial, opened = scratch.x, scratch.moved, scratch.partial, scratch.open
     moments, alive, aims, rows = scratch.moments, scratch.alive, scratch.aims, scratch.rows
-    targets, masses, prices, groups = scoring
-    tokens, dim, vectors, work = len(masses), len(prices), opened.shape[1] - 1, 0
+    targets, masses, step_costs, groups = scoring
+    tokens, dim, vectors, work = len(masses), len(step_costs), opened.shape[1] - 1, 0
     for start in range(0, len(passed), COLUMNS):
         for action in range(passed.shape[1]):
             count = min(COLUMNS, len(passed) - start)
@@ -285,9 +285,9 @@ def _screen(
                     for place in range(opened[node, 0]):
                         column = opened[node, place + 1]
                         if level:
-                            loss = _equal_tokens_loss(last, column, scratch, k, entry, prices)
+                            loss = _equal_tokens_loss(last, column, scratch, k, entry, step_costs)
                         else:
-                            loss, sizes = lanes.full(0.0), (masses, prices, groups)
+                            loss, sizes = lanes.full(0.0), (masses, step_costs, groups)
                             for group in range(len(groups)):
                                 loss += _group_loss(last, column, scratch, k, group, sizes)
                         so_far = load(partial, node, column) + loss * weights[entry]

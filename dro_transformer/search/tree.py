@@ -21,6 +21,7 @@ from dro_transformer.layers import (
     factors_of,
     family_of,
     from_levels,
+    merging_margin,
     weights_at,
 )
 from dro_transformer.measures import Law
@@ -201,6 +202,14 @@ class Tree:
             return [*map(found.get, inner), factors_of(last, setting.layer, setting.loss.scored)]
         return [found[family] for family in (*inner, last)]
 
+    @cached_property
+    def margins(self) -> list[float]:
+        """For each layer, how many steps an action's outputs may be from those it stands for."""
+        layer, merged = self.objective.setting.layer, [one is not None for one in self.factors]
+        merged[-1] |= self.tiling is not None
+        pairs = zip(map(family_of, self.sets), merged, strict=True)
+        return [merging_margin(family, layer) if own else 0.0 for family, own in pairs]
+
     def _tiling(self) -> Tiling | None:
         """Return the tiles of the last layer, where they fit and beat the other kernels."""
         if self.device is not None or len(self.sets[-1]) <= _TILED_ACTIONS:
@@ -244,7 +253,8 @@ class Tree:
     def part(self, part: Part) -> "Tree":
         """Return the tree of the same policies for a part of the objective."""
         if (tree := self._parts.get(part)) is None:
-            tree = Tree(self.objective.part(part), self.sets, self.device, self.memory_limit // 2)
+            objective, memory = self.objective.part(part), self.memory_limit // 2
+            tree = Tree(objective, self.sets, self.device, memory, self.reduced)
             self._parts = {part: tree}
         return tree
 
@@ -257,7 +267,7 @@ class Tree:
             self.memory_limit // 8, 2**29
         )
         pays = self.size >= max(2 * cells * last, _SCREEN_POLICIES)
-        applies = self.backend.can_screen and setting.matched and setting.tokens <= _SCREEN_TOKENS
+        applies = self.backend.compiled and setting.matched and setting.tokens <= _SCREEN_TOKENS
         if not (applies and fits and pays):
             return None
         from dro_transformer.layers.compiled import TABLE, tabulate

@@ -3,12 +3,23 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from operator import itemgetter
 
 import numpy as np
 
-from dro_transformer._support import Array, Bools, Budget, Floats, Ids, Ints, Levels, OutOfTime
+from dro_transformer._support import (
+    Array,
+    Bools,
+    Budget,
+    Floats,
+    Ids,
+    Ints,
+    Levels,
+    OutOfTime,
+    distinct_rows,
+)
 from dro_transformer.control import Policy, Problem, empirical_law
-from dro_transformer.layers import from_levels, weights_at
+from dro_transformer.layers import from_levels, level_range, near_border, weights_at
 from dro_transformer.model import setting_of
 from dro_transformer.search.objective import Candidate, Incumbent
 from dro_transformer.search.tree import Block, Tree, build_tree
@@ -16,12 +27,23 @@ from dro_transformer.search.tree import Block, Tree, build_tree
 _NUMPY_WORK = 30  # a cell in NumPy takes about as long as this many compiled ones
 
 
-class Walk:
-    """One thread's way through a tree. It counts `work`, and raises `OutOfTime` once `stop()`."""
+class OnBorder(Exception):
+    """An output lies so near a border between levels that a lattice's equal actions may differ."""
 
-    def __init__(self, tree: Tree, incumbent: Incumbent, stop: Callable[[], object]):
+
+class Walk:
+    """One thread's way through a tree. It counts `work`, and raises `OutOfTime` once `stop()`.
+
+    A walk that is part of a proof is `proving`. It raises `OnBorder` where an action that it tries
+    might not stand for those that the tree leaves out.
+    """
+
+    def __init__(
+        self, tree: Tree, incumbent: Incumbent, stop: Callable[[], object], *, proving: bool = False
+    ):
         self.tree, self.incumbent, self.work = tree, incumbent, 0.0
         self.stop = stop
+        self._margins = tree.margins if proving else [0.0] * len(tree.sets)
         self._seen: list[set[object]] = [set() for _ in tree.sets]
         self._seen_bytes = 0
 
@@ -35,6 +57,7 @@ class Walk:
                 if alive:
                     self.explore(lower)
             return
+        self._check_borders(block.depth, block.table, block.actions)
         if (passed := self._screened(block)) is not None:
             if not (surviving := np.asarray(passed.any(axis=(1, 2)))).any():
                 return
@@ -65,6 +88,7 @@ class Walk:
         for piece in block.pieces(self.tree.pairs_at_once(block.depth)):
             if piece.last < done[: block.depth + 1]:
                 continue
+            self._check_borders(piece.depth, piece.table, piece.actions)
             if children := self.children(piece, merge):
                 yield from self.descend(children, depth, done=done, merge=merge)
             else:
@@ -133,6 +157,8 @@ class Walk:
                 own = np.ones((len(batch), len(leaves.ids)), bool)
             elif not (own := wanted[start : start + width]).any():
                 continue
+            if not tree.backend.compiled:  # whose bounds are wide enough for equal actions
+                self._check_borders(-1, leaves.table, batch)
             prepared = tree.prepared(-1, batch)
             bounds, work = tree.backend.bound_last(
                 prepared, leaves.table, leaves.ids, own, threshold
@@ -142,13 +168,52 @@ class Walk:
 
     def evaluated(self, leaves: Block, nodes: Ints, actions: Ints) -> list[Candidate]:
         """Return the policies made of some nodes and a last action for each, with exact values."""
-        objective = self.tree.objective
+        objective, layer = self.tree.objective, self.tree.objective.setting.layer
         weights = weights_at(self.tree.sets[-1], actions).map(lambda weight: weight[:, None])
-        tokens = from_levels(objective.setting.grid, leaves.table[leaves.ids[nodes]])
-        values = objective.values(objective.setting.layer(tokens, weights))
+        tokens = from_levels(layer.grid, leaves.table[leaves.ids[nodes]])
+        if margin := self._margins[-1]:
+            low, high = level_range(layer.grid, layer.unclipped(tokens, weights), margin)
+            if (low != high).any():
+                raise OnBorder
+        values = objective.values(
+            from_levels(layer.grid, low) if margin else layer(tokens, weights)
+        )
         self.work += _NUMPY_WORK * len(nodes) * len(objective) * self.tree.cell_work
         policies = np.column_stack([self.tree.policies(leaves.prefixes[nodes]), actions]).tolist()
         return list(zip(map(tuple, policies), values.tolist(), strict=True))
+
+    def _check_borders(self, depth: int, table: Levels, places: range) -> None:
+        """Raise `OnBorder` if a lattice takes one of some sequences too near a border.
+
+        The places of the first feed-forward part hold every attention term. So only those are
+        checked, each against all feed-forward parts.
+        """
+        tree, factors, layer = (
+            self.tree,
+            self.tree.factors[depth],
+            self.tree.objective.setting.layer,
+        )
+        if not (factors and self._margins[depth]):
+            return
+        if not (places := range(places.start, min(places.stop, math.prod(factors.shape[1:])))):
+            return
+        tokens, size = from_levels(layer.grid, table), max(tree.backend.batch // len(table), 1)
+        mixers = tree.weights(depth, np.array(places))
+        mixers = mixers._replace(W=0 * mixers.W).map(lambda weight: weight[:, None])
+        batches = (mixers.map(itemgetter(slice(k, k + size))) for k in range(0, len(places), size))
+        mixed = np.concatenate([layer.unclipped(tokens, batch) for batch in batches])
+        points, feed = (
+            tokens.reshape(-1, table.shape[2]),
+            weights_at(tree.sets[depth], factors.feed),
+        )
+        mixed, (first, cells) = mixed.reshape(-1, *points.shape), distinct_rows(points)
+        self.work += len(places) * len(table) * tree.cell_work + len(first) * len(factors.feed)
+        for cell, point in enumerate(points[first]):
+            if self.stop():
+                raise OutOfTime
+            terms = layer.feed_forward(point[None], feed)[:, 0], np.vstack(mixed[:, cells == cell])
+            if near_border(layer, *terms, self._margins[depth]):
+                raise OnBorder
 
     def _screened(self, block: Block) -> Array | None:
         """Return the bits of `screen` for the policies below a block, if screening applies."""

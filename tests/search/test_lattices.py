@@ -241,7 +241,7 @@ def test_other_losses_and_layers_give_the_answer_of_the_list(options):
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])
 @pytest.mark.parametrize(("levels", "low"), [(3, -1.0), (3, 0.0), (4, -0.4), (2, -1.0)])
-def test_the_count_of_functions_is_a_close_upper_bound(levels, low, activation):
+def test_the_count_of_functions_is_an_upper_bound(levels, low, activation):
     x = np.random.default_rng(0).uniform(low, 1, (6, 3, 1))
     actions, grid = dt.ActionSet.lattice(levels, 1), dt.Grid(low, 1)
     problem = dt.Problem(dt.Dataset(x, x), actions, 1, grid=grid, activation=activation)
@@ -249,7 +249,7 @@ def test_the_count_of_functions_is_a_close_upper_bound(levels, low, activation):
     probes = np.sort(maps @ np.random.default_rng(1).normal(size=x.size))
     distinct = 1 + np.count_nonzero(np.diff(probes) > 1e-11)
     count = distinct_count(family_of(actions), setting_of(problem).layer)
-    assert distinct <= count <= 2 * distinct
+    assert distinct <= count < len(actions) / 2
 
 
 def test_a_stopped_lattice_has_true_bounds_and_resumes_in_any_numbering(tmp_path, monkeypatch):

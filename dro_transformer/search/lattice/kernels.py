@@ -32,7 +32,7 @@ class Terms(NamedTuple):
     gains: Floats
     offsets: Floats  # (samples, tokens, k)
     tops: Floats
-    prices: Floats  # (tokens, k), of one squared level
+    step_costs: Floats  # (tokens, k), of one squared level
     targets: Floats  # (samples, tokens, k)
 
 
@@ -54,7 +54,7 @@ class Scratch(NamedTuple):
     """Working memory of `search_tile`."""
 
     rows: Ints
-    numbers: Floats  # for each token and coordinate: its shift, gain, top, target and price
+    numbers: Floats  # for each token and coordinate: its shift, gain, top, target and step cost
     alive: Ints
     sums: Floats  # a row for each law, and one for the latest samples
     limits: Floats
@@ -75,7 +75,7 @@ class Front(NamedTuple):
 
 def new_scratch(terms: Terms, numbering: Numbering, laws: int) -> Scratch:
     (parts, hidden), width = numbering.places.shape, terms.feed.shape[1]
-    rows, room = terms.prices.size // parts, len(numbering.digits) * len(terms.mixing) + 1
+    rows, room = terms.step_costs.size // parts, len(numbering.digits) * len(terms.mixing) + 1
     return Scratch(
         rows=np.empty(rows, np.int64),
         numbers=np.empty((rows, 5)),
@@ -107,7 +107,7 @@ def _scan(
         for c in range(size):
             r, k = i * size + c, part * size + c
             numbers[r, 1], numbers[r, 2] = terms.gains[k], terms.tops[k]
-            numbers[r, 4] = terms.prices[i, k]
+            numbers[r, 4] = terms.step_costs[i, k]
     count = work = 0
     for v in range(len(mixing)):
         live = feed.shape[1] // WIDTH

@@ -10,7 +10,8 @@ the last layer's actions in the tree, but the indices in one tile are scattered.
 The kernel adds in another order than the layer, so at a rounding boundary their levels could
 differ. Its outputs are therefore pulled towards their targets by more than the round-off, which
 makes its losses lower bounds. The policies that it keeps are evaluated exactly. If one turns out
-worse, it may have displaced others, and the tile is searched again with none displaced.
+worse, it may have displaced others, and the tile is searched again with none displaced. Where only
+values above a given one count, all policies whose bound is not above it are evaluated too.
 """
 
 import math
@@ -143,7 +144,6 @@ class Tiling:
 
     def __init__(self, objective: Objective, form: _ByFactors | _ByRows):
         self.objective, self.form = objective, form
-        self._made: dict[bool, tuple[Floats, ...]] = {}
         (samples, tokens, dim), scored = objective.x.shape, len(form.scored)
         (parts, rows), laws = form.values.shape, len(objective.schedule.starts) - 1
         # For one node: the steps of one group and one matrix of scores, and the sizes of tables.
@@ -215,17 +215,21 @@ class Tiling:
                 table, *numbers = form.feed(setting.layer, np.array(groups), points)
                 run = partial(
                     self._run,
-                    (_padded(table), features, cells, *self._constants(known.above == -math.inf)),
+                    (_padded(table), features, cells, *self._constants),
                     (*numbers, scores, form.values),
                     part.ids,
                     known.floors or (0.0,) * len(form.values),
                 )
-                found, values, steps = run((limit, known.above, known.tolerance))
-                if np.any(offer(part, *found.T) > values * (1 + 1e-13) + known.tolerance / 2):
-                    found, _, more = run((threshold(part), known.above, math.inf))
+                steps, above = 0, known.above * (1 + 1e-13) + known.tolerance / 2
+                if above > -math.inf:
+                    found, _, steps = run((above, -math.inf, math.inf))
                     offer(part, *found.T)
+                found, values, more = run((limit, above, known.tolerance))
+                if np.any(offer(part, *found.T) > values * (1 + 1e-13) + known.tolerance / 2):
                     steps += more
-                yield work + _VECTOR_WORK * (steps + table.size / 2)
+                    found, _, more = run((threshold(part), above, math.inf))
+                    offer(part, *found.T)
+                yield work + _VECTOR_WORK * (steps + more + table.size / 2)
 
     def _features(self, tokens: Floats, scores: Ints) -> Floats:
         """Return each head's means, and a residual path's tokens, for each matrix of scores."""
@@ -236,20 +240,16 @@ class Tiling:
         own = [np.broadcast_to(tokens, heads[0].shape)] if layer.residual else []
         return np.ascontiguousarray(np.concatenate(heads + own, axis=-1))
 
-    def _constants(self, pulled: bool) -> tuple[Floats, ...]:
-        """Return the rest of `Terms`, from `mixing` on, with outputs `pulled` to their targets.
-
-        A search for the values above a given one cannot use lower bounds, so it does not pull.
-        """
-        if pulled in self._made:
-            return self._made[pulled]
+    @cached_property
+    def _constants(self) -> tuple[Floats, ...]:
+        """The rest of `Terms`, from `mixing` on, with outputs pulled towards their targets."""
         setting, form = self.objective.setting, self.form
         grid, scored = setting.grid, form.scored
         step, mixing = grid.step[scored], _by_row(form.family.take(form.values.sum(axis=0)).V)
         if setting.layer.residual:
             mixing = np.dstack([mixing, np.tile(np.eye(setting.dim), (len(mixing), 1, 1))])
         # Every boundary is half a step or more from the middle of a target's nearest level.
-        pull = min(3 * round_off(setting.layer, form.largest), 1.0) * pulled
+        pull = min(3 * round_off(setting.layer, form.largest), 1.0)
         targets, tops = self.objective.steps[..., scored], grid.levels[scored] - 1
         middles = np.rint(np.clip(targets, 0, tops)) + 0.5
         arrays = (
@@ -260,8 +260,7 @@ class Tiling:
             np.outer(setting.loss.masses, setting.loss.step_costs[scored]),
             targets,
         )
-        self._made[pulled] = tuple(np.array(array, np.float64, order="C") for array in arrays)
-        return self._made[pulled]
+        return tuple(np.array(array, np.float64, order="C") for array in arrays)
 
     def _run(
         self,
