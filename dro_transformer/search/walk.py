@@ -188,12 +188,9 @@ class Walk:
         The places of the first feed-forward part hold every attention term. So only those are
         checked, each against all feed-forward parts.
         """
-        tree, factors, layer = (
-            self.tree,
-            self.tree.factors[depth],
-            self.tree.objective.setting.layer,
-        )
-        if not (factors and self._margins[depth]):
+        tree, margin = self.tree, self._margins[depth]
+        factors, layer = tree.factors[depth], tree.objective.setting.layer
+        if not (factors and margin):
             return
         if not (places := range(places.start, min(places.stop, math.prod(factors.shape[1:])))):
             return
@@ -201,18 +198,17 @@ class Walk:
         mixers = tree.weights(depth, np.array(places))
         mixers = mixers._replace(W=0 * mixers.W).map(lambda weight: weight[:, None])
         batches = (mixers.map(itemgetter(slice(k, k + size))) for k in range(0, len(places), size))
+        points = tokens.reshape(-1, table.shape[2])
         mixed = np.concatenate([layer.unclipped(tokens, batch) for batch in batches])
-        points, feed = (
-            tokens.reshape(-1, table.shape[2]),
-            weights_at(tree.sets[depth], factors.feed),
-        )
-        mixed, (first, cells) = mixed.reshape(-1, *points.shape), distinct_rows(points)
+        mixed = mixed.reshape(-1, *points.shape)
+        feeders = weights_at(tree.sets[depth], factors.feed)
+        first, cells = distinct_rows(points)
         self.work += len(places) * len(table) * tree.cell_work + len(first) * len(factors.feed)
         for cell, point in enumerate(points[first]):
             if self.stop():
                 raise OutOfTime
-            terms = layer.feed_forward(point[None], feed)[:, 0], np.vstack(mixed[:, cells == cell])
-            if near_border(layer, *terms, self._margins[depth]):
+            feed = layer.feed_forward(point[None], feeders)[:, 0]
+            if near_border(layer, feed, mixed[:, cells == cell].reshape(-1, len(point)), margin):
                 raise OnBorder
 
     def _screened(self, block: Block) -> Array | None:
