@@ -1,10 +1,11 @@
 """Figure 3 of the ECCT paper: does the generalization gap grow with the depth T and the length L?
 
 The paper gives 2 dB, d = 32, 12,800 training words, 10 trials, and CCSDS(128,64) for T. The rest
-was fixed before any result was seen. The whole run takes about five CPU hours, and goes on where
+was fixed before any result was seen. The whole run takes about three CPU hours, and goes on where
 it was stopped.
 """
 
+import itertools
 import time
 from dataclasses import dataclass, replace
 
@@ -15,12 +16,12 @@ from dro_transformer import ecct
 from dro_transformer.ecct.recipe import draw_words
 from experiments._harness import COLOURS, kept, new_figure, start
 
-EBN0, WORDS, STEPS, SEEDS = 2.0, 12_800, 2000, 10
+EBN0, WORDS, STEPS = 2.0, 12_800, 2000
+SEEDS = {"practical": 10, "analysed": 5}
 SIZES = {"T": (1, 2, 4), "L": (72, 144, 288)}
 # A deep analysed decoder does not learn from a Xavier start, so it keeps its default method.
 METHODS = {"practical": {"method": "plain", "learning_rate": 0.005}, "analysed": {}}
-# How many seeds each series lags behind the first, so that the main question is answered first.
-LAGS = {("practical", "T"): 0, ("analysed", "T"): 2, ("practical", "L"): 4, ("analysed", "L"): 4}
+SERIES = list(itertools.product(METHODS, SIZES))
 AXES = {"T": "layers T", "L": "tokens L"}
 MEASURES = {"gap": "gap", "divided_gap": "gap / training BER"}
 
@@ -146,19 +147,20 @@ def draw(series: dict):
 
 def main() -> None:
     run = start(__file__, __doc__, finished="report the jobs that have finished, and run no more")
-    seeds, steps, words = (1, 1, 16) if run.options.tiny else (SEEDS, STEPS, WORDS)
+    tiny, first = run.options.tiny, max(SEEDS.values()) * run.options.seed
+    steps, words = (1, 16) if tiny else (STEPS, WORDS)
     jobs = [
-        Job(kind, panel, size, SEEDS * run.options.seed + seed)
-        for kind, panel in LAGS
-        for seed in range(seeds)
+        Job(kind, panel, size, first + seed)
+        for kind, panel in SERIES
+        for seed in range(1 if tiny else SEEDS[kind])
         for size in SIZES[panel]
     ]
     rows = []
-    for job in sorted(jobs, key=lambda job: job.seed + LAGS[job.kind, job.panel]):
+    for job in sorted(jobs, key=lambda job: job.seed):
         file = run.folder / f"{job.name}.json"
         if file.exists() or not run.options.finished:
             rows.append(with_gaps(kept(file, measure, job, steps, words, file.with_suffix(".npz"))))
-    series = {key: values for key in LAGS if (values := complete_seeds(rows, *key))}
+    series = {key: values for key in SERIES if (values := complete_seeds(rows, *key))}
     if not series:
         raise SystemExit(f"No seed has finished in {run.folder}.")
     run.save_figure(draw(series))
