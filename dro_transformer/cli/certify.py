@@ -32,7 +32,7 @@ from dro_transformer.cli.options import (
     radius_option,
 )
 from dro_transformer.cli.output import saving_on_interrupt
-from dro_transformer.cli.study import DataOptions, Study
+from dro_transformer.cli.study import HOLDOUT, DataOptions, Study
 from dro_transformer.control import Solution, keeping
 from dro_transformer.data import Dataset
 from dro_transformer.model import Transformer
@@ -41,10 +41,8 @@ from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import stamp
 from dro_transformer.training import solve_with, training_ball
 
-_DEFAULT_HOLDOUT = 0.25
-_SAMPLED = SearchOptions(
-    effort=0
-)  # actions that ignore the data keep the training set's routes open
+# Actions that ignore the data keep the training set's routes open.
+_SAMPLED = SearchOptions(effort=0)
 _FLAGS = ("holdout", "data", "target_range", "assume_fixed", "assume_independent", "empirical")
 
 _option = panel("Certificate")
@@ -155,7 +153,7 @@ def _with_holdout(source: DataOptions, options: ModelOptions) -> DataOptions:
         )
     if source.task or options.low or source.test or source.holdout is not None:
         return source
-    return replace(source, holdout=_DEFAULT_HOLDOUT)
+    return replace(source, holdout=HOLDOUT)
 
 
 def _trained(study: Study, budget: Budget, found: list[Solution]) -> dict[str, Any]:
@@ -176,15 +174,17 @@ def _saved(
     if given := given_options(options):
         raise InputError(f"{path} is trained already. Leave out {flag(given[0])}.")
     model = Transformer.load(path)
-    training = model.provenance.training
-    data, dense = None, training is not None and training.shift is not None  # as train read it
+    data, training = None, model.provenance.training
+    # Under a shift, windows were read densely. Its baselines may have no record of training.
+    dense = model.linear is not None if training is None else training.shift is not None
     holdout = None if source.test is None else table.read(source.test, model)
     if source.task is not None or source.holdout is not None:
         # The task or the split is made again, as train made it from the same options.
         if source.task is not None and source.samples is None:
             source = replace(source, samples=model.provenance.samples)
         search = SearchOptions() if dense else _SAMPLED
-        task = Study(source, table, options, BallOptions(), search, [0.0]).task(source.seed)
+        study = Study(source, table, options, BallOptions(), search, [0.0], trained=model)
+        task = study.task(source.seed)
         data, holdout = task.problem.data, task.test
         shared.require_shape(data, source.task or source.data, model)
         if not is_training_set(model, data):

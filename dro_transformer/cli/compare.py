@@ -29,7 +29,7 @@ from dro_transformer.cli.options import (
     radius_option,
 )
 from dro_transformer.cli.output import Destination, saving_on_interrupt
-from dro_transformer.cli.study import DataOptions, Study
+from dro_transformer.cli.study import HOLDOUT, DataOptions, Study
 from dro_transformer.report import page, tables, text
 from dro_transformer.studies import (
     TASKS,
@@ -40,8 +40,6 @@ from dro_transformer.studies import (
     compare_with,
     repeats_with,
 )
-
-_HOLDOUT = 0.25
 
 
 def compare(
@@ -71,7 +69,7 @@ def compare(
     if source.task is None and source.data is None:
         source = replace(source, task=TASKS[0])
     if source.data is not None and source.test is None and source.holdout is None:
-        source = replace(source, holdout=_HOLDOUT)
+        source = replace(source, holdout=HOLDOUT)
     study = Study(source, table, model, adversary, search, *parse_radii(radius))
     seeds = range(source.seed, source.seed + whole_number(repeats, "repeats", most=10_000))
     task = study.task(source.seed)

@@ -492,7 +492,7 @@ class SearchOptions:
         float | None,
         _search(
             "Work spent on proposing actions from the data; 0 keeps the sampled ones.",
-            show_default="1 on a file, 0 on a task, or with --lattice or --checkpoint",
+            show_default="1; 0 on most tasks, or with --lattice or --checkpoint",
         ),
     ] = None
     time_limit: TimeLimit = None

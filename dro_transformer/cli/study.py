@@ -20,9 +20,12 @@ from dro_transformer.cli.options import (
 )
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, split, without_latest
+from dro_transformer.model import Transformer
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import FITTED_TASKS, RADII, Task, make_task, unit_shift
 from dro_transformer.training import SHIFT_MARGIN, following_drift, keeps_positions
+
+HOLDOUT = 0.25  # of a file, where a command needs test data and none is given
 
 _file = partial(data_option, metavar="FILE")
 
@@ -55,7 +58,8 @@ class Study:
 
     There are two ways to train. On a file, or with --shift, the model has a linear path and is
     trained against a shift of the raw data. On the other tasks, or with an option that only it
-    has, the exact search runs in the papers' setting. No `radii` stands for the usual ones.
+    has, the exact search runs in the papers' setting. No `radii` stands for the usual ones. If a
+    model was `trained` on --data already, the file is read as it was then.
     """
 
     source: DataOptions
@@ -65,6 +69,7 @@ class Study:
     search: SearchOptions
     radii: list[float]
     auto: bool = False
+    trained: Transformer | None = None
 
     def __post_init__(self) -> None:
         source = self.source
@@ -136,7 +141,7 @@ class Study:
     def _whole(self) -> Dataset:
         """The samples of --data, read once for all seeds."""
         assert self.source.data is not None
-        return self.table.read(self.source.data, dense=self.under_shift)
+        return self.table.read(self.source.data, self.trained, dense=self.under_shift)
 
     def _built_in(self, name: str, seed: int) -> Task:
         """Return a built-in task with the given options."""

@@ -35,6 +35,7 @@ from dro_transformer.data.splitting import (
     without_latest,
 )
 from dro_transformer.data.windows import (
+    are_windows,
     cut_windows,
     drifts,
     naive_forecast,

@@ -178,6 +178,22 @@ def overlap_evidently(data: Dataset) -> bool:
     return bool(own - by_chance > max(0.3, 2 / len(data) ** 0.5))
 
 
+def are_windows(x: Floats, y: Floats) -> bool:
+    """Whether most rows are the row before them moved on by some steps, or are its targets."""
+    rows, targets = x.reshape(len(x), -1), y.reshape(len(y), -1)
+    pairs = [(rows[1:200, :-step], rows[:-1][:199, step:]) for step in range(1, rows.shape[1])]
+    if targets.shape == rows.shape:
+        pairs.append((rows[1:200], targets[:-1][:199]))
+    for later, earlier in pairs:
+        # Rows that are mostly alike, such as sparse ones, match in any order.
+        in_order, by_chance = (
+            (later == rest).all(axis=1).sum() for rest in (earlier, earlier[::-1])
+        )
+        if in_order - by_chance > max(len(later) / 2, 3):
+            return True
+    return False
+
+
 def drifts(data: Dataset) -> bool:
     """Tell whether a target leaves its earlier range for most of a series' latest quarter.
 

@@ -17,7 +17,6 @@ _CLAIMS = {
 _SAMPLES = {"holdout": "the hold-out set", "training": "the training set"}
 _SHARE = 0.9  # of the quantile that is shown
 _DIGITS = 4
-_DEPENDENT = "Windows of a series are not independent, so nothing is proved of new data."
 
 
 def certificate_summary(certificate: Certificate) -> list[str]:
@@ -40,10 +39,15 @@ def certificate_summary(certificate: Certificate) -> list[str]:
     return lines
 
 
+def estimated_interval(certificate: Certificate) -> tuple[float, float] | None:
+    """Return the interval that stands in for a bound, unless the windows count as independent."""
+    return certificate.mse_interval if certificate.dependent else None
+
+
 def certificate_cell(certificate: Certificate) -> str:
     """Write the headline for a table: the estimate's interval, or the bound on the MSE."""
-    if certificate.mse_interval:
-        return "{:.4g} to {:.4g}".format(*certificate.mse_interval)
+    if interval := estimated_interval(certificate):
+        return "{:.4g} to {:.4g}".format(*interval)
     if certificate.mse_bound >= certificate.largest_mse:
         return "none"
     return format_bound(certificate.mse_bound) + " vacuous" * _no_better_than_mean(certificate)
@@ -51,8 +55,8 @@ def certificate_cell(certificate: Certificate) -> str:
 
 def certificate_conditions(certificate: Certificate) -> list[str]:
     """Say what a `certificate_cell` assumes, or why there is none."""
-    if certificate.mse_interval:
-        return [f"{_DEPENDENT} The intervals are block-bootstrap estimates."]
+    if estimated_interval(certificate):
+        return ["The intervals are block-bootstrap estimates."]
     if certificate.dependent or certificate.condition is None:
         return [_headline(certificate)]
     return [
@@ -131,8 +135,8 @@ def _no_better_than_mean(certificate: Certificate) -> bool:
 
 def _headline(certificate: Certificate) -> str:
     """Say in one line what is known of the error on new data, with all that it assumes."""
-    if certificate.mse_interval and certificate.measured_mse is not None:
-        low, high = map(math.sqrt, certificate.mse_interval)
+    if (interval := estimated_interval(certificate)) and certificate.measured_mse is not None:
+        low, high = map(math.sqrt, interval)
         return (
             f"Its RMSE on held-out windows is {math.sqrt(certificate.measured_mse):.4g}, with a "
             f"{100 * (1 - certificate.delta):.10g}% block-bootstrap interval of {low:.4g} to "

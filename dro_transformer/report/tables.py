@@ -11,6 +11,7 @@ from dro_transformer.report.certificate import (
     certificate_cell,
     certificate_conditions,
     certificate_summary,
+    estimated_interval,
 )
 from dro_transformer.report.text import (
     bracket,
@@ -178,7 +179,7 @@ def error_table(comparison: Comparison) -> TextTable:
     ]
     level = f"{100 * (1 - first.certificate.delta):.10g}%"
     claim = f"true MSE is at most\n({level} confidence)"
-    if first.certificate.mse_interval:
+    if estimated_interval(first.certificate):
         claim = f"MSE, estimated\n({level} interval)"
     columns = ["model", *(f"{name}\nRMSE" for name in first.scores.rmse), f"{measured}\nMSE", claim]
     title = f"Unclipped errors in the data's units{rmse_remark(first.scores, shown)}"

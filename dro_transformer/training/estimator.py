@@ -26,7 +26,7 @@ from dro_transformer._support import (
     whole_number,
 )
 from dro_transformer.control import Problem, Solution
-from dro_transformer.data import Dataset, Scaling, split
+from dro_transformer.data import Dataset, Scaling, are_windows, split
 from dro_transformer.layers import ActionSet
 from dro_transformer.model import setting_of, token_dim
 from dro_transformer.robust import WassersteinBall, WorstCase, is_quadratic, worst_case
@@ -274,7 +274,7 @@ class DPTransformerRegressor(RegressorMixin, BaseEstimator):  # type: ignore[mis
         x = _as_sequences(inputs, tokens, "X")
         y = _as_sequences(targets, 1 if targets.shape[1:] in ((), (1,)) else tokens, "y")
         names = getattr(self, "feature_names_in_", None) if tokens == 1 else None
-        windows = len(x) == len(y) and _are_windows(x[shares > 0], y[shares > 0])
+        windows = len(x) == len(y) and are_windows(x[shares > 0], y[shares > 0])
         return Dataset(x, y, shares, input_names=names, windows=windows)[shares > 0]
 
     def _set_aside(self, data: Dataset, rng: np.random.Generator) -> tuple[Dataset, Dataset | None]:
@@ -376,19 +376,3 @@ def _as_sequences(values: Array, tokens: int, name: str) -> Array:
 def _differs(value: Any, default: Any) -> bool:
     """Whether a parameter, which may be an array, is not at its default."""
     return value is not None if default is None else bool(value != default)
-
-
-def _are_windows(x: Floats, y: Floats) -> bool:
-    """Whether most rows are the row before them moved on by some steps, or are its targets."""
-    rows, targets = x.reshape(len(x), -1), y.reshape(len(y), -1)
-    pairs = [(rows[1:200, :-step], rows[:-1][:199, step:]) for step in range(1, rows.shape[1])]
-    if targets.shape == rows.shape:
-        pairs.append((rows[1:200], targets[:-1][:199]))
-    for later, earlier in pairs:
-        # Rows that are mostly alike, such as sparse ones, match in any order.
-        in_order, by_chance = (
-            (later == rest).all(axis=1).sum() for rest in (earlier, earlier[::-1])
-        )
-        if in_order - by_chance > max(len(later) / 2, 3):
-            return True
-    return False

@@ -61,6 +61,22 @@ def test_a_series_gets_no_linear_path_that_an_option_rules_out(run, option):
     run(f"train --data load.csv --window 3 {option} --dry-run")
 
 
+def test_windows_that_are_vouched_for_get_their_bound(run):
+    series = f"--data load.csv --window 2 {QUICK}"
+    assert "block-bootstrap" in run(f"compare {series} --shift 2 --verbose")
+    text = " ".join(run(f"compare {series} --shift 2 --verbose --assume-independent").split())
+    assert "An MSE bound holds if" in text
+    assert "block-bootstrap" not in text
+
+
+def test_certify_splits_a_series_as_compare_did(run):
+    rows = rows_of(run(f"compare --data load.csv --window 2 {QUICK} --shift 2 --out out --json"))
+    for name in ("least squares", "last value"):
+        file = f"out/baseline-{name.replace(' ', '-')}.npz"
+        record = run(f"certify {file} --data load.csv --holdout 0.25 --json")
+        assert record["measured_mse"] == pytest.approx(rows[name]["test_rmse"][0] ** 2)
+
+
 def test_no_shift_of_the_stated_size_beats_a_row_s_worst_case(run):
     valve, level = plant()
     write("plant.csv", valve=valve[:120], level=level[:120])
