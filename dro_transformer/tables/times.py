@@ -275,7 +275,7 @@ def _usual_steps(line: Floats, owners: Ints) -> Floats:
         return np.ones(count)
     steps, ends = steps[np.lexsort([steps, owners])], owners.searchsorted(np.arange(count + 1))
     medians = steps[(ends[:-1] + ends[1:] - [[1], [0]]).clip(0, 2 * len(steps) - 1) // 2].mean(0)
-    return np.where(np.diff(ends), medians, np.median(medians[np.diff(ends) > 0]))
+    return np.asarray(np.where(np.diff(ends), medians, np.median(medians[np.diff(ends) > 0])))
 
 
 def find_gaps(table: Table, time: Time, order: Ints, owners: Ints) -> Bools:
