@@ -50,18 +50,14 @@ class Geometry:
             self.setting.require_movable_positions("support='measures'", "Use 'sequences'.")
 
     @property
-    def equal_masses(self) -> bool:
-        return self.setting.resolution % self.setting.tokens == 0
-
-    @property
     def keeps_positions(self) -> bool:
         """Whether no optimal plan between two samples moves mass to another position."""
-        return self.setting.matched and self.equal_masses and not self.measures
+        return self.setting.keeps_positions and not self.measures
 
     @property
     def atoms(self) -> int:
         """``N'``: an optimal plan moves mass in multiples of ``1 / N'``."""
-        if self.equal_masses and not self.measures:
+        if self.setting.equal_masses and not self.measures:
             return self.setting.tokens
         return math.lcm(self.setting.tokens, self.setting.resolution)
 
@@ -93,7 +89,7 @@ class Geometry:
     @property
     def measure_error(self) -> float:
         """``ε_m``, the farthest that rounding the masses moves a sequence."""
-        if self.equal_masses:
+        if self.setting.equal_masses:
             return 0.0
         return self.diameter * math.sqrt(self.setting.tokens / (4 * self.setting.resolution))
 

@@ -20,10 +20,10 @@ from dro_transformer.cli.options import (
 )
 from dro_transformer.control import Problem
 from dro_transformer.data import Dataset, split, without_latest
-from dro_transformer.model import Transformer
+from dro_transformer.model import Transformer, setting_of
 from dro_transformer.robust import WassersteinBall
 from dro_transformer.studies import FITTED_TASKS, RADII, Task, make_task, unit_shift
-from dro_transformer.training import SHIFT_MARGIN, following_drift, keeps_positions
+from dro_transformer.training import SHIFT_MARGIN, following_drift
 
 HOLDOUT = 0.25  # of a file, where a command needs test data and none is given
 
@@ -173,7 +173,7 @@ class Study:
         else:
             problem, usual = self.model.for_data(train, seed, self.effort > 0), WassersteinBall(0.0)
             robust = self.radii != [0]
-            if train.windows and self.effort and not robust and keeps_positions(problem):
+            if train.windows and self.effort and not robust and setting_of(problem).keeps_positions:
                 problem = problem.replace(linear=True)  # it follows a trend out of the box
             if self.model.low is None:
                 problem = following_drift(problem, robust)

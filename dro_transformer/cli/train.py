@@ -101,7 +101,7 @@ def train(
     ball, trained = replace(task.balls[0], radius=solution.radius), solution.model
     with destination.saved(partial(files.write, trained)) as place:
         scores = score(trained, {"train": problem.data, **task.test_sets})
-        floor, attacks = transformer_floor(problem, ball, budget), []
+        floor, attacks = transformer_floor(solution.problem, ball, budget), []
         if study.under_shift and ball.radius:
             attacks = worst_cases(trained, task.test or problem.data, [ball], budget)
         solution = replace(solution, seconds=seconds_taken())

@@ -265,6 +265,16 @@ class Setting:
         return self.tokens == 1 or self.position_weight >= threshold * (1 - 1e-14)
 
     @property
+    def equal_masses(self) -> bool:
+        """Whether the measure quantizer leaves every token the same mass."""
+        return self.resolution % self.tokens == 0
+
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether each token keeps its position and its mass, as a linear path needs."""
+        return self.matched and self.equal_masses
+
+    @property
     def tolerance(self) -> float:
         """Values this close are tied. Of those tied for the optimum, the first policy wins."""
         return 1e-12 * self.diameter**2

@@ -34,6 +34,7 @@ from dro_transformer.robust.bracket import (
 from dro_transformer.robust.envelopes import Attack
 from dro_transformer.robust.game import Attacks, finish, minimax, solution_for
 from dro_transformer.robust.linear import (
+    MAX_READINGS,
     best_linear,
     is_linear,
     linear_model,

@@ -108,7 +108,7 @@ class Continuous(Sequences):
     words = "around the raw data, anywhere in the box"
 
     def __init__(self, setting: Setting, data: Dataset, cost: GroundCost):
-        if not setting.matched or setting.resolution % setting.tokens:
+        if not setting.keeps_positions:
             raise InputError(
                 "support='continuous' needs tokens of equal mass that are matched by position. "
                 "Leave position_weight= and resolution= at their defaults."

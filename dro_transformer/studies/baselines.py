@@ -14,9 +14,7 @@ from dro_transformer._support import Budget
 from dro_transformer.control import Problem
 from dro_transformer.data import naive_forecast
 from dro_transformer.model import Transformer
-from dro_transformer.robust import WassersteinBall, best_linear, linear_model
-
-_MOST_READINGS = 4096  # of a sample, for an affine map
+from dro_transformer.robust import MAX_READINGS, WassersteinBall, best_linear, linear_model
 
 
 def _mean(problem: Problem, *_: object) -> Transformer:
@@ -55,7 +53,7 @@ def fit_baselines(
     problem: Problem, ball: WassersteinBall, budget: Budget
 ) -> dict[str, Transformer]:
     """Return the baselines that apply to a problem, by name."""
-    if max(problem.data.x[0].size, problem.data.y[0].size) > _MOST_READINGS:
+    if max(problem.data.x[0].size, problem.data.y[0].size) > MAX_READINGS:
         return {}
     models = {name: fit(problem, ball, budget) for name, fit in BASELINES.items()}
     return {name: model for name, model in models.items() if model is not None}

@@ -50,6 +50,7 @@ from dro_transformer.training import (
     mark_chosen,
     train_by_gradient,
     train_certified,
+    trains_on_bound,
     with_radius_zero,
 )
 
@@ -315,14 +316,16 @@ class _Run:
         problem, path, empirical, rows = self.problem, self.path, solutions[0], []
         budget = self.budget.share(0.1 if self.shift else 0.4)  # a shift's rows need the rest
         attacks = worst_cases(empirical.model, problem.data, path, budget)
+        # Training on the quadratic bound gives each row a class of its own, with a linear path.
+        one_class = not (self.shift or (self.design.effort and trains_on_bound(problem, path[0])))
         for place, (ball, attack) in enumerate(zip(path, attacks, strict=True)):
-            floor = transformer_floor(problem, ball, self.budget, 1 / (len(path) - place))
             solution = solutions[place]
-            if self.shift is None:
+            floor = transformer_floor(solution.problem, ball, self.budget, 1 / (len(path) - place))
+            if one_class:
                 solution, attack = _tightened(solution, empirical, attack, floor)
             if ball.radius == chosen:
                 solution = mark_chosen(solution, path, self.design.validation)
-            row = self._row(self._name(ball), solution, empirical)
+            row = self._row(self._name(ball), solution, empirical if one_class else None)
             rows.append(replace(row, ball=ball, empirical_worst=attack, floor=floor))
         return rows + [self._row(name, subject) for name, subject in others.items()]
 
@@ -353,7 +356,7 @@ class _Run:
                 replace(solution, model=model) if solution else model,
                 test,
                 delta=design.delta,
-                empirical=None if shift else empirical,
+                empirical=empirical,
                 assume_independent=design.assume_independent,
             )
             if shift and test and certificate.measured_on == "holdout":

@@ -3,7 +3,7 @@
 from dro_transformer.training.certified import train_certified
 from dro_transformer.training.gradient import train_by_gradient
 from dro_transformer.training.intervals import calibrate, calibrated, predict_interval
-from dro_transformer.training.refining import keeps_positions, refine
+from dro_transformer.training.refining import refine, trains_on_bound
 from dro_transformer.training.solving import (
     RadiusChoice,
     best_ball,

@@ -154,13 +154,7 @@ def trains_on_bound(problem: Problem, ball: WassersteinBall | None) -> bool:
     """Whether `refine` trains on the quadratic bound: for order 2, raw data and fixed targets."""
     if ball is None or not is_quadratic(ball):
         return False
-    return ball.shift is not None or keeps_positions(problem)
-
-
-def keeps_positions(problem: Problem) -> bool:
-    """Whether each token keeps its position and its mass, as a linear path needs."""
-    setting = setting_of(problem)
-    return setting.matched and setting.resolution % setting.tokens == 0
+    return ball.shift is not None or setting_of(problem).keeps_positions
 
 
 def refine_on_grid(

@@ -14,7 +14,7 @@ from dro_transformer.data import Dataset, Scaling, drifts, shown_targets, split
 from dro_transformer.layers import ActionSet, Grid
 from dro_transformer.model import Status, Transformer, setting_of, token_dim
 from dro_transformer.robust import WassersteinBall, kind_of, shape_of, solution_for, stays_open
-from dro_transformer.training.refining import keeps_positions, refine_with, trains_on_bound
+from dro_transformer.training.refining import refine_with, trains_on_bound
 from dro_transformer.training.solving import (
     best_ball,
     checked_validation,
@@ -88,7 +88,7 @@ def following_drift(problem: Problem, robust: bool) -> Problem:
     """
     if problem.linear is not None or not drifts(problem.data):
         return problem
-    if robust or not keeps_positions(problem):
+    if robust or not setting_of(problem).keeps_positions:
         raise InputError(
             "The series drifts: most of its latest targets lie outside the range of the earlier "
             "ones, and this search would clip its forecasts to the range that it has seen. Leave "

@@ -245,3 +245,11 @@ def test_evaluate_attacks_the_base_model_and_says_so(run):
     assert "--support" in run(line, status=2)
     assert "base model's worst" in run(f"{line} --support continuous --time-limit 0.5 --out attack")
     assert Path("attack/worst-case-0.1.png").exists()
+
+
+def test_a_model_with_a_linear_path_gets_no_floor_of_the_grid(run):
+    """That floor is 0.157 here, and the model's worst case 0.009."""
+    ball = "--radius 0.02 --order 2 --label-weight inf --support continuous"
+    record = run(f"train --task denoise --samples 20 --levels 3 {ball} --effort 0.05 --json")
+    assert record["value"] < 0.1
+    assert record["floor"] is None

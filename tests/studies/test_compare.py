@@ -174,3 +174,13 @@ def test_a_stopped_robust_search_is_never_proved_to_more_than_the_empirical_mode
         truth = dt.worst_case(solution.model, task.problem.data, ball).lower
         assert solution.lower_bound <= solution.own_lower_bound <= truth + 1e-12
         assert truth <= solution.value + 1e-12
+
+
+@pytest.mark.filterwarnings("ignore::dro_transformer.DROWarning")
+def test_models_with_a_linear_path_get_their_own_bounds_and_no_floor_of_the_grid():
+    problem = dt.make_task("denoise", 0, samples=20, levels=3).problem
+    ball = dt.WassersteinBall(0.1, math.inf, 2, "continuous")
+    for row in dt.compare(problem, [ball], effort=0.05).results:
+        assert row.floor is None
+        attack = dt.worst_case(row.solution.model, problem.data, row.ball)
+        assert attack.lower <= row.solution.value + 1e-12

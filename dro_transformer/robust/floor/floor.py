@@ -196,7 +196,7 @@ def _obstacle(problem: Problem, ball: WassersteinBall) -> str | None:
         return "A floor does not cover a problem with a linear path. Leave out linear=."
     if not setting.matched:
         return "A floor needs tokens matched by position. Leave position_weight= at its default."
-    if setting.resolution % setting.tokens:
+    if not setting.equal_masses:
         return "A floor needs tokens of equal mass. Give resolution= a multiple of their number."
     return None if setting.loss.quadratic else "A floor needs a loss that is a sum of squares."
 

@@ -28,7 +28,7 @@ def obstacle(network: Network) -> str | None:
         return f"its layers have {' and '.join(lacking)}"
     if not setting.loss.separable:
         return "its loss is not a squared error between tokens of the same position"
-    if setting.resolution % setting.tokens:
+    if not setting.equal_masses:
         return "its tokens have unequal masses"
     if network.constant:
         return None

@@ -116,7 +116,7 @@ class RawAdversary:
         self.network, self.data, self.ball, self.budget = network, data, ball, budget
         setting = self.setting = network.setting
         setting.loss.require_quadratic("The quadratic bound")
-        if not setting.matched or setting.resolution % setting.tokens:
+        if not setting.keeps_positions:
             raise InputError(
                 "A shift needs tokens of equal mass that are matched by position. Leave out the "
                 "model's position_weight and resolution, or give a ball with a radius."
