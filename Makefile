@@ -34,7 +34,7 @@ docs: $(VENV)/.full
 	$(BIN)/mkdocs build --strict
 
 # Run every experiment that has no result in results/ yet.
-# Baselines and torch get one thread, as in the manual. The search has threads of its own.
+# They get one thread, as in the manual, unless they ask for more.
 reproduce: $(VENV)/.full
 	OMP_NUM_THREADS=1 $(BIN)/python -m experiments
 

@@ -103,7 +103,7 @@ def measure(name, noise, levels, layers, seed, tiny):
     problem, test = make_problem(name, noise, levels, layers, seed, tiny)
     lattice = problem.actions[0]
     dt.solve(problem.replace(layers=2), time_limit=0.1 if tiny else 2)  # loads the kernels
-    solution, seconds, cpu = clocked(dt.solve, problem, time_limit=math.inf)
+    solution, seconds, cpu = clocked(dt.solve, problem, time_limit=math.inf, threads=2)
     peak = peak_gigabytes()
     sampled = dt.ActionSet.sample(1000, lattice.dim, rng=seed, key_dim=1)
     each, each_cpu = baseline_seconds(problem.replace(actions=sampled), 100 if tiny else 10_000)

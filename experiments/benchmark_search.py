@@ -23,14 +23,14 @@ from experiments._harness import clocked, peak_gigabytes, start, timed
 
 # name: (variant, layers, actions, threads)
 CASES = {
-    "2 layers": ("attention", 2, 1000, None),
-    "4 layers": ("attention", 4, 100, None),
-    "5 layers": ("attention", 5, 100, None),
+    "2 layers": ("attention", 2, 1000, 2),
+    "4 layers": ("attention", 4, 100, 2),
+    "5 layers": ("attention", 5, 100, 2),
     "4 layers, one thread": ("attention", 4, 100, 1),
-    "8 tokens by 3 coordinates": ("wide", 4, 50, None),
-    "noise targets": ("noise", 4, 100, None),
-    "350 samples": ("more", 4, 100, None),
-    "product set": ("product", 1, 100, None),
+    "8 tokens by 3 coordinates": ("wide", 4, 50, 2),
+    "noise targets": ("noise", 4, 100, 2),
+    "350 samples": ("more", 4, 100, 2),
+    "product set": ("product", 1, 100, 2),
 }
 
 

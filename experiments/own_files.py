@@ -27,7 +27,8 @@ COVERAGE, DRAWS = 0.9, 200
 def compare(*arguments, **environment):
     """Run the command in a process of its own. Return its JSON, wall time and CPU time."""
     command = [sys.executable, "-m", "dro_transformer", "compare", "--json", *map(str, arguments)]
-    options = {"env": os.environ | environment, "capture_output": True, "check": True}
+    usual = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    options = {"env": usual | environment, "capture_output": True, "check": True}
     done, seconds, cpu = clocked(subprocess.run, command, **options)
     return json.loads(done.stdout), seconds, cpu
 
