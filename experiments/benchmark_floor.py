@@ -1,6 +1,5 @@
 """How near the floor does robust refinement come, and how long does the floor take?"""
 
-import itertools
 import math
 
 import numpy as np
@@ -10,7 +9,7 @@ from experiments._harness import clocked, kept, start
 
 LEVELS = {"fragile-feature": 11, "sunspots": 21, "attention": 7}
 EFFORT = {"fragile-feature": 3, "sunspots": 6, "attention": 0.5}
-RADII = (0.03, 0.1)
+BALL = dt.WassersteinBall(0.1, math.inf)
 SPARE, FINE, HIDDEN, HEADS = 2, 201, 48, 2
 
 
@@ -23,13 +22,13 @@ def widened(problem: dt.Problem, seed: int) -> dt.Problem:
     return problem.replace(actions=actions, grid=grid, width=len(levels), residual=True)
 
 
-def run(name: str, radius: float, seed: int, tiny: bool) -> dict:
+def run(name: str, seed: int, tiny: bool) -> dict:
     task = dt.make_task(name, seed, levels=3 if tiny else LEVELS[name])
-    problem, ball = widened(task.problem, seed), dt.WassersteinBall(radius, math.inf)
+    problem = widened(task.problem, seed)
     effort = 0.02 if tiny else EFFORT[name]
-    solution, _, seconds = clocked(dt.refine, problem, ball, effort=effort, rng=seed, threads=1)
-    floor, general = (dt.robust_floor(problem, ball, functions=f) for f in ("transformers", "all"))
-    print(f"{name}, radius {radius}, seed {seed}: {solution.value / floor.value:.3f}", flush=True)
+    solution, _, seconds = clocked(dt.refine, problem, BALL, effort=effort, rng=seed, threads=1)
+    floor, general = (dt.robust_floor(problem, BALL, functions=f) for f in ("transformers", "all"))
+    print(f"{name}, seed {seed}: {solution.value / floor.value:.3f}", flush=True)
     return {
         "worst_case": solution.value,
         "floor": floor.value,
@@ -44,8 +43,7 @@ def floor_times(seed: int, tiny: bool) -> list[dict]:
     rows = []
     for samples in (10,) if tiny else (1000, 10_000):
         problem = dt.make_task("fragile-feature", seed, samples=samples).problem
-        ball = dt.WassersteinBall(0.1, math.inf)
-        floor, _, seconds = clocked(dt.robust_floor, problem, ball)
+        floor, _, seconds = clocked(dt.robust_floor, problem, BALL)
         rows.append({"samples": samples, "floor": floor.value, "cpu_seconds": seconds})
     return rows
 
@@ -57,11 +55,10 @@ def main() -> None:
         experiment.finish(floor_times=floor_times(first, tiny))
         return
     runs, medians = [], []
-    for name, radius in list(itertools.product(EFFORT, RADII))[: 1 if tiny else None]:
-        case, seeds = {"task": name, "radius": radius}, range(first, first + (1 if tiny else 5))
+    for name in list(EFFORT)[: 1 if tiny else None]:
+        case, seeds = {"task": name}, range(first, first + (1 if tiny else 5))
         rows = [
-            kept(experiment.folder / f"{name}-{radius}-{seed}.json", run, name, radius, seed, tiny)
-            for seed in seeds
+            kept(experiment.folder / f"{name}-{seed}.json", run, name, seed, tiny) for seed in seeds
         ]
         runs += [case | {"seed": seed} | row for seed, row in zip(seeds, rows, strict=True)]
         medians.append(case | {key: np.median([row[key] for row in rows]) for key in rows[0]})
