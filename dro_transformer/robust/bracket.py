@@ -379,7 +379,7 @@ def _suits_quadratic_bound(model: Transformer, data: Dataset, ball: WassersteinB
 def _by_quadratic_bound(adversary: RawAdversary, budget: Budget) -> WorstCase:
     """Bracket the worst case of the loss and of each target, by the bound and its attack."""
     data, ball, setting = adversary.data, adversary.ball, adversary.setting
-    budget.report("quadratic bound")
+    budget.report("proving the worst case")
     adversary.network.losses(data)  # which warns of clipped inputs
     whole = adversary.bracket()
     scored = np.flatnonzero(setting.scored)
