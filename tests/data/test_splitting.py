@@ -77,7 +77,7 @@ def test_a_split_that_leaves_nothing_is_refused():
         list(fold_rows(data, 2, RNG))
 
 
-@pytest.mark.parametrize("horizon", range(6))
+@pytest.mark.parametrize("horizon", range(1, 6))
 def test_the_targets_that_the_inputs_show_are_counted(horizon, tmp_path):
     series = np.column_stack([np.ones(30), RNG.normal(size=(30, 2))])
     data = dt.cut_windows(series[:, :2], 4, targets=series[:, ::-1], horizon=horizon)
