@@ -1,8 +1,8 @@
 """Figure 3 of the ECCT paper: does the generalization gap grow with the depth T and the length L?
 
 The paper gives 2 dB, d = 32, 12,800 training words, 10 trials, and CCSDS(128,64) for T. The rest
-was fixed before any result was seen. The whole run takes about three CPU hours, and goes on where
-it was stopped.
+was fixed before any result was seen, except one learning rate. The whole run takes about three CPU
+hours, and goes on where it was stopped.
 """
 
 import itertools
@@ -21,6 +21,7 @@ SEEDS = {"practical": 10, "analysed": 5}
 SIZES = {"T": (1, 2, 4), "L": (72, 144, 288)}
 # A deep analysed decoder does not learn from a Xavier start, so it keeps its default method.
 METHODS = {"practical": {"method": "plain", "learning_rate": 0.005}, "analysed": {}}
+DEEP_RATE = 0.003  # for its T panel: at the default rate, 3 of 5 runs with T = 4 never learn
 SERIES = list(itertools.product(METHODS, SIZES))
 AXES = {"T": "layers T", "L": "tokens L"}
 MEASURES = {"gap": "gap", "divided_gap": "gap / training BER"}
@@ -54,6 +55,8 @@ def measure(job: Job, steps: int, words: int, checkpoint) -> dict:
     layers = job.size if job.panel == "T" else 1
     shape = ecct.Architecture(kind=job.kind, layers=layers, width=32, expansion=4)
     recipe = ecct.Recipe(steps=steps, batch_size=64, ebn0=EBN0, samples=words, **METHODS[job.kind])
+    if (job.kind, job.panel) == ("analysed", "T"):
+        recipe = replace(recipe, learning_rate=DEEP_RATE)
     decoder = ecct.train(code, shape, recipe, rng=job.seed, checkpoint=checkpoint, resume=True)
     test, _ = ecct.transmit(code, np.zeros((words, code.bits)), EBN0, rng=job.seed)
     row = vars(job) | {
@@ -141,7 +144,8 @@ def draw(series: dict):
         column[0].legend(fontsize="small")
         for ax in column[:2]:
             ax.axhline(0, color="black", linewidth=0.6)
-    columns["T"][2].legend(fontsize="x-small")
+    columns["T"][2].legend(fontsize="x-small", ncols=2, loc="lower left")
+    columns["T"][2].margins(y=0.3)
     return figure
 
 
