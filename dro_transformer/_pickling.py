@@ -37,7 +37,8 @@ def register(*candidates: object) -> None:
 
 def _public_name(cls: type) -> str:
     """Return a class's name in the package: ``ecct`` has a `Certificate` of its own."""
-    return "ecct." * cls.__module__.startswith(f"{__package__}.ecct.") + cls.__name__
+    in_ecct = cls.__module__.startswith(f"{__package__}.ecct.")
+    return f"ecct.{cls.__name__}" if in_ecct else cls.__name__
 
 
 def _reduce(instance: Any) -> tuple[Any, ...]:

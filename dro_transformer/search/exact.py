@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -80,7 +79,6 @@ def search(
     """
     if checkpoint is not None and (section := checkpoint.get("search")):
         reduced &= section[0]["reduced"]
-    again = partial(search, problem, laws, budget, above=above, checkpoint=checkpoint)
     tree, early = build_tree(problem, laws, budget, reduced=reduced), None
     if tree.small:
         # Whether the kernels are at hand must not show in a result or in the work. So only a search
@@ -115,7 +113,16 @@ def search(
         state.save()
     if on_border:
         hints = [*hints, *(policy for policy, _ in state.incumbent.candidates)]
-        outcome = again(hints=hints, lower_bound=state.lower, reduced=False)
+        outcome = search(
+            problem,
+            laws,
+            budget,
+            hints=hints,
+            lower_bound=state.lower,
+            above=above,
+            checkpoint=checkpoint,
+            reduced=False,
+        )
         if outcome.status in ("time_limit", "work_limit"):
             warn(
                 "An output lies within round-off of a border between two levels, so the search "

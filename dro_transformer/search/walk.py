@@ -175,9 +175,10 @@ class Walk:
             low, high = level_range(layer.grid, layer.unclipped(tokens, weights), margin)
             if (low != high).any():
                 raise OnBorder
-        values = objective.values(
-            from_levels(layer.grid, low) if margin else layer(tokens, weights)
-        )
+            outputs = from_levels(layer.grid, low)
+        else:
+            outputs = layer(tokens, weights)
+        values = objective.values(outputs)
         self.work += _NUMPY_WORK * len(nodes) * len(objective) * self.tree.cell_work
         policies = np.column_stack([self.tree.policies(leaves.prefixes[nodes]), actions]).tolist()
         return list(zip(map(tuple, policies), values.tolist(), strict=True))

@@ -273,6 +273,7 @@ def _usual_steps(line: Floats, owners: Ints) -> Floats:
     steps, owners, count = np.diff(line)[real], owners[1:][real], owners[-1] + 1
     if not len(steps):
         return np.ones(count)
+    # The mean of each series' two middle steps. pandas' groupby takes a file's size more memory.
     steps, ends = steps[np.lexsort([steps, owners])], owners.searchsorted(np.arange(count + 1))
     medians = steps[(ends[:-1] + ends[1:] - [[1], [0]]).clip(0, 2 * len(steps) - 1) // 2].mean(0)
     return np.asarray(np.where(np.diff(ends), medians, np.median(medians[np.diff(ends) > 0])))
